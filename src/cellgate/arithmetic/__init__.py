@@ -1,0 +1,1 @@
+"""What is computed, written once over `Lanes` and independent of any schedule or device."""

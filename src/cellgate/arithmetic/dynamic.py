@@ -1,0 +1,36 @@
+"""Quantizing a float row on the spot, so that it can be multiplied by int8 weights."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .lanes import Lanes, Value
+
+
+class RowScale(NamedTuple):
+    """All float32. `scale` is NaN for a row that is not finite, and so is its product."""
+
+    scale: Value
+    inverse: Value
+    zero_point: Value
+
+
+def round_half_away(lanes: Lanes, x: Value) -> Value:
+    # Just under a half, so that the sum cannot itself be rounded up to a whole number.
+    nudge = lanes.cast(0.49999997, np.float32)
+    return lanes.math("trunc", x + lanes.where(x < 0, -nudge, nudge))
+
+
+def row_scale(lanes: Lanes, low: Value, high: Value, poison: Value, symmetric: bool) -> RowScale:
+    """From a row's least and greatest values, widened to include 0, and its sum of 0 * value."""
+    steps = 127.0 if symmetric else 255.0
+    span = lanes.maximum(high, -low) if symmetric else high - low
+    span = lanes.where(span > 1e-35, span, 1.0)
+    scale = span / steps
+    zero = lanes.clamp(round_half_away(lanes, -128.0 - low / scale), -128.0, 127.0)
+    return RowScale(scale + poison, steps / span, zero * 0.0 if symmetric else zero)
+
+
+def quantize(lanes: Lanes, x: Value, row: RowScale) -> Value:
+    level = round_half_away(lanes, row.zero_point + x * row.inverse)
+    return lanes.saturate(lanes.cast(level, np.int32), np.int8)

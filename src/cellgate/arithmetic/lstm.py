@@ -1,0 +1,306 @@
+"""The equations of the float, int8 and uint8 LSTM."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from . import fixed_point
+from .cell import Cell, Phase, Product, Row, Stage, Summary, Vector
+from .functions import Activation
+from .lanes import Multiplier, Value
+
+F32, I8, U8 = np.dtype("float32"), np.dtype("int8"), np.dtype("uint8")
+I16, I32, I64 = np.dtype("int16"), np.dtype("int32"), np.dtype("int64")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LstmCell(Cell):
+    """The order of events, which all arithmetics share."""
+
+    coupled: bool = False  # CIFG
+    peephole: bool = False
+    norm: bool = False
+    projection: bool = False
+    cell_clip: bool = False
+
+    @property
+    def gates(self) -> tuple[str, ...]:
+        return ("input", "forget", "cell", "output")[self.coupled :]
+
+    @property
+    def vectors(self) -> dict[str, Vector]:
+        state, cell = self._types
+        vectors = {"h": Vector(state, "outputs"), "c": Vector(cell)}
+        vectors[self.result] = vectors["h"]
+        if self.projection:
+            vectors["hidden"] = Vector(state)
+        if self.norm:
+            vectors |= {f"{gate}.sum": Vector(cell) for gate in self.gates}
+        return vectors
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        phases: list[Phase] = [Product("h", self.gates)]
+        # The output gate's peephole sees the new cell state, so it is normalized later.
+        if self.norm and self.peephole:
+            phases += [*self._measuring(self.gates[:-1]), Stage(self._update)]
+            phases += [*self._measuring(("output",)), Stage(self._emit)]
+        else:
+            phases += [*(self._measuring(self.gates) if self.norm else ()), Stage(self._step)]
+        if self.projection:
+            phases += [
+                Product("hidden", ("projection",), "outputs"),
+                Stage(self._project, "outputs"),
+            ]
+        return tuple(phases)
+
+    def _step(self, row: Row) -> None:
+        self._update(row)
+        self._emit(row)
+
+    def _argument(self, row: Row, gate: str) -> Value:
+        """What a gate's activation is applied to."""
+        return self._normalized(row, gate) if self.norm else self._sum(row, gate)
+
+    @property
+    @abstractmethod
+    def _types(self) -> tuple[np.dtype[Any], np.dtype[Any]]:
+        """Of h and of c."""
+
+    @abstractmethod
+    def _sum(self, row: Row, gate: str) -> Value: ...
+
+    @abstractmethod
+    def _update(self, row: Row) -> None:
+        """Set c."""
+
+    @abstractmethod
+    def _emit(self, row: Row) -> None:
+        """Set h, or "hidden" if there is a projection."""
+
+    def _measuring(self, gates: tuple[str, ...]) -> Iterator[Phase]:
+        """Keep these gates' sums, and find what layer norm needs to know of them."""
+        raise NotImplementedError
+
+    def _normalized(self, row: Row, gate: str) -> Value:
+        raise NotImplementedError
+
+    def _project(self, row: Row) -> None:
+        raise NotImplementedError
+
+
+def clipped(row: Row, value: Value, name: str) -> Value:
+    limit = row.constant(name)
+    return row.lanes.clamp(value, -limit, limit)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FloatLstm(LstmCell):
+    activation: Activation
+    gate_activation: Activation
+    output_activation: Activation
+    gate_clip: bool = False
+    projection_clip: bool = False
+
+    _types = (F32, F32)
+
+    def _sum(self, row: Row, gate: str) -> Value:
+        total = row.input(gate) + row.product(gate)
+        if self.peephole and gate != "cell":
+            total = total + row.constant(f"{gate}.peephole") * row.get("c")
+        return total
+
+    def _gate(self, row: Row, gate: str) -> Value:
+        argument = self._argument(row, gate)
+        if self.gate_clip:
+            argument = clipped(row, argument, "gate_clip")
+        activation = self.activation if gate == "cell" else self.gate_activation
+        return row.observe(gate, activation(row.lanes, argument))
+
+    def _update(self, row: Row) -> None:
+        forget = self._gate(row, "forget")
+        admit = row.observe("input", 1.0 - forget) if self.coupled else self._gate(row, "input")
+        c = forget * row.get("c") + admit * self._gate(row, "cell")
+        row.set("c", clipped(row, c, "cell_clip") if self.cell_clip else c)
+
+    def _emit(self, row: Row) -> None:
+        hidden = self._gate(row, "output") * self.output_activation(row.lanes, row.get("c"))
+        row.set("hidden" if self.projection else "h", hidden)
+
+    def _project(self, row: Row) -> None:
+        h = row.product("projection")
+        row.set("h", clipped(row, h, "projection_clip") if self.projection_clip else h)
+
+    def _measuring(self, gates: tuple[str, ...]) -> Iterator[Phase]:
+        # Two passes: the mean of squares less the squared mean would cancel in float32.
+        def keep(row: Row) -> None:
+            for gate in gates:
+                row.set(f"{gate}.sum", self._sum(row, gate))
+                row.add(f"{gate}.total", row.get(f"{gate}.sum"))
+
+        def mean(row: Row) -> None:
+            for gate in gates:
+                row.set(f"{gate}.mean", row.get(f"{gate}.total") / row.constant("cells"))
+
+        def spread(row: Row) -> None:
+            for gate in gates:
+                centred = row.get(f"{gate}.sum") - row.get(f"{gate}.mean")
+                row.add(f"{gate}.squares", centred * centred)
+
+        def gain(row: Row) -> None:
+            for gate in gates:
+                variance = row.get(f"{gate}.squares") / row.constant("cells")
+                row.set(f"{gate}.gain", 1.0 / row.lanes.math("sqrt", variance + 1e-8))
+
+        yield Stage(keep, sums=tuple((f"{gate}.total", F32) for gate in gates))
+        yield Summary(mean)
+        yield Stage(spread, sums=tuple((f"{gate}.squares", F32) for gate in gates))
+        yield Summary(gain)
+
+    def _normalized(self, row: Row, gate: str) -> Value:
+        unit = (row.get(f"{gate}.sum") - row.get(f"{gate}.mean")) * row.get(f"{gate}.gain")
+        return unit * row.constant(f"{gate}.norm") + row.constant(f"{gate}.bias")
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntegerLstm(LstmCell):
+    """Gates are Q0.15, from Q3.12 arguments."""
+
+    def _gate(self, row: Row, gate: str) -> Value:
+        argument, lanes = self._argument(row, gate), row.lanes
+        return row.observe(
+            gate, lanes.tanh16(argument, 3) if gate == "cell" else lanes.sigmoid16(argument)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Int8Lstm(IntegerLstm):
+    cell_exponent: int  # c has scale 2**this
+    separate_output: bool = False  # y is not quantized like h
+    # What LiteRT multiplies the output gate by when it has no tanh for the cell's scale.
+    squash: Literal["tanh", "input gate", "zero"] = "tanh"
+
+    _types = (I8, I16)
+
+    @property
+    def result(self) -> str:
+        return "y" if self.separate_output else "h"
+
+    def input_term(self, row: Row, gate: str, product: Value) -> Value:
+        return row.lanes.saturate(row.lanes.rescale(product, row.multiplier(f"{gate}.input")), I16)
+
+    def _sum(self, row: Row, gate: str) -> Value:
+        lanes = row.lanes
+        recurrent = lanes.rescale(row.product(gate), row.multiplier(f"{gate}.recurrent"))
+        total = lanes.saturate(lanes.cast(row.input(gate), I32) + recurrent, I16)
+        if self.peephole and gate != "cell":
+            total = lanes.saturate(lanes.cast(total, I32) + self._peephole(row, gate), I16)
+        return total
+
+    def _peephole(self, row: Row, gate: str) -> Value:
+        """M↑, or M in the cells where `ties` is -1: taking 1 off a negative turns one into the other."""
+        lanes, by = row.lanes, row.multiplier(f"{gate}.peephole")
+        product = row.constant(f"{gate}.peephole") * lanes.cast(row.get("c"), I32)
+        high = lanes.high_product(product << by.left, by.mantissa)
+        return lanes.shift_half_up(high + ((high >> 31) & row.constant(f"{gate}.ties")), by.right)
+
+    def _update(self, row: Row) -> None:
+        lanes = row.lanes
+        forget = self._gate(row, "forget")
+        admit = row.observe("input", 32767 - forget) if self.coupled else self._gate(row, "input")
+        kept = lanes.scaled_product(forget, row.get("c"), 15)
+        added = lanes.scaled_product(admit, self._gate(row, "cell"), 30 + self.cell_exponent)
+        if added.dtype == I16:
+            c = lanes.add_saturating(kept, added)
+        else:
+            c = lanes.saturate(lanes.cast(kept, I32) + added, I16)
+        row.set("c", clipped(row, c, "cell_clip") if self.cell_clip else c)
+
+    def _squashed(self, row: Row) -> Value:
+        """tanh(c). A cell scale that has no routine is first brought to the nearest that has."""
+        lanes, c, bits = row.lanes, row.get("c"), 15 + self.cell_exponent
+        if self.squash != "tanh":
+            return row.get("input.gate") if self.squash == "input gate" else c * 0
+        if bits < 0:
+            return lanes.tanh16(lanes.shift_half_away(c, -bits), 0)
+        return lanes.tanh16(lanes.shift_left_saturating(c, max(bits - 6, 0)), min(bits, 6))
+
+    def _emit(self, row: Row) -> None:
+        lanes = row.lanes
+        hidden = lanes.cast(self._gate(row, "output"), I32) * lanes.cast(self._squashed(row), I32)
+        for name in ("hidden",) if self.projection else dict.fromkeys(("h", self.result)):
+            scaled = lanes.rescale(hidden, row.multiplier(name)) + row.constant(f"{name}.zero")
+            row.set(name, lanes.saturate(scaled, I8))
+
+    def _project(self, row: Row) -> None:
+        for name in dict.fromkeys(("h", self.result)):
+            scaled = row.lanes.rescale(row.product("projection"), row.multiplier(name))
+            ends = (row.constant(f"{name}.{part}") for part in ("zero", "low", "high"))
+            row.set(name, fixed_point.offset_and_clamp(row.lanes, scaled, *ends, dtype=I8))
+
+    def _measuring(self, gates: tuple[str, ...]) -> Iterator[Phase]:
+        sums = tuple((f"{gate}.{name}", I64) for gate in gates for name in ("total", "squares"))
+        yield Stage(partial(self._keep, gates), sums=sums)
+        yield Summary(partial(self._moments, gates))
+
+    def _keep(self, gates: tuple[str, ...], row: Row) -> None:
+        for gate in gates:
+            row.set(f"{gate}.sum", self._sum(row, gate))
+            row.add_moments(f"{gate}.total", f"{gate}.squares", row.get(f"{gate}.sum"))
+
+    def _moments(self, gates: tuple[str, ...], row: Row) -> None:
+        def stacked(read: Any, name: str) -> list[Value]:
+            return [read(f"{gate}.{name}") for gate in gates]
+
+        def measure(total: Value, squares: Value, guard: Value) -> tuple[Value, ...]:
+            mean, by = fixed_point.moments(row.lanes, total, squares, row.constant("cells"), guard)
+            return mean, by.mantissa, by.right
+
+        operands = (
+            stacked(row.get, "total"),
+            stacked(row.get, "squares"),
+            stacked(row.constant, "guard"),
+        )
+        for gate, results in zip(gates, row.lanes.side_by_side(measure, *operands), strict=True):
+            for name, value in zip(("mean", "gain", "shift"), results, strict=True):
+                row.set(f"{gate}.{name}", value)
+
+    def _normalized(self, row: Row, gate: str) -> Value:
+        gain = Multiplier(row.get(f"{gate}.gain"), 0, row.get(f"{gate}.shift"))
+        return fixed_point.normalize(
+            row.lanes,
+            row.get(f"{gate}.sum"),
+            fixed_point.Moments(row.get(f"{gate}.mean"), gain),
+            row.constant(f"{gate}.norm"),
+            row.constant(f"{gate}.bias"),
+            row.multiplier(f"{gate}.norm"),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uint8Lstm(IntegerLstm):
+    """h has scale 1/128 and zero point 128, and c is Q4.11."""
+
+    _types = (U8, I16)
+
+    def _sum(self, row: Row, gate: str) -> Value:
+        total = row.input(gate) + row.product(gate)
+        return row.lanes.saturate(row.lanes.rescale_half_up(total, row.multiplier("gates")), I16)
+
+    def _update(self, row: Row) -> None:
+        lanes = row.lanes
+        added = lanes.high_product(self._gate(row, "input"), self._gate(row, "cell"))
+        kept = lanes.high_product(self._gate(row, "forget"), row.get("c"))
+        row.set("c", lanes.add_saturating(lanes.shift_half_away(added, 4), kept))
+
+    def _emit(self, row: Row) -> None:
+        lanes = row.lanes
+        squashed = lanes.tanh16(lanes.shift_left_saturating(row.get("c"), 1), 3)
+        hidden = lanes.high_product(self._gate(row, "output"), squashed)
+        row.set("h", lanes.bitcast(lanes.saturate(lanes.shift_half_away(hidden, 8), I8), U8) ^ 128)

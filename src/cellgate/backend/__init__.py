@@ -1,0 +1,19 @@
+"""The backends, each imported on first use."""
+
+import importlib
+
+from ..errors import InputError
+from .base import Backend, Options, Plan
+
+__all__ = ["NAMES", "Backend", "Options", "Plan", "find"]
+
+_CLASSES = {"reference": "ReferenceBackend", "cpu": "CpuBackend", "opencl": "OpenclBackend"}
+NAMES = tuple(_CLASSES)
+
+
+def find(name: str) -> type[Backend]:
+    """A backend's class. This works without its device, and without its optional packages."""
+    if name not in _CLASSES:
+        raise InputError(f"there is no backend {name!r}; choose from {', '.join(NAMES)}")
+    found: type[Backend] = getattr(importlib.import_module(f".{name}", __name__), _CLASSES[name])
+    return found

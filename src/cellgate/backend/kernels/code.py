@@ -1,0 +1,194 @@
+"""Lanes that write a program instead of computing: what LLVM IR and OpenCL C have in common.
+
+A kernel is written for one *item* of work, which one vector processes: a SIMD register on a CPU,
+a work-group on a GPU. A value is either uniform (`width` 1) or has a lane for each element of that
+vector; where the two meet, the uniform one is repeated. Branches and loop bounds are uniform.
+"""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ...arithmetic.lanes import Lanes, Value
+from ...graph import DType
+
+Combine: TypeAlias = Literal["sum", "product", "min", "max"]
+
+
+class Failure(enum.Enum):
+    """What a kernel can find wrong with its data."""
+
+    INDEX = "an index is outside its axis"
+    LENGTH = "a length is negative or past the last step"
+    NAN = "NaN cannot be quantized"
+
+
+def _operator(symbol: str, reflected: bool = False) -> Callable[[Symbolic, Value], Symbolic]:
+    def method(self: Symbolic, other: Value) -> Symbolic:
+        a, b = self.code.alike(self, other)
+        return self.code.binary(symbol, *((b, a) if reflected else (a, b)))
+
+    return method
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Symbolic:
+    """A value in the program being written. `//` and `%` are for indices, which are not negative."""
+
+    code: Code
+    text: str
+    dtype: DType
+    width: int = 1
+
+    __array_ufunc__ = None  # so that a NumPy number on the left defers to these operators
+
+    __add__, __radd__ = _operator("+"), _operator("+", True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", True)
+    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", True)
+    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", True)
+    __and__, __rand__ = _operator("&"), _operator("&", True)
+    __or__, __ror__ = _operator("|"), _operator("|", True)
+    __xor__, __rxor__ = _operator("^"), _operator("^", True)
+    __lt__, __le__ = _operator("<"), _operator("<=")
+    __gt__, __ge__ = _operator(">"), _operator(">=")
+    __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
+
+    def __neg__(self) -> Symbolic:
+        return self * -1.0 if self.dtype.kind == "f" else 0 - self
+
+    def __invert__(self) -> Symbolic:
+        return self ^ (~np.zeros((), self.dtype)).item()
+
+    def __bool__(self) -> bool:
+        raise TypeError("this value is known only when the kernel runs: use `when` or `where`")
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A pointer to elements of one type. Bools are stored as bytes."""
+
+    code: Code
+    text: str
+    dtype: DType
+
+    def __add__(self, elements: Value) -> Buffer:
+        return self.code.advance(self, elements)
+
+
+class Variable(ABC):
+    """A value that a loop or branch can change. It keeps the type and width of its first value."""
+
+    @abstractmethod
+    def get(self) -> Symbolic: ...
+
+    @abstractmethod
+    def set(self, value: Value) -> None: ...
+
+
+class Span(ABC):
+    """One vector's worth of a run of elements. In the last span, some lanes may be past the end."""
+
+    @property
+    @abstractmethod
+    def index(self) -> Symbolic:
+        """Each lane's position in the run."""
+
+    @abstractmethod
+    def load(self, buffer: Buffer, stride: Value = 1) -> Symbolic:
+        """`buffer[index * stride]`. Lanes past the end read nothing, and hold anything.
+
+        A stride that is the Python number 1 or 0 is fastest, and 0 gives a uniform value.
+        """
+
+    @abstractmethod
+    def store(self, buffer: Buffer, value: Value, stride: Value = 1) -> None:
+        """Lanes past the end write nothing."""
+
+    @abstractmethod
+    def keep(self, value: Value, neutral: Value) -> Symbolic:
+        """`value`, but `neutral` in the lanes past the end."""
+
+
+class Code(Lanes):
+    """The body of one kernel. `lookup` takes a `Buffer` as its table."""
+
+    width: int  # lanes in a vector
+    index_type: DType  # of sizes, loop counters and positions
+
+    def alike(self, *values: Value) -> list[Symbolic]:
+        """Give Python numbers the type of the others, and all of them one width."""
+        typed = [v for v in values if isinstance(v, Symbolic)]
+        assert len({v.dtype for v in typed}) == 1, [v.dtype for v in typed]
+        dtype, width = typed[0].dtype, max(v.width for v in typed)
+        return [
+            self.spread(v if isinstance(v, Symbolic) else self.literal(v, dtype), width)
+            for v in values
+        ]
+
+    def index(self, value: Value) -> Symbolic:
+        """A Python int, or an integer value, as an index."""
+        converted: Symbolic = self.cast(value, self.index_type)
+        return converted
+
+    @abstractmethod
+    def literal(self, number: Any, dtype: DTypeLike) -> Symbolic: ...
+
+    @abstractmethod
+    def spread(self, value: Symbolic, width: int) -> Symbolic:
+        """A uniform value in every lane. One that has this width already stays as it is."""
+
+    @abstractmethod
+    def binary(self, symbol: str, a: Symbolic, b: Symbolic) -> Symbolic:
+        """An operator of `Symbolic`, on values of one type and width."""
+
+    @abstractmethod
+    def advance(self, buffer: Buffer, elements: Value) -> Buffer:
+        """Further along by a uniform number of elements."""
+
+    @abstractmethod
+    def load(self, buffer: Buffer, index: Value = 0) -> Symbolic:
+        """One element for a uniform index, or one for each lane."""
+
+    @abstractmethod
+    def store(self, buffer: Buffer, index: Value, value: Value) -> None:
+        """Write a uniform value at a uniform index, once."""
+
+    @abstractmethod
+    def variable(self, first: Symbolic) -> Variable: ...
+
+    @abstractmethod
+    def loop(
+        self, stop: Value, start: Value = 0, step: Value = 1
+    ) -> AbstractContextManager[Symbolic]:
+        """`for i in range(start, stop, step)` with a positive step; gives i."""
+
+    @abstractmethod
+    def when(self, condition: Symbolic) -> AbstractContextManager[None]:
+        """`if`. Values made inside are not seen outside: use a variable."""
+
+    @abstractmethod
+    def spans(self, count: Value) -> Iterator[Span]:
+        """Loop over `count` elements, a vector at a time. The body may be written more than once."""
+
+    @abstractmethod
+    def across(self, combine: Combine, value: Symbolic) -> Symbolic:
+        """Combine the lanes of a value into a uniform one. NaN wins."""
+
+    @abstractmethod
+    def fail(self, condition: Symbolic, failure: Failure) -> None:
+        """Make the run raise if the condition holds in any lane. The kernel goes on regardless."""
+
+    def lookup(self, table: Value, index: Value) -> Value:
+        return self.load(table, index)

@@ -1,0 +1,61 @@
+"""Kernels, calls to them, and operations, which turn a node into calls."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ...graph import Array, DType, Node, Tensor
+from .code import Code, Symbolic
+
+
+@dataclass(frozen=True)
+class Kernel(ABC):
+    """A program's structure, without sizes or weights. Its `repr` is its key in every cache."""
+
+    @abstractmethod
+    def signature(self) -> dict[str, DType | None]:
+        """The arguments by name: a buffer's element type, or None for an integer."""
+
+    @abstractmethod
+    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
+        """Write the work of one item. Items are independent, and run in any order or at once."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scratch:
+    """Memory that lives for the calls of one node. It starts with anything in it."""
+
+    size: int  # bytes
+
+
+@dataclass(frozen=True)
+class Part:
+    """A tensor's memory, from an element on."""
+
+    tensor: Tensor
+    offset: int
+
+
+# An array is a constant: a backend keeps one copy of it for as long as the array itself lives.
+Argument: TypeAlias = Tensor | Part | Scratch | Array | int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    kernel: Kernel
+    args: Mapping[str, Argument]
+    items: int
+    work: int = 0  # roughly how many vector instructions all the items take; threads go by it
+
+
+class Operation(ABC):
+    """A node made ready for any lengths: its kernels chosen and its constants packed."""
+
+    kernels: Sequence[Kernel]  # all that `calls` can ever name
+
+    @abstractmethod
+    def calls(self, node: Node) -> list[Call]:
+        """The calls, in order, that compute the node once its lengths are known."""

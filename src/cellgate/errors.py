@@ -1,0 +1,25 @@
+"""Everything that can be wrong with a file, model, array or device."""
+
+
+class Error(Exception):
+    """Base class of every error that cellgate raises on purpose."""
+
+
+class FileError(Error):
+    """A file cannot be read or written, or is damaged."""
+
+
+class ModelError(Error):
+    """A model contradicts itself, or is past a stated limit."""
+
+
+class UnsupportedError(Error):
+    """A valid model needs something that cellgate, a backend or a target does not have."""
+
+
+class InputError(Error):
+    """An array or an option does not fit the model."""
+
+
+class DeviceError(Error):
+    """A backend or its device is missing, or failed."""

@@ -1,0 +1,1 @@
+"""Tables from foreign operators to our layers, and back. Foreign conventions end here."""

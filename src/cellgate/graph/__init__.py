@@ -1,0 +1,11 @@
+"""Immutable tensors, layers and graphs."""
+
+from .builder import GraphBuilder, replay, rewrite
+from .dims import Dim, Shape, Size
+from .graph import Graph, Node, Variable
+from .tensor import Array, DType, Quantization, Tensor
+
+__all__ = [
+    "Array", "DType", "Dim", "Graph", "GraphBuilder", "Node", "Quantization", "Shape", "Size",
+    "Tensor", "Variable", "replay", "rewrite",
+]  # fmt: skip

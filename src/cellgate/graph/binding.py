@@ -1,0 +1,81 @@
+"""From a graph with free axes to one for particular input shapes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from ..errors import InputError, ModelError
+from . import dims
+from .builder import GraphBuilder, rewrite
+from .dims import Size
+from .graph import Graph, Node
+from .layers import Choose, PlannedConstant, Require
+from .tensor import Tensor
+
+
+def controls(graph: Graph) -> tuple[int, ...]:
+    """The positions of the inputs whose values steer shapes or branches."""
+    used: set[dims.Symbol] = set()
+
+    def note(size: Size) -> Size:
+        used.update(dims.symbols(size))
+        return size
+
+    for node in graph.nodes:
+        node.layer.map_dims(note)
+    return tuple(i for i, x in enumerate(graph.inputs) if dims.control(x.name).symbol in used)
+
+
+def lengths(inputs: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    """The length of each free axis, given the shapes of the arrays."""
+    found: dict[str, int] = {}
+    for x, shape in zip(inputs, shapes, strict=True):
+        if dims.shapes_differ(x.shape, shape):
+            wanted = ", ".join(str(n) if isinstance(n, int) else "any" for n in x.shape)
+            raise InputError(f"input {x.name!r} has shape {list(shape)}, but needs [{wanted}]")
+        for axis, (dim, n) in enumerate(zip(x.shape, shape, strict=True)):
+            if isinstance(dim, Size) and found.setdefault(repr(dim), n) != n:
+                raise InputError(
+                    f"input {x.name!r} has length {n} on axis {axis}, "
+                    f"but another axis that must equal it has {found[repr(dim)]}"
+                )
+    return found
+
+
+def bind(graph: Graph, values: Mapping[str, int]) -> Graph:
+    """Put in every free length and control value, and check each layer again.
+
+    The result has no `Planned` layer. Its nodes keep their names.
+    """
+
+    def known(size: Size) -> dims.Dim:
+        return dims.substitute(size, values)
+
+    def without_dead_branch(node: Node) -> Node:
+        if not isinstance(node.layer, Choose):
+            return node
+        live = node.inputs[0 if dims.substitute(node.layer.condition, values) else 1]
+        return dataclasses.replace(node, inputs=(live, live))
+
+    def rule(builder: GraphBuilder, node: Node, inputs: tuple[Tensor | None, ...]) -> list[Tensor]:
+        layer = node.layer.map_dims(known)
+        outputs = builder.add(layer, *inputs, name=node.name)
+        if isinstance(layer, PlannedConstant):
+            return [Tensor.of(layer.value())]
+        if isinstance(layer, Choose | Require):
+            assert inputs[0]
+            return [inputs[0]]
+        return list(outputs)
+
+    live = dataclasses.replace(graph, nodes=tuple(map(without_dead_branch, graph.nodes))).pruned()
+    sources = (*graph.inputs, *(variable.read for variable in graph.variables))
+    sized = {
+        x: dataclasses.replace(x, shape=tuple(dims.substitute(n, values) for n in x.shape))
+        for x in sources
+    }
+    try:
+        return rewrite(live, rule, sized)
+    except ModelError as error:
+        shapes = ", ".join(f"{x.name!r} {list(sized[x].shape)}" for x in graph.inputs)
+        raise InputError(f"the model cannot take {shapes}: {error}") from None

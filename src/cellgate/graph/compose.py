@@ -1,0 +1,125 @@
+"""Everyday operations in terms of layers, for readers and passes. Negative axes count from the end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..errors import ModelError
+from . import dims
+from .builder import GraphBuilder
+from .dims import Dim
+from .layers import Broadcast, Concat, Elementwise, Reshape, Slice, Transpose
+from .tensor import Tensor
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"there is no axis {axis} among {rank}")
+    return int(axis) % rank
+
+
+def apply(builder: GraphBuilder, function: str, *operands: Tensor | float) -> Tensor:
+    """An elementwise function of unquantized tensors. Numbers take the last tensor's type."""
+    dtype = [x for x in operands if isinstance(x, Tensor)][-1].dtype
+    tensors = [x if isinstance(x, Tensor) else Tensor.of(np.array(x, dtype)) for x in operands]
+    return builder.one(Elementwise(function=function), *tensors, name=function)
+
+
+def reshape(builder: GraphBuilder, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """One length may be -1, for whatever is left."""
+    if list(shape).count(-1) == 1:
+        rest = x.size // dims.product(n for n in shape if n != -1)
+        shape = [rest if n == -1 else n for n in shape]
+    return x if tuple(shape) == x.shape else builder.one(Reshape(shape=tuple(shape)), x)
+
+
+def squeeze(builder: GraphBuilder, x: Tensor, *axes: int) -> Tensor:
+    gone = {axis_of(axis, x.rank) for axis in axes}
+    return reshape(builder, x, [n for axis, n in enumerate(x.shape) if axis not in gone])
+
+
+def unsqueeze(builder: GraphBuilder, x: Tensor, *axes: int) -> Tensor:
+    shape = list(x.shape)
+    for axis in sorted(axis_of(axis, x.rank + len(axes)) for axis in axes):
+        shape.insert(axis, 1)
+    return reshape(builder, x, shape)
+
+
+def transpose(builder: GraphBuilder, x: Tensor, order: Sequence[int]) -> Tensor:
+    axes = tuple(axis_of(axis, x.rank) for axis in order)
+    return x if axes == tuple(range(x.rank)) else builder.one(Transpose(order=axes), x)
+
+
+def move_axis(builder: GraphBuilder, x: Tensor, source: int, target: int) -> Tensor:
+    order = list(range(x.rank))
+    order.insert(axis_of(target, x.rank), order.pop(axis_of(source, x.rank)))
+    return transpose(builder, x, order)
+
+
+def take_range(
+    builder: GraphBuilder,
+    x: Tensor,
+    axis: int,
+    start: Dim | None = None,
+    stop: Dim | None = None,
+    step: int = 1,
+) -> Tensor:
+    """`x[start:stop:step]` on one axis, by Python's rules."""
+    axis = axis_of(axis, x.rank)
+    if step == 0:
+        raise ModelError("a slice has a step of 0")
+    n = x.shape[axis]
+    low, high = (0, n) if step > 0 else (-1, n - 1)
+
+    def position(index: Dim | None, default: Dim) -> Dim:
+        if index is None:
+            return default
+        return dims.minimum(dims.maximum(index + dims.less(index, 0) * n, low), high)
+
+    first = position(start, low if step > 0 else high)
+    distance = position(stop, high if step > 0 else low) - first
+    count = dims.maximum((distance + step + (-1 if step > 0 else 1)) // step, 0)
+    return take_run(builder, x, axis, first, count, step)
+
+
+def take_run(
+    builder: GraphBuilder, x: Tensor, axis: int, start: Dim, count: Dim, step: int = 1
+) -> Tensor:
+    """`count` elements of one axis, all of which exist."""
+    axis = axis_of(axis, x.rank)
+    if (start, count, step) == (0, x.shape[axis], 1):
+        return x
+    starts: list[Dim] = [0] * x.rank
+    counts, steps = list(x.shape), [1] * x.rank
+    starts[axis], counts[axis], steps[axis] = start, count, 1 if count in (0, 1) else step
+    return builder.one(Slice(starts=tuple(starts), counts=tuple(counts), steps=tuple(steps)), x)
+
+
+def take(builder: GraphBuilder, x: Tensor, axis: int, index: Dim) -> Tensor:
+    """One element of an axis, without that axis."""
+    start = index + dims.less(index, 0) * x.shape[axis_of(axis, x.rank)]
+    return squeeze(builder, take_run(builder, x, axis, start, 1), axis)
+
+
+def concat(builder: GraphBuilder, parts: Sequence[Tensor], axis: int) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    return builder.one(Concat(axis=axis_of(axis, parts[0].rank)), *parts)
+
+
+def stack(builder: GraphBuilder, parts: Sequence[Tensor], axis: int) -> Tensor:
+    return concat(builder, [unsqueeze(builder, part, axis) for part in parts], axis)
+
+
+def broadcast_to(builder: GraphBuilder, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    return x if tuple(shape) == x.shape else builder.one(Broadcast(shape=tuple(shape)), x)
+
+
+def same_padding(n: Dim, extent: int, stride: int, dilation: int = 1) -> tuple[Dim, Dim]:
+    """The padding that leaves ceil(n / stride) positions, with any odd element after."""
+    total = dims.maximum(
+        ((n + stride - 1) // stride - 1) * stride + (extent - 1) * dilation + 1 - n, 0
+    )
+    return total // 2, total - total // 2

@@ -1,0 +1,115 @@
+"""Layers joined by tensors. A graph is flat and immutable, and its nodes are in running order."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from .layers import Layer, Recurrent
+from .tensor import Array, DType, Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A layer at its place in a graph. An optional input that is left out is None."""
+
+    name: str  # unique in its graph
+    layer: Layer
+    inputs: tuple[Tensor | None, ...]
+    outputs: tuple[Tensor, ...]
+
+    @property
+    def kind(self) -> str:
+        return self.layer.kind
+
+    @property
+    def dtype(self) -> DType:
+        return self.outputs[0].dtype
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        """The inputs that are present."""
+        return tuple(x for x in self.inputs if x is not None)
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} layer {self.name!r}: {self.dtype} {list(self.outputs[0].shape)}>"
+
+    def problems(self) -> list[str]:
+        found = input_problems(self.layer, self.inputs)
+        return labelled(self.name, found or output_problems(self.outputs))
+
+
+def input_problems(layer: Layer, inputs: Sequence[Tensor | None]) -> list[str]:
+    fewest, most = layer.arity
+    required = inputs[:fewest] if isinstance(layer, Recurrent) else inputs
+    if not fewest <= len(inputs) <= most or any(x is None for x in required):
+        return [f"a {layer.kind} layer cannot take {sum(x is not None for x in inputs)} inputs"]
+    return list(dict.fromkeys(layer.problems(*inputs)))
+
+
+def output_problems(outputs: Iterable[Tensor]) -> list[str]:
+    return [f"the output {problem}" for y in outputs for problem in y.problems()]
+
+
+def labelled(name: str, problems: Iterable[str]) -> list[str]:
+    return [f"layer {name!r}: {problem}" for problem in problems]
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """State outside any recurrent layer: `read` is `initial`, or in a stream the last `written`."""
+
+    name: str
+    read: Tensor  # made by no node, like an input
+    written: Tensor
+    initial: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A tensor is an input, a variable's `read`, a constant (it has data) or one node's output.
+
+    Inputs go by their tensors' names. Each axis of an input is an int or a bare `dims.free`.
+    """
+
+    inputs: tuple[Tensor, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Tensor, ...]
+    output_names: tuple[str, ...]
+    variables: tuple[Variable, ...] = ()
+
+    @cached_property
+    def producers(self) -> dict[Tensor, Node]:
+        return {y: node for node in self.nodes for y in node.outputs}
+
+    @cached_property
+    def consumers(self) -> defaultdict[Tensor, list[Node]]:
+        """The nodes that read a tensor, once for each time that they do."""
+        found = defaultdict(list)
+        for node in self.nodes:
+            for x in node.operands:
+                found[x].append(node)
+        return found
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        """Everything that must be computed: the outputs, then what variables are set to."""
+        return (*self.outputs, *(variable.written for variable in self.variables))
+
+    def problems(self) -> Iterator[str]:
+        for x in self.inputs:
+            yield from (f"input {x.name!r} {problem}" for problem in x.problems())
+        for node in self.nodes:
+            yield from node.problems()
+
+    def pruned(self) -> Graph:
+        """Without the nodes that no result needs."""
+        needed, kept = set(self.results), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.operands)
+                kept.append(node)
+        return dataclasses.replace(self, nodes=tuple(reversed(kept)))

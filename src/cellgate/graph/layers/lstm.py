@@ -1,0 +1,222 @@
+"""The LSTM layer, in float, int8 and uint8, and the rules for a valid one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...arithmetic.functions import Activation
+from ...errors import ModelError
+from ..tensor import FLOAT32, INT8, INT16, INT32, UINT8, Array, Quantization, Tensor
+from .base import Parameters, expect
+from .recurrent import REAL_STORAGE, Gate, Recurrent
+
+GATES = ("input", "forget", "cell", "output")
+JOINED_ORDER = ("input", "cell", "forget", "output")
+
+# The uint8 LSTM has no choice of scales.
+UINT8_STATE = Quantization(1 / 128, 128)
+UINT8_CELL = Quantization(2**-11)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Projection(Parameters):
+    weights: Tensor  # [outputs, cells]
+    bias: Tensor | None = None  # [outputs]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LstmScales:
+    """The quantization of an int8 LSTM's own values."""
+
+    state: Quantization  # h
+    cell: Quantization  # c; a power of two
+    hidden: Quantization  # output gate * tanh(c), before any projection
+    output: Quantization  # y
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Lstm(Recurrent):
+    """Takes (x, h, c, valid) and gives (y, h, c); see `Recurrent`.
+
+    The type of x chooses the arithmetic: float32, int8 (which needs `scales`) or uint8. Without an
+    input gate it is 1 - forget gate (CIFG). A clip of 0 is none.
+    """
+
+    kind = "lstm"
+    arity = (1, 4)
+    state_names = ("h", "c")
+
+    input_gate: Gate | None = None
+    forget_gate: Gate
+    cell_gate: Gate
+    output_gate: Gate
+    projection: Projection | None = None
+    cell_clip: float = 0.0
+    projection_clip: float = 0.0
+    output_activation: Activation | None = None  # of the cell state; None is `activation`
+    scales: LstmScales | None = None
+
+    @staticmethod
+    def from_gates(gates: dict[str, Gate], **options: Any) -> Lstm:
+        named: dict[str, Any] = {f"{name}_gate": gate for name, gate in gates.items()}
+        return Lstm(**named, **options)
+
+    @staticmethod
+    def from_joined(
+        weights: Tensor | Array,
+        bias: Tensor | Array,
+        order: Sequence[str] = JOINED_ORDER,
+        **options: Any,
+    ) -> Lstm:
+        """From one matrix [4 * cells, inputs + cells], whose blocks of rows are gates in `order`."""
+        w, b = (t if isinstance(t, Tensor) else Tensor.of(t) for t in (weights, bias))
+        cells = w.sizes[0] // 4 if w.rank == 2 else 0
+        if not cells or w.sizes[0] % 4 or w.sizes[1] <= cells or b.shape != w.shape[:1]:
+            raise ModelError(
+                f"joined weights {list(w.shape)} and bias {list(b.shape)} need shapes "
+                "[4 * cells, inputs + cells] and [4 * cells]"
+            )
+        blocks = zip(order, np.split(w.array, 4), np.split(b.array, 4), strict=True)
+        gates = {
+            name: Gate(
+                input=Tensor.of(rows[:, :-cells], w.quantization),
+                recurrent=Tensor.of(rows[:, -cells:], w.quantization),
+                bias=Tensor.of(offsets, b.quantization),
+            )
+            for name, rows, offsets in blocks
+        }
+        return Lstm.from_gates(gates, **options)
+
+    @property
+    def gates(self) -> dict[str, Gate]:
+        return {name: gate for name in GATES if (gate := getattr(self, f"{name}_gate"))}
+
+    @property
+    def output_size(self) -> int:
+        return self._size("recurrent", 1) if self.projection else self.cells
+
+    @property
+    def cell_exponent(self) -> int:
+        """log2 of an int8 layer's cell scale."""
+        assert self.scales
+        return round(math.log2(self.scales.cell.step))
+
+    def states(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        h, c = (self.batch(x), self.output_size), (self.batch(x), self.cells)
+        if x.dtype == UINT8:
+            return Tensor(h, UINT8, UINT8_STATE), Tensor(c, INT16, UINT8_CELL)
+        if self.scales:
+            return Tensor(h, x.dtype, self.scales.state), Tensor(c, INT16, self.scales.cell)
+        return Tensor(h, x.dtype), Tensor(c, x.dtype)
+
+    def outputs(self, x: Tensor, *rest: Tensor | None) -> tuple[Tensor, ...]:
+        h, c = self.states(x)
+        scale = self.scales.output if self.scales else h.quantization
+        return Tensor((*x.shape[:-1], h.shape[1]), x.dtype, scale), h, c
+
+    def problems(self, x: Tensor, *rest: Tensor | None) -> Iterator[str]:
+        if missing := [name for name in GATES[1:] if name not in self.gates]:
+            yield from (f"the {name} gate is missing" for name in missing)
+            return
+        yield from self._sequence_problems(x, *rest)
+        yield from self._option_problems()
+        yield from self._group_problems()
+        if x.dtype == INT8:
+            yield from self._int8_problems(x)
+        elif x.dtype == UINT8:
+            yield from self._uint8_problems(x)
+        else:
+            yield from expect("the input", x, dtypes=(FLOAT32, INT8, UINT8))
+            yield from self._gate_problems(REAL_STORAGE, REAL_STORAGE)
+            yield from self._extra_problems(REAL_STORAGE, REAL_STORAGE, REAL_STORAGE)
+            if self.scales:
+                yield "a float layer has no scales"
+
+    def _group_problems(self) -> Iterator[str]:
+        """Optional tensors come for all the gates that can have them, or for none."""
+        if self.cell_gate.peephole:
+            yield "cell gate: it cannot have a peephole"
+        for role, label in (("peephole", "peephole weights"), ("norm", "layer norm weights")):
+            able = {n: g for n, g in self.gates.items() if (n, role) != ("cell", "peephole")}
+            if any(getattr(gate, role) for gate in able.values()):
+                for name in (n for n, gate in able.items() if not getattr(gate, role)):
+                    yield f"{name} gate: {label} are missing, but other gates have them"
+
+    def _extra_problems(self, vectors: Any, matrix: Any, bias: Any) -> Iterator[str]:
+        real = FLOAT32 in bias
+        for name, gate in self.gates.items():
+            for label, tensor in (("peephole", gate.peephole), ("layer norm", gate.norm)):
+                if tensor:
+                    label = f"{name} gate: {label} weights"
+                    yield from expect(label, tensor, (self.cells,), vectors, scaled=True)
+        if self.projection:
+            weights, shape = self.projection.weights, (self.output_size, self.cells)
+            yield from expect(
+                "projection weights", weights, shape, matrix, scaled=True, per_channel=real
+            )
+            if self.projection.bias:
+                yield from expect(
+                    "projection bias", self.projection.bias, shape[:1], bias, scaled=real
+                )
+
+    def _integer_option_problems(self) -> Iterator[str]:
+        used = (self.activation, self.output_activation or self.activation, self.gate_activation)
+        if [activation.name for activation in used] != [
+            "tanh",
+            "tanh",
+            "sigmoid",
+        ] or self.gate_clip:
+            yield "an integer layer uses tanh and sigmoid, without a gate clip"
+
+    def _int8_problems(self, x: Tensor) -> Iterator[str]:
+        yield from self._gate_problems((INT8,), (INT32,))
+        yield from self._extra_problems((INT16,), (INT8,), (INT32,))
+        yield from self._integer_option_problems()
+        for name, gate in self.gates.items():
+            if gate.norm and not 0 < (gate.scale or 0) < math.inf:
+                yield f"{name} gate: layer norm needs a positive scale for the gate's sum"
+        if self.scales is None:
+            yield "an int8 layer needs scales for its state, cell, hidden value and output"
+            return
+        wrong = [
+            f"the {name} {problem}"
+            for name, scale in vars(self.scales).items()
+            for problem in scale.problems(INT16 if name == "cell" else INT8)
+        ]
+        yield from wrong
+        if not wrong:
+            exact = math.log2(self.scales.cell.step)
+            if abs(exact - self.cell_exponent) > 0.001 or not -30 <= self.cell_exponent <= 1:
+                yield f"the cell scale is 2**{exact:.4g}, but needs a whole power from -30 to 1"
+
+    def _uint8_problems(self, x: Tensor) -> Iterator[str]:
+        yield from self._gate_problems((UINT8,), (INT32,))
+        yield from self._integer_option_problems()
+        options = {
+            "coupled input gate": not self.input_gate,
+            "peephole": self.forget_gate.peephole,
+            "layer norm": self.forget_gate.norm,
+            "projection": self.projection,
+            "cell clip": self.cell_clip,
+            "choice of scales": self.scales,
+        }
+        yield from (f"a uint8 layer has no {name}" for name, used in options.items() if used)
+        if x.quantization != UINT8_STATE:
+            yield f"the input has {x.quantization}, but needs scale 1/128 and zero point 128"
+        shared = self.forget_gate.input.quantization
+        for name, gate in self.gates.items():
+            for label, tensor in (("input", gate.input), ("recurrent", gate.recurrent)):
+                if tensor.quantization != shared:
+                    yield f"{name} gate: {label} weights are not quantized like the forget gate's"
+            bias = gate.bias.quantization
+            if (
+                bias
+                and shared
+                and (bias.zero_point or abs(bias.scales[0] - shared.scales[0] / 128) > 1e-6)
+            ):
+                yield f"{name} gate: bias needs zero point 0 and the weights' scale / 128"

@@ -1,0 +1,146 @@
+"""The multipliers, zero points and clips of an int8 LSTM, and the places where LiteRT errs.
+
+Which steps are rounded to float32 matters: in double, about one random layer in 25 changes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from ..arithmetic import fixed_point
+from ..arithmetic.lanes import Multiplier
+from ..errors import ModelError
+from ..graph import Array, Tensor, dims
+from ..graph.layers import Lstm
+
+_LITERT_CELL_EXPONENTS = range(-15, -8)
+
+
+def multiplier(name: str, real: float | Multiplier) -> dict[str, Array]:
+    """The constants that `Row.multiplier` reads."""
+    if not isinstance(real, Multiplier):
+        if not real < 2**30:
+            raise ModelError(f"the scales give {name} a multiplier of {real}, which is past 2**30")
+        real = fixed_point.quantize_multiplier(real)
+    return {f"{name}.{part}": _number(value) for part, value in real._asdict().items()}
+
+
+def constants(layer: Lstm, x: Tensor) -> dict[str, Array]:
+    assert layer.scales
+    found = _output_constants(layer)
+    for name, gate in layer.gates.items():
+        sum_scale = _f32(gate.scale or 0) if gate.norm else 2**-12
+        found |= multiplier(f"{name}.input", _ratio(gate.input.scale, x.scale, sum_scale))
+        recurrent = _ratio(gate.recurrent.scale, layer.scales.state.step, sum_scale)
+        found |= multiplier(f"{name}.recurrent", recurrent)
+        if gate.peephole:
+            real = _f32(2.0**layer.cell_exponent * gate.peephole.scale / sum_scale)
+            found |= multiplier(f"{name}.peephole", real)
+            weights, away = _peephole(layer, x, gate.peephole.array.astype(np.int32))
+            found[f"{name}.peephole"] = weights
+            found[f"{name}.ties"] = -(away & (found[f"{name}.peephole.right"] > 0)).astype(np.int32)
+        if gate.norm:
+            if gate.norm.scale >= 2**18:
+                raise ModelError(f"{name} gate: the scale of the layer norm weights is past 2**18")
+            found |= multiplier(f"{name}.norm", fixed_point.norm_multiplier(gate.norm.scale))
+            found[f"{name}.norm"], found[f"{name}.bias"] = gate.norm.array, gate.bias.array
+            found[f"{name}.guard"] = _number(fixed_point.variance_guard(gate.norm.scale))
+            found["cells"] = _number(layer.cells)
+    if limit := int(min(_ratio(layer.cell_clip, 1, layer.scales.cell.step), 32767)):
+        found["cell_clip"] = np.array(limit, np.int16)
+    return found
+
+
+def litert_faults(layer: Lstm) -> Iterator[str]:
+    """Why LiteRT's results for an int8 layer are wrong. By default ours are right instead."""
+    scales = layer.scales
+    if scales is None:
+        return
+    if _short_peephole(layer):
+        yield "it applies the peephole to only as many cells as there are outputs"
+    if layer.forget_gate.peephole and layer.output_size > layer.cells:
+        yield "its peephole runs past the end of the cell state"
+    if layer.projection and scales.hidden.zero_point:
+        yield "it reverses the sign of the hidden zero point before the projection"
+    if layer.projection and layer.projection_clip and scales.state.zero_point:
+        yield "its projection clip ignores the zero point"
+    if layer.cell_exponent not in _LITERT_CELL_EXPONENTS:
+        yield f"it has no tanh for a cell scale of 2**{layer.cell_exponent}"
+    if scales.output != scales.state or not (layer.projection or scales.hidden == scales.state):
+        yield "it takes the state, hidden and output scales to be equal, and they are not"
+
+
+def needs_reference(layer: Lstm) -> bool:
+    """Whether the layer is to reproduce a fault that only the reference backend has."""
+    return (
+        bool(layer.scales)
+        and layer.match == "litert"
+        and (_short_peephole(layer) or squash(layer) != "tanh")
+    )
+
+
+def squash(layer: Lstm) -> Literal["tanh", "input gate", "zero"]:
+    """Without a tanh, LiteRT goes on with whatever its input gate's buffer holds."""
+    if layer.match != "litert" or layer.cell_exponent in _LITERT_CELL_EXPONENTS:
+        return "tanh"
+    return "input gate" if layer.input_gate else "zero"
+
+
+def _short_peephole(layer: Lstm) -> bool:
+    return layer.forget_gate.peephole is not None and layer.output_size < layer.cells
+
+
+def _peephole(layer: Lstm, x: Tensor, weights: Array) -> tuple[Array, Array]:
+    """Each cell's weight, and whether its ties leave zero: past LiteRT's last vector of 16 they do."""
+    width, index = layer.cells, np.arange(layer.cells)
+    if layer.match == "litert" and _short_peephole(layer):
+        # LiteRT walks the rows that it runs together as one array, `outputs` cells at a time.
+        rows = dims.known(layer.batch(x)) if x.rank == 2 or layer.time_major else 1
+        width, flat = layer.output_size, np.arange(rows * layer.cells).reshape(rows, layer.cells)
+        index = flat % width
+        weights = np.where(flat < rows * width, weights[index], 0)
+    return weights, index >= width // 16 * 16
+
+
+def _output_constants(layer: Lstm) -> dict[str, Array]:
+    """What makes h, and y and the projection's input where they exist apart from it."""
+    scales, faulty = layer.scales, layer.match is not None
+    assert scales
+    wanted = {"h": scales.hidden if faulty and not layer.projection else scales.state}
+    if scales.output != scales.state and not faulty:
+        wanted["y"] = scales.output
+    found: dict[str, Array] = {}
+    for name, scale in wanted.items():
+        zero = scale.zero_point
+        found[f"{name}.zero"] = _number(zero)
+        if layer.projection is None:
+            found |= multiplier(name, _f32(2**-30 / scale.step))
+            continue
+        found |= multiplier(
+            name, _ratio(layer.projection.weights.scale, scales.hidden.step, scale.step)
+        )
+        centre, step = (0, scales.output.step) if faulty else (zero, scale.step)
+        limit = int(min(_ratio(layer.projection_clip, 1, step), 127 + abs(centre))) or 255
+        found[f"{name}.low"] = _number(max(centre - limit, -128))
+        found[f"{name}.high"] = _number(min(centre + limit, 127))
+    if layer.projection:
+        found |= multiplier("hidden", _f32(2**-30 / scales.hidden.step))
+        found["hidden.zero"] = _number(scales.hidden.zero_point * (-1 if faulty else 1))
+    return found
+
+
+def _f32(value: float) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.float32(value))
+
+
+def _ratio(a: float, b: float, c: float) -> float:
+    """a * b / c in float32."""
+    return _f32(_f32(_f32(a) * b) / c) if c else float("inf")
+
+
+def _number(value: int) -> Array:
+    return np.array(value, np.int32)

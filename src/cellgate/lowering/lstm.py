@@ -1,0 +1,91 @@
+"""An LSTM layer's cell, matrices and constants."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..arithmetic.lstm import FloatLstm, Int8Lstm, Uint8Lstm
+from ..graph import Array, Tensor
+from ..graph.layers import Gru, Lstm, Recurrent
+from ..graph.tensor import FLOAT32, INT8, UINT8
+from . import int8_lstm
+from .matrix import Matrix, matrix
+from .recurrence import Recurrence, float_clips, lower_gru, widths
+
+
+def lower(layer: Recurrent, x: Tensor) -> Recurrence:
+    """Any recurrent layer, for an input of this type."""
+    if isinstance(layer, Gru):
+        return lower_gru(layer)
+    assert isinstance(layer, Lstm)
+    return {FLOAT32: _float, INT8: _int8, UINT8: _uint8}[x.dtype](layer, x)
+
+
+def _structure(layer: Lstm) -> dict[str, Any]:
+    return {
+        "coupled": layer.input_gate is None,
+        "peephole": layer.forget_gate.peephole is not None,
+        "norm": layer.forget_gate.norm is not None,
+        "projection": layer.projection is not None,
+    }
+
+
+def _matrices(layer: Lstm, x: Tensor, state_zero: int = 0, hidden_zero: int = 0) -> list[Matrix]:
+    """For the input, the state and any projection."""
+    make = partial(matrix, x.dtype, symmetric=layer.symmetric, ignore_weight_zero=x.dtype == INT8)
+    gates = layer.gates.values()
+    biases = [None if gate.norm else gate.bias for gate in gates]  # layer norm comes before them
+    matrices = [
+        make([gate.input for gate in gates], biases, source_zero=x.zero_point),
+        make([gate.recurrent for gate in gates], source_zero=state_zero),
+    ]
+    if projection := layer.projection:
+        matrices.append(make([projection.weights], [projection.bias], source_zero=hidden_zero))
+    return matrices
+
+
+def _float(layer: Lstm, x: Tensor) -> Recurrence:
+    cell = FloatLstm(
+        **_structure(layer),
+        activation=layer.activation,
+        gate_activation=layer.gate_activation,
+        output_activation=layer.output_activation or layer.activation,
+        cell_clip=layer.cell_clip > 0,
+        gate_clip=layer.gate_clip > 0,
+        projection_clip=layer.projection_clip > 0,
+    )
+    constants: dict[str, Array] = float_clips(layer)
+    for name, gate in layer.gates.items():
+        if gate.peephole:
+            constants[f"{name}.peephole"] = gate.peephole.real()
+        if gate.norm:
+            constants |= {f"{name}.norm": gate.norm.real(), f"{name}.bias": gate.bias.real()}
+            constants["cells"] = np.array(layer.cells, np.float32)
+    first, *rest = _matrices(layer, x)
+    return Recurrence(cell, widths(layer), first, tuple(rest), constants)
+
+
+def _int8(layer: Lstm, x: Tensor) -> Recurrence:
+    assert layer.scales
+    constants = int8_lstm.constants(layer, x)
+    cell = Int8Lstm(
+        **_structure(layer),
+        cell_clip="cell_clip" in constants,
+        cell_exponent=layer.cell_exponent,
+        separate_output="y.zero" in constants,
+        squash=int8_lstm.squash(layer),
+    )
+    hidden_zero = int(constants.get("hidden.zero", 0))
+    first, *rest = _matrices(layer, x, layer.scales.state.zero_point, hidden_zero)
+    return Recurrence(cell, widths(layer), first, tuple(rest), constants)
+
+
+def _uint8(layer: Lstm, x: Tensor) -> Recurrence:
+    gate = layer.forget_gate
+    scale = gate.bias.scale if gate.bias.quantization else gate.input.scale / 128
+    first, *rest = _matrices(layer, x, 128)
+    constants = int8_lstm.multiplier("gates", 4096 * scale)
+    return Recurrence(Uint8Lstm(), widths(layer), first, tuple(rest), constants)

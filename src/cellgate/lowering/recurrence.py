@@ -1,0 +1,59 @@
+"""A recurrent layer as a cell with its matrices and constants."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..arithmetic.cell import Cell, Product, Width
+from ..arithmetic.gru import GruCell
+from ..graph import Array
+from ..graph.layers import Gru, Recurrent
+from ..graph.tensor import FLOAT32
+from .matrix import Matrix, matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    cell: Cell
+    widths: dict[Width, int]
+    input: Matrix  # its targets are `cell.gates`
+    matrices: tuple[Matrix, ...]  # one for each `Product` phase
+    constants: dict[str, Array]  # what `Row.constant` gives: a number or [cells]
+
+    @property
+    def products(self) -> dict[Product, Matrix]:
+        phases = (phase for phase in self.cell.phases if isinstance(phase, Product))
+        return dict(zip(phases, self.matrices, strict=True))
+
+
+def widths(layer: Recurrent) -> dict[Width, int]:
+    return {"cells": layer.cells, "outputs": layer.output_size}
+
+
+def float_clips(layer: Recurrent) -> dict[str, Array]:
+    clips = {name: value for name, value in vars(layer).items() if name.endswith("_clip")}
+    return {name: np.array(value, np.float32) for name, value in clips.items() if value}
+
+
+def lower_gru(layer: Gru) -> Recurrence:
+    cell = GruCell(
+        reset_after=layer.candidate_bias is not None,
+        activation=layer.activation,
+        gate_activation=layer.gate_activation,
+        gate_clip=layer.gate_clip > 0,
+    )
+    gates, symmetric = layer.gates.values(), layer.symmetric
+    inputs = matrix(FLOAT32, [g.input for g in gates], [g.bias for g in gates], symmetric=symmetric)
+    matrices = tuple(
+        matrix(
+            FLOAT32,
+            [layer.gates[name].recurrent for name in phase.targets],
+            [layer.candidate_bias if name == "candidate" else None for name in phase.targets],
+            symmetric=symmetric,
+        )
+        for phase in cell.phases
+        if isinstance(phase, Product)
+    )
+    return Recurrence(cell, widths(layer), inputs, matrices, float_clips(layer))

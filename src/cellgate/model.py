@@ -1,0 +1,100 @@
+"""The public view of a graph, and the ways to get one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import passes
+from .errors import FileError, ModelError
+from .graph import DType, Graph, GraphBuilder, Node, Tensor
+from .graph.graph import input_problems, labelled
+from .graph.layers import Layer
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    shape: tuple[int | None, ...]  # None is any length
+    dtype: DType
+    scale: float | None
+    zero_point: int | None
+
+    @staticmethod
+    def of(name: str, tensor: Tensor) -> TensorInfo:
+        shape = tuple(n if isinstance(n, int) else None for n in tensor.shape)
+        if tensor.quantization is None:
+            return TensorInfo(name, shape, tensor.dtype, None, None)
+        return TensorInfo(name, shape, tensor.dtype, tensor.scale, tensor.zero_point)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """An immutable network. `load`, `from_torch`, `from_keras`, `quantize` and `Builder` make them."""
+
+    graph: Graph
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        return [TensorInfo.of(x.name, x) for x in self.graph.inputs]
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return list(map(TensorInfo.of, self.graph.output_names, self.graph.outputs))
+
+    @property
+    def layers(self) -> list[Node]:
+        """In running order. Each has a `name`, `kind` and `dtype`, and its parameters in `layer`."""
+        return list(self.graph.nodes)
+
+    def __repr__(self) -> str:
+        inputs, outputs = [x.name for x in self.inputs], list(self.graph.output_names)
+        return f"<cellgate.Model: {inputs} to {outputs}, {len(self.graph.nodes)} layers>"
+
+
+class Builder(GraphBuilder):
+    """Makes a model from layers. It takes invalid ones too, so that `support` can list their faults."""
+
+    def model(self, *outputs: Tensor, **named: Tensor) -> Model:
+        """Outputs without a name are called `output_0`, `output_1` and so on."""
+        names = [*(f"output_{i}" for i in range(len(outputs))), *named]
+        return Model(self.graph([*outputs, *named.values()], names))
+
+    def _outputs(
+        self, name: str, layer: Layer, inputs: tuple[Tensor | None, ...]
+    ) -> tuple[Tensor, ...]:
+        problems = input_problems(layer, inputs)
+        if not problems:
+            return layer.outputs(*inputs)
+        with contextlib.suppress(
+            ArithmeticError, AttributeError, LookupError, TypeError, ValueError
+        ):
+            return layer.outputs(*inputs)
+        raise ModelError("\n".join(labelled(name, problems)))  # too wrong to have outputs at all
+
+
+def load(
+    source: str | os.PathLike[str] | bytes, *, fixed: Mapping[str, Any] | None = None
+) -> Model:
+    """Read a .tflite or ONNX model, told apart by content. `fixed` turns inputs into constants."""
+    folder = None
+    if isinstance(source, bytes | bytearray | memoryview):
+        data = bytes(source)
+    else:
+        try:
+            data, folder = Path(source).read_bytes(), Path(source).parent
+        except (OSError, ValueError) as error:
+            raise FileError(
+                f"cannot read {os.fspath(source)!r}: {getattr(error, 'strerror', error)}"
+            ) from None
+    if data[4:8] == b"TFL3":
+        from .formats import tflite
+
+        return Model(passes.prepare(tflite.read(data, fixed or {})))
+    from .formats import onnx
+
+    return Model(passes.prepare(onnx.read(data, fixed or {}, folder)))

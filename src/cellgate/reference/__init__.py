@@ -1,0 +1,28 @@
+"""Evaluates any layer with NumPy: the reference backend, and what constant folding uses."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ..graph import Array, Graph, Node, Tensor
+from ..graph.layers import Recurrent
+from . import plain, recurrent
+
+
+def evaluate(node: Node, arrays: Sequence[Array | None]) -> list[Array]:
+    """The outputs of a node without free axes. They may be views of the inputs."""
+    with np.errstate(all="ignore"):
+        if isinstance(node.layer, Recurrent):
+            return recurrent.run(node, arrays)
+        return plain.run(node, [array for array in arrays if array is not None])
+
+
+def run(graph: Graph, given: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
+    """Every tensor of a bound graph, constants included, from the values of its inputs."""
+    values = dict(given)
+    constants = (*(x for node in graph.nodes for x in node.operands), *graph.results)
+    values |= {x: x.data for x in constants if x.data is not None}
+    for node in graph.nodes:
+        outputs = evaluate(node, [None if x is None else values[x] for x in node.inputs])
+        values.update(zip(node.outputs, outputs, strict=True))
+    return values

@@ -1,0 +1,99 @@
+"""Runs any recurrent cell step by step, over the whole batch at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..arithmetic.cell import Product, Row
+from ..arithmetic.lanes import Value
+from ..errors import InputError
+from ..graph import Array, Node
+from ..graph.layers import Recurrent
+from ..lowering.lstm import lower
+from ..lowering.recurrence import Recurrence
+from .lanes import LANES
+from .matrix import multiplier_of
+
+
+class _Rows(Row):
+    lanes = LANES
+
+    def __init__(self, recurrence: Recurrence, inputs: Array, state: dict[str, Array]) -> None:
+        self.recurrence, self.values = recurrence, dict(state)
+        self.inputs = dict(zip(recurrence.cell.gates, inputs.swapaxes(0, 1), strict=True))
+
+    def input(self, gate: str) -> Value:
+        return self.recurrence.cell.input_term(self, gate, self.inputs[gate])
+
+    def product(self, target: str) -> Value:
+        return self.values[f"{target}.product"]
+
+    def constant(self, name: str) -> Value:
+        return self.recurrence.constants[name]
+
+    def get(self, name: str) -> Value:
+        return self.values[name]
+
+    def set(self, name: str, value: Value) -> None:
+        self.values[name] = value
+
+    def add(self, name: str, value: Value) -> None:
+        self.values[name] = value.sum(-1, keepdims=True)
+
+    def observe(self, gate: str, value: Value) -> Value:
+        self.values[f"{gate}.gate"] = value
+        return value
+
+
+def run(
+    node: Node,
+    arrays: Sequence[Array | None],
+    watch: Callable[[int, dict[str, Array]], None] | None = None,
+) -> list[Array]:
+    """`watch` is given each step's time and every value that the step computed, by name."""
+    layer, x, source = node.layer, arrays[0], node.operands[0]
+    assert isinstance(layer, Recurrent)
+    assert x is not None
+    recurrence = lower(layer, source.like(x.shape))
+    products = {phase: multiplier_of(m) for phase, m in recurrence.products.items()}
+    multiply_input = multiplier_of(recurrence.input)
+
+    def by_step(array: Array) -> Array:
+        return array[None] if x.ndim == 2 else array if layer.time_major else array.swapaxes(0, 1)
+
+    described, *states = layer.outputs(source.like(x.shape))
+    y = np.full(described.sizes, described.zero_point, described.dtype)
+    *given, valid = layer.operands(tuple(arrays))
+    state = {
+        name: np.full(tensor.sizes, tensor.zero_point, tensor.dtype) if start is None else start
+        for name, tensor, start in zip(layer.state_names, states, given, strict=True)
+    }
+    steps, batch = by_step(x).shape[:2]
+    if valid is None:
+        live = np.ones((steps, batch), bool)
+    elif valid.dtype == bool:
+        live = by_step(valid)
+    elif ((valid < 0) | (valid > steps)).any():
+        raise InputError(f"layer {node.name!r}: a length is negative or past the last step")
+    else:
+        live = np.arange(steps)[:, None] < valid
+
+    for t in range(steps)[:: -1 if layer.reverse else 1]:
+        rows = _Rows(recurrence, multiply_input(by_step(x)[t]), state)
+        for phase in recurrence.cell.phases:
+            if isinstance(phase, Product):
+                results = products[phase](rows.get(phase.source)).swapaxes(0, 1)
+                rows.values |= {
+                    f"{n}.product": r for n, r in zip(phase.targets, results, strict=True)
+                }
+            else:
+                phase.run(rows)
+        keep = live[t][:, None]
+        idle = state["h"] if layer.hold_output else by_step(y)[t]
+        by_step(y)[t] = np.where(keep, rows.get(recurrence.cell.result), idle)
+        state = {name: np.where(keep, rows.get(name), old) for name, old in state.items()}
+        if watch:
+            watch(t, rows.values)
+    return [y, *state.values()]

@@ -1,0 +1,70 @@
+"""The public names for running a model, and for asking first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import backend as registry
+from .errors import DeviceError, InputError
+from .graph.layers import Match
+from .model import Model
+from .session import placement
+from .session.runner import Runner
+
+
+class Session(Runner):
+    """A model compiled for a backend. It is immutable, and safe to run from many threads.
+
+    Options: `backend` (a name, or several in order of preference), `device`, `threads`, `raw`
+    (quantized outputs as they are), `match` ("litert" or "micro": that runtime's bits, faults
+    included) and `float16` (store float weights so, on OpenCL).
+    """
+
+    def __init__(self, model: Model, **options: Any) -> None:
+        if not isinstance(model, Model):
+            raise InputError(
+                f"a session needs a model from cellgate.load, not {type(model).__name__}"
+            )
+        super().__init__(model.graph, **options)
+        self.model, self._options = model, options
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _session, (self.model, self._options)
+
+
+def _session(model: Model, options: dict[str, Any]) -> Session:
+    return Session(model, **options)
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    available: bool
+    detail: str  # the device, or why there is none
+
+    def __bool__(self) -> bool:
+        return self.available
+
+
+def backends() -> dict[str, BackendInfo]:
+    """Every backend by name: what this machine has, and why the others are missing."""
+
+    def probe(name: str) -> BackendInfo:
+        try:
+            return BackendInfo(name, True, registry.find(name)(registry.Options()).description)
+        except DeviceError as error:
+            return BackendInfo(name, False, str(error))
+
+    return {name: probe(name) for name in registry.NAMES}
+
+
+def support(
+    model: Model, backend: str | Sequence[str] = "cpu", *, match: Match = None
+) -> placement.Support:
+    """Whether a backend can run a model, from descriptions alone; `.reasons` lists every one."""
+    names = [backend] if isinstance(backend, str) else backend
+    return placement.support(
+        placement.matching(model.graph, match), list(map(registry.find, names))
+    )

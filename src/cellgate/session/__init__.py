@@ -1,0 +1,1 @@
+"""Running graphs: placement on backends, checks at the door, plans and streams."""

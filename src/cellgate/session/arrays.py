@@ -1,0 +1,70 @@
+"""Arrays as users have them, made into what kernels need or refused."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..graph import Array, DType, Tensor
+from ..graph.tensor import FLOAT32
+
+
+def in_order(given: Any, inputs: Sequence[Tensor]) -> Sequence[Any]:
+    """One value for each input, from an array, a tuple, or a mapping by name."""
+    if isinstance(given, np.ndarray):
+        given = (given,)
+    elif isinstance(given, Mapping):
+        names = [x.name for x in inputs]
+        if len(given) != len(names) or not all(name in given for name in names):
+            raise InputError(f"the inputs are {names}, but {list(given)} were given")
+        return [given[name] for name in names]
+    # A list is one array's elements, unless the model has several inputs.
+    elif not isinstance(given, tuple) and not (isinstance(given, list) and len(inputs) != 1):
+        given = (given,)
+    if len(given) != len(inputs):
+        raise InputError(f"the inputs are {[x.name for x in inputs]}, but {len(given)} were given")
+    values: Sequence[Any] = given
+    return values
+
+
+def accepted_type(dtype: DType, wanted: Tensor) -> DType:
+    """The type in which an array of this type goes to the kernels."""
+    if dtype.kind not in "fiub":
+        raise InputError(f"input {wanted.name!r} needs numbers, but has type {dtype}")
+    if wanted.quantization is None or dtype.newbyteorder("=") == wanted.dtype:
+        return wanted.dtype
+    if dtype.kind != "f":
+        raise InputError(
+            f"input {wanted.name!r} is quantized, and takes floats or {wanted.dtype}, not {dtype}"
+        )
+    return FLOAT32
+
+
+def clean(value: Any, wanted: Tensor) -> Array:
+    """The same numbers in a row-major, aligned array of the accepted type."""
+    if type(value) is not np.ndarray:
+        value = _as_array(value, wanted.name)
+    array: Array = value
+    if array.dtype is not wanted.dtype:
+        dtype = accepted_type(array.dtype, wanted)
+        with np.errstate(all="ignore"):
+            array = array.astype(dtype, order="C", copy=False)
+        if dtype.kind != "f" and array is not value and not np.array_equal(array, value):
+            raise InputError(f"input {wanted.name!r} has values that {dtype} cannot hold")
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy()
+
+
+def _as_array(value: Any, name: str) -> Array:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise InputError(f"input {name!r} has masked elements; fill them first")
+    try:
+        if hasattr(value, "detach"):  # a PyTorch tensor, which may be recording gradients
+            value = value.detach()
+            value = (value.float() if value.is_floating_point() else value).resolve_neg()
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"input {name!r} is not an array: {error}") from None

@@ -1,0 +1,109 @@
+"""A session's backends, and how a graph is shared out between them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import backend
+from ..backend import Backend, Options, Plan
+from ..errors import DeviceError, InputError, ModelError, UnsupportedError
+from ..graph import Array, Graph, Node, Tensor
+from ..graph.layers import Layer, Planned
+from . import arrays
+from .placement import place
+
+
+class Devices:
+    def __init__(self, graph: Graph, names: Sequence[str], options: Options) -> None:
+        if problems := list(graph.problems()):
+            raise ModelError("\n".join(problems))
+        available = _available(names, options)
+        self.placement, reasons = place(graph, [type(b) for b in available.values()])
+        if reasons:
+            raise UnsupportedError("\n".join(reasons))
+        used = [b for name, b in available.items() if name in self.placement.values()]
+        self.backends = used or list(available.values())[:1]
+        self.graph = self.backends[0].optimize(graph) if len(self.backends) == 1 else graph
+        self._prepared: dict[tuple[str, Layer], Any] = {}
+
+    def backend_of(self, node: Node) -> Backend:
+        """A node that the model does not have, such as a conversion, goes to the first."""
+        name = self.placement.get(node.name)
+        return next((b for b in self.backends if b.name == name), self.backends[0])
+
+    def prepare(self, graph: Graph) -> dict[str, Any]:
+        nodes = [node for node in graph.nodes if not isinstance(node.layer, Planned)]
+        for node in nodes:
+            if missing := [name for name, p in node.layer.parameters() if p.data is None]:
+                raise ModelError(f"layer {node.name!r}: {', '.join(missing)} have no data")
+            if (node.name, node.layer) not in self._prepared:
+                self._prepared[node.name, node.layer] = self.backend_of(node).prepare(node)
+        return {node.name: self._prepared[node.name, node.layer] for node in nodes}
+
+    def plan(self, graph: Graph, prepared: Mapping[str, Any]) -> Plan:
+        if len(self.backends) == 1:
+            return self.backends[0].plan(graph, prepared)
+        segments = []
+        for owner, run in itertools.groupby(graph.nodes, self.backend_of):
+            part = _segment(graph, tuple(run))
+            segments.append((part, owner.plan(part, prepared)))
+        return _Relay(graph, segments)
+
+    def clean(self, value: Any, wanted: Tensor) -> Any:
+        if type(value) is np.ndarray or not any(b.owns(value) for b in self.backends):
+            return arrays.clean(value, wanted)
+        if len(self.backends) > 1:
+            raise InputError(
+                f"input {wanted.name!r} is on a device, but not every layer runs there"
+            )
+        if arrays.accepted_type(value.dtype, wanted) != value.dtype:
+            raise InputError(
+                f"input {wanted.name!r} is {value.dtype}, but needs to be {wanted.dtype}"
+            )
+        return value
+
+    def to_host(self, array: Any) -> Array:
+        return array.copy() if type(array) is np.ndarray else self.backends[0].to_host(array)
+
+
+def _available(names: Sequence[str], options: Options) -> dict[str, Backend]:
+    found, errors = {}, []
+    for name in names:
+        try:
+            found[name] = backend.find(name)(options)
+        except DeviceError as error:
+            errors.append(str(error))
+    if not found:
+        raise DeviceError("\n".join(errors) or "no backend was named")
+    return found
+
+
+def _segment(graph: Graph, nodes: tuple[Node, ...]) -> Graph:
+    made = [y for node in nodes for y in node.outputs]
+    read = dict.fromkeys(x for node in nodes for x in node.operands if x.data is None)
+    outputs = [
+        y for y in made if y in graph.outputs or any(n not in nodes for n in graph.consumers[y])
+    ]
+    inputs = tuple(x for x in read if x not in made)
+    return Graph(inputs, nodes, tuple(outputs), tuple(graph.producers[y].name for y in outputs))
+
+
+@dataclass(frozen=True)
+class _Relay(Plan):
+    """Hands NumPy arrays from one backend's plan to the next."""
+
+    graph: Graph
+    segments: list[tuple[Graph, Plan]]
+
+    def run(self, arrays: Sequence[Array], kept: int) -> list[Array]:
+        values = dict(zip(self.graph.inputs, arrays, strict=True))
+        for part, plan in self.segments:
+            values.update(
+                zip(part.outputs, plan.run([values[x] for x in part.inputs], 0), strict=True)
+            )
+        return [np.array(values.get(y, y.data)) for y in self.graph.outputs]

@@ -1,0 +1,56 @@
+"""Which backend can run which layer, from descriptions alone."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..backend import Backend
+from ..errors import InputError
+from ..graph import Graph, Node
+from ..graph.graph import labelled
+from ..graph.layers import Match
+
+
+@dataclass(frozen=True)
+class Support:
+    """True if there is no reason against."""
+
+    reasons: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return not self.reasons
+
+
+def place(graph: Graph, backends: Sequence[type[Backend]]) -> tuple[dict[str, str], list[str]]:
+    """The first backend that supports each layer of a valid graph, and the reasons where none does."""
+    placement, reasons = {}, []
+    for node in graph.nodes:
+        objections = []
+        for backend in backends:
+            if not (found := [f"{backend.name}: {reason}" for reason in backend.unsupported(node)]):
+                placement[node.name] = backend.name
+                break
+            objections += found
+        else:
+            reasons += labelled(node.name, objections)
+    return placement, reasons
+
+
+def support(graph: Graph, backends: Sequence[type[Backend]]) -> Support:
+    valid = tuple(node for node in graph.nodes if not node.problems())
+    _, reasons = place(dataclasses.replace(graph, nodes=valid), backends)
+    return Support((*graph.problems(), *reasons))
+
+
+def matching(graph: Graph, match: Match) -> Graph:
+    """The graph with every layer set to reproduce another runtime."""
+    if match not in (None, "litert", "micro"):
+        raise InputError(f"match is {match!r}, but needs to be 'litert', 'micro' or None")
+
+    def matched(node: Node) -> Node:
+        keep = match is None or node.layer.match is not None
+        return node if keep else dataclasses.replace(node, layer=node.layer.replace(match=match))
+
+    return dataclasses.replace(graph, nodes=tuple(map(matched, graph.nodes)))

@@ -1,0 +1,62 @@
+"""A graph made ready to run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..backend import Options
+from ..errors import InputError
+from ..graph import Graph
+from ..graph.layers import Match
+from . import boundary
+from .carrying import carrying
+from .devices import Devices
+from .placement import matching
+from .program import Program
+from .stream import Stream, StreamPrograms
+
+_NO_STATE: list[Any] = []
+
+
+class Runner:
+    """What a `Session` is, for a bare graph."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        backend: str | Sequence[str] = "cpu",
+        device: str | int | None = None,
+        threads: int | None = None,
+        raw: bool = False,
+        match: Match = None,
+        float16: bool = False,
+    ) -> None:
+        if threads is not None and (not isinstance(threads, int) or threads < 1):
+            raise InputError(f"threads is {threads!r}, but needs to be a whole number from 1 up")
+        names = [backend] if isinstance(backend, str) else backend
+        self._devices = Devices(matching(graph, match), names, Options(device, threads, float16))
+        self._raw = raw
+        whole = boundary.from_the_start(self._devices.graph)
+        self._program = Program(whole if raw else boundary.with_float_outputs(whole), self._devices)
+        self._streams: dict[tuple[tuple[str, str], ...], StreamPrograms] = {}
+
+    @property
+    def placement(self) -> dict[str, str]:
+        """The name of each layer's backend, by the layer's name."""
+        return dict(self._devices.placement)
+
+    def run(self, inputs: Any) -> list[Any]:
+        """The outputs, from the initial state. Several inputs come as a tuple, or a dict by name."""
+        program = self._program
+        outputs = program.shortcut(inputs, _NO_STATE)
+        return program.run(program.clean(inputs), _NO_STATE) if outputs is None else outputs
+
+    def stream(self, carry: Mapping[str, str] | None = None) -> Stream:
+        """A new stream. `carry` maps the name of an output to the input that it feeds next time."""
+        key = tuple((carry or {}).items())
+        if key not in self._streams:
+            graphs = carrying(self._devices.graph, carry or {}, self._raw)
+            self._streams[key] = StreamPrograms(graphs, self._devices)
+        return Stream(self._streams[key])

@@ -1,0 +1,84 @@
+"""Streams: the only things that remember."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..graph import Array, Tensor, binding, dims
+from . import arrays
+from .carrying import Carrying
+from .devices import Devices
+from .program import Program
+
+
+class StreamPrograms:
+    """What all the streams of one session and one `carry` share."""
+
+    def __init__(self, graphs: Carrying, devices: Devices) -> None:
+        self.graphs, self.devices = graphs, devices
+        count = len(graphs.state)
+        self.first = Program(graphs.first, devices, len(graphs.carried), count)
+        self.later = Program(graphs.later, devices, count, count)
+
+
+class Stream:
+    """Runs a model chunk by chunk. Use each stream from one thread at a time."""
+
+    def __init__(self, programs: StreamPrograms) -> None:
+        self._programs, self._later = programs, programs.later
+        self._state: list[Any] = []
+
+    def run(self, inputs: Any) -> list[Any]:
+        """As `Session.run`, without the carried inputs. A call that fails changes no state."""
+        later, state = self._later, self._state
+        outputs = later.shortcut(inputs, state)
+        if outputs is not None:
+            return outputs
+        values = later.clean(inputs)
+        if len(state) == later.state:
+            return later.run(values, state)
+        start = self._carried_at_rest(values)
+        outputs = self._programs.first.run(values, start)
+        self._state = start
+        return outputs
+
+    def reset(self) -> None:
+        """Go back to the initial state. The next chunk may have another batch size."""
+        self._state = []
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy of the state by name, quantized as the model has it. Empty until the first chunk."""
+        names = (x.name for x in self._programs.graphs.state)
+        return dict(zip(names, map(self._programs.devices.to_host, self._state), strict=False))
+
+    @state.setter
+    def state(self, state: Mapping[str, Any]) -> None:
+        wanted = self._programs.graphs.state
+        if not isinstance(state, Mapping):
+            raise InputError(f"a stream's state is a dict with the keys {[x.name for x in wanted]}")
+        values = []
+        if state:
+            given = arrays.in_order(state, wanted)
+            values = [arrays.clean(value, x).copy() for value, x in zip(given, wanted, strict=True)]
+            binding.lengths(wanted, [value.shape for value in values])
+        self._state = values
+
+    def _carried_at_rest(self, values: list[Any]) -> list[Array]:
+        """Zeros for the carried inputs, as large as the other inputs call for."""
+        graphs = self._programs.graphs
+        known = binding.lengths(self._later.inputs, [value.shape for value in values])
+        batch = values[0].shape[0] if values and values[0].shape else 1
+
+        def length(*candidates: dims.Dim) -> int:
+            sized = (dims.substitute(dim, known) for dim in candidates)
+            return next((n for n in sized if isinstance(n, int)), batch)
+
+        def zeros(x: Tensor, end: Tensor) -> Array:
+            return np.full(tuple(map(length, x.shape, end.shape)), x.zero_point, x.dtype)
+
+        return list(map(zeros, graphs.carried, graphs.ends))
