@@ -11,7 +11,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
@@ -28,6 +28,7 @@ class Symbol:
     name: str
     low: int = 1
     high: int = limits.ELEMENTS
+    usual: int | None = field(default=None, compare=False)  # its length in the exported file
 
     def __repr__(self) -> str:
         return self.name
@@ -100,9 +101,16 @@ Dim: TypeAlias = int | Size
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-def free(name: str) -> Size:
+def free(name: str, usual: int | None = None) -> Size:
     """The length of a free axis. Axes of the same name have the same length."""
-    return _atom(Symbol(name))
+    return _atom(Symbol(name, usual=usual))
+
+
+def usual(dim: Dim) -> int | None:
+    """The length that the model was exported with, if it was exported with one."""
+    lengths = {s.name: s.usual for s in symbols(dim) if s.usual is not None}
+    length = substitute(dim, lengths)
+    return length if isinstance(length, int) else None
 
 
 def control(name: str) -> Size:
