@@ -10,8 +10,8 @@ import numpy as np
 from ..arithmetic.lstm import FloatLstm, Int8Lstm, Uint8Lstm
 from ..graph import Array, Tensor
 from ..graph.layers import Gru, Lstm, Recurrent
-from ..graph.tensor import FLOAT32, INT8, UINT8
-from . import int8_lstm
+from ..graph.tensor import FLOAT32, INT8, INT16, UINT8
+from . import int8_lstm, micro_lstm
 from .matrix import Matrix, matrix
 from .recurrence import Recurrence, float_clips, lower_gru, widths
 
@@ -21,6 +21,8 @@ def lower(layer: Recurrent, x: Tensor) -> Recurrence:
     if isinstance(layer, Gru):
         return lower_gru(layer)
     assert isinstance(layer, Lstm)
+    if x.dtype == INT16 or (x.dtype == INT8 and layer.match == "micro"):
+        return micro_lstm.lower(layer, x)
     return {FLOAT32: _float, INT8: _int8, UINT8: _uint8}[x.dtype](layer, x)
 
 

@@ -1,4 +1,4 @@
-"""The LSTM layer, in float, int8 and uint8, and the rules for a valid one."""
+"""The LSTM layer, in float, int8, int16 and uint8, and the rules for a valid one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from ...arithmetic.functions import Activation
 from ...errors import ModelError
-from ..tensor import FLOAT32, INT8, INT16, INT32, UINT8, Array, Quantization, Tensor
+from ..tensor import FLOAT32, INT8, INT16, INT32, INT64, UINT8, Array, Quantization, Tensor
 from .base import Parameters, expect
 from .recurrent import REAL_STORAGE, Gate, Recurrent
 
@@ -31,7 +31,7 @@ class Projection(Parameters):
 
 @dataclass(frozen=True, kw_only=True)
 class LstmScales:
-    """The quantization of an int8 LSTM's own values."""
+    """The quantization of an int8 or int16 LSTM's own values."""
 
     state: Quantization  # h
     cell: Quantization  # c; a power of two
@@ -43,8 +43,9 @@ class LstmScales:
 class Lstm(Recurrent):
     """Takes (x, h, c, valid) and gives (y, h, c); see `Recurrent`.
 
-    The type of x chooses the arithmetic: float32, int8 (which needs `scales`) or uint8. Without an
-    input gate it is 1 - forget gate (CIFG). A clip of 0 is none.
+    The type of x chooses the arithmetic: float32, int8, int16 or uint8. int8 and int16 need
+    `scales`; int16 has int8 weights and int64 biases, and always computes as TFLite Micro does.
+    Without an input gate it is 1 - forget gate (CIFG). A clip of 0 is none.
     """
 
     kind = "lstm"
@@ -102,7 +103,7 @@ class Lstm(Recurrent):
 
     @property
     def cell_exponent(self) -> int:
-        """log2 of an int8 layer's cell scale."""
+        """log2 of an int8 or int16 layer's cell scale."""
         assert self.scales
         return round(math.log2(self.scales.cell.step))
 
@@ -126,16 +127,36 @@ class Lstm(Recurrent):
         yield from self._sequence_problems(x, *rest)
         yield from self._option_problems()
         yield from self._group_problems()
-        if x.dtype == INT8:
-            yield from self._int8_problems(x)
+        if self.match == "micro" or x.dtype == INT16:
+            yield from self.micro_problems(x)
+        if x.dtype in (INT8, INT16):
+            yield from self._signed_problems(x)
         elif x.dtype == UINT8:
             yield from self._uint8_problems(x)
         else:
-            yield from expect("the input", x, dtypes=(FLOAT32, INT8, UINT8))
+            yield from expect("the input", x, dtypes=(FLOAT32, INT8, INT16, UINT8))
             yield from self._gate_problems(REAL_STORAGE, REAL_STORAGE)
             yield from self._extra_problems(REAL_STORAGE, REAL_STORAGE, REAL_STORAGE)
             if self.scales:
                 yield "a float layer has no scales"
+
+    def micro_problems(self, x: Tensor) -> Iterator[str]:
+        """Why TFLite Micro's LSTM operator cannot compute this layer."""
+        yield from (f"TFLite Micro's LSTM has no {name}" for name in self._variations())
+        if x.dtype == UINT8:
+            yield "TFLite Micro has no uint8 LSTM"
+        if x.dtype == FLOAT32 and self.forget_gate.input.dtype == INT8:
+            yield "TFLite Micro has no LSTM with float inputs and int8 weights"
+
+    def _variations(self) -> list[str]:
+        """The ways in which this is more, or less, than the plain LSTM."""
+        options = {
+            "coupled input gate": not self.input_gate,
+            "peephole": self.forget_gate.peephole,
+            "layer norm": self.forget_gate.norm,
+            "projection": self.projection,
+        }
+        return [name for name, used in options.items() if used]
 
     def _group_problems(self) -> Iterator[str]:
         """Optional tensors come for all the gates that can have them, or for none."""
@@ -173,39 +194,40 @@ class Lstm(Recurrent):
         ] or self.gate_clip:
             yield "an integer layer uses tanh and sigmoid, without a gate clip"
 
-    def _int8_problems(self, x: Tensor) -> Iterator[str]:
-        yield from self._gate_problems((INT8,), (INT32,))
+    def _signed_problems(self, x: Tensor) -> Iterator[str]:
+        yield from self._gate_problems((INT8,), (INT64 if x.dtype == INT16 else INT32,))
         yield from self._extra_problems((INT16,), (INT8,), (INT32,))
         yield from self._integer_option_problems()
         for name, gate in self.gates.items():
             if gate.norm and not 0 < (gate.scale or 0) < math.inf:
                 yield f"{name} gate: layer norm needs a positive scale for the gate's sum"
         if self.scales is None:
-            yield "an int8 layer needs scales for its state, cell, hidden value and output"
+            yield f"an {x.dtype} layer needs scales for its state, cell, hidden value and output"
             return
         wrong = [
             f"the {name} {problem}"
             for name, scale in vars(self.scales).items()
-            for problem in scale.problems(INT16 if name == "cell" else INT8)
+            for problem in scale.problems(INT16 if name == "cell" else x.dtype)
         ]
         yield from wrong
         if not wrong:
             exact = math.log2(self.scales.cell.step)
             if abs(exact - self.cell_exponent) > 0.001 or not -30 <= self.cell_exponent <= 1:
                 yield f"the cell scale is 2**{exact:.4g}, but needs a whole power from -30 to 1"
+        if x.dtype == INT16:
+            zero_points = [x.zero_point, self.scales.state.zero_point]
+            zero_points += [
+                w.zero_point for g in self.gates.values() for w in (g.input, g.recurrent)
+            ]
+            if any(zero_points):
+                yield "an int16 layer needs zero points of 0 for its input, state and weights"
 
     def _uint8_problems(self, x: Tensor) -> Iterator[str]:
         yield from self._gate_problems((UINT8,), (INT32,))
         yield from self._integer_option_problems()
-        options = {
-            "coupled input gate": not self.input_gate,
-            "peephole": self.forget_gate.peephole,
-            "layer norm": self.forget_gate.norm,
-            "projection": self.projection,
-            "cell clip": self.cell_clip,
-            "choice of scales": self.scales,
-        }
-        yield from (f"a uint8 layer has no {name}" for name, used in options.items() if used)
+        unwanted = self._variations()
+        unwanted += ["cell clip"] * bool(self.cell_clip) + ["choice of scales"] * bool(self.scales)
+        yield from (f"a uint8 layer has no {name}" for name in unwanted)
         if x.quantization != UINT8_STATE:
             yield f"the input has {x.quantization}, but needs scale 1/128 and zero point 128"
         shared = self.forget_gate.input.quantization

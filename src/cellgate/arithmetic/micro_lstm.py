@@ -1,0 +1,91 @@
+"""The equations of TFLite Micro's LSTM, with int8 or int16 activations."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+from . import micro
+from .cell import Row
+from .lanes import Multiplier, Value
+from .lstm import I8, I16, I32, I64, LstmCell, clipped
+
+_ONE_IN_Q15 = Multiplier(2**30, 0, 14)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MicroLstm(LstmCell):
+    """Each product is rescaled and narrowed to int16 by itself, and int16 sums saturate."""
+
+    cell_exponent: int  # c has scale 2**this
+
+    def _gate(self, row: Row, gate: str) -> Value:
+        activation = micro.tanh if gate == "cell" else micro.sigmoid
+        return row.observe(gate, activation(row.lanes, row.table("sigmoid"), self._sum(row, gate)))
+
+    def _update(self, row: Row) -> None:
+        lanes = row.lanes
+        kept = _product(row, self._gate(row, "forget"), row.get("c"), _ONE_IN_Q15)
+        added = _product(
+            row, self._gate(row, "input"), self._gate(row, "cell"), row.multiplier("c")
+        )
+        # The forget gate is below 1, so what it keeps fits.
+        c = lanes.add_saturating(lanes.cast(kept, I16), lanes.saturate(added, I16))
+        row.set("c", clipped(row, c, "cell_clip") if self.cell_clip else c)
+
+    def _emit(self, row: Row) -> None:
+        left = self.cell_exponent + 12  # brings c to Q3.12
+        squashed = micro.tanh(
+            row.lanes, row.table("sigmoid"), row.get("c"), 3 << max(left, 0), max(-left, 0)
+        )
+        h = _product(row, self._gate(row, "output"), squashed, row.multiplier("h"))
+        row.set("h", row.lanes.saturate(h + row.constant("h.zero"), self._types[0]))
+
+
+def _product(row: Row, a: Value, b: Value, by: Multiplier) -> Value:
+    return row.lanes.rescale(row.lanes.cast(a, I32) * row.lanes.cast(b, I32), by)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MicroInt8Lstm(MicroLstm):
+    _types = (I8, I16)
+
+    def input_term(self, row: Row, gate: str, product: Value) -> Value:
+        return row.lanes.saturate(row.lanes.rescale(product, row.multiplier(f"{gate}.input")), I16)
+
+    def _sum(self, row: Row, gate: str) -> Value:
+        lanes = row.lanes
+        recurrent = lanes.rescale(row.product(gate), row.multiplier(f"{gate}.recurrent"))
+        return lanes.add_saturating(row.input(gate), lanes.saturate(recurrent, I16))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MicroInt16Lstm(MicroLstm):
+    """Sums have 64 bits. Weights that could pass 32 come in several parts, each of which cannot."""
+
+    parts: int = 1
+
+    _types = (I16, I16)
+
+    @property
+    def gates(self) -> tuple[str, ...]:
+        return tuple(part for gate in super().gates for part in self._parts(gate))
+
+    def _parts(self, gate: str) -> list[str]:
+        return [f"{gate}.{part}" for part in range(self.parts)]
+
+    def _sum(self, row: Row, gate: str) -> Value:
+        lanes, parts = row.lanes, self._parts(gate)
+        sums = {
+            "input": [
+                *(lanes.cast(row.input(p), I64) for p in parts),
+                row.constant(f"{gate}.bias"),
+            ],
+            "recurrent": [lanes.cast(row.product(p), I64) for p in parts],
+        }
+        scaled = (
+            micro.rescale_wide(lanes, reduce(add, terms), row.multiplier(f"{gate}.{source}"))
+            for source, terms in sums.items()
+        )
+        return lanes.add_saturating(*(lanes.saturate(term, I16) for term in scaled))
