@@ -1,9 +1,67 @@
 """Evaluates the layers that have no state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import UnionType
 
-from ..graph import Array, Node
+import numpy as np
+
+from ..errors import InputError, UnsupportedError
+from ..graph import Array, Node, layers
+from ..graph.layers.movement import View
+from ..lowering import pointwise
+from . import indexing, products, reductions
+from .lanes import LANES
 
 
 def run(node: Node, arrays: Sequence[Array]) -> list[Array]:
-    raise NotImplementedError(node.kind)
+    if not any(y.size for y in node.outputs):
+        return [np.zeros(y.sizes, y.dtype) for y in node.outputs]
+    if isinstance(node.layer, layers.TopK):
+        return indexing.top_k(node.layer, arrays[0])
+    for family, evaluate in _FAMILIES:
+        if isinstance(node.layer, family):
+            return [np.asarray(evaluate(node, *arrays), node.dtype)]
+    raise UnsupportedError(f"layer {node.name!r}: a {node.kind} layer cannot be run as it is")
+
+
+def _pointwise(node: Node, *arrays: Array) -> Array:
+    if pointwise.refuses_nan(node) and np.isnan(arrays[0]).any():
+        raise InputError(f"layer {node.name!r}: NaN cannot be quantized")
+    return np.asarray(pointwise.lower(node)(LANES, *arrays))
+
+
+def _reshape(node: Node, x: Array) -> Array:
+    return x.reshape(node.outputs[0].sizes)
+
+
+def _move(node: Node, *arrays: Array) -> Array:
+    assert isinstance(node.layer, layers.Movement)
+    y = np.empty(node.outputs[0].sizes, node.dtype)
+    for move in node.layer.moves(y.shape, *(x.shape for x in arrays)):
+        if all(move.extents):
+            source = _viewed(np.ravel(arrays[move.input]), move.source, move.extents)
+            _viewed(y.reshape(-1), move.target, move.extents)[...] = source
+    return y
+
+
+def _viewed(flat: Array, view: View, extents: tuple[int, ...]) -> Array:
+    strides = [s * flat.itemsize * (n > 1) for s, n in zip(view.strides, extents, strict=True)]
+    return np.ndarray(extents, flat.dtype, flat, view.offset * flat.itemsize, strides)
+
+
+_FAMILIES: tuple[tuple[type | UnionType, Callable[..., Array]], ...] = (
+    (pointwise.Pointwise, _pointwise),
+    (layers.Reshape, _reshape),
+    (layers.Movement, _move),
+    (layers.Dense, products.dense),
+    (layers.Conv, products.conv),
+    (layers.MatMul, products.matmul),
+    (layers.Reduce, reductions.reduce),
+    (layers.Pool, reductions.pool),
+    (layers.Softmax | layers.LayerNorm, reductions.normalize),
+    (layers.ArgMax, reductions.arg_max),
+    (layers.CumulativeSum, reductions.cumulative_sum),
+    (layers.Gather, indexing.gather),
+    (layers.GatherElements, indexing.gather_elements),
+    (layers.ScatterElements, indexing.scatter_elements),
+)

@@ -58,6 +58,8 @@ class Reshape(Layer):
 
     kind = "reshape"
     shape: Shape
+    # For each output axis, the input axis that it is known to be. This tells unit axes apart.
+    origins: tuple[int | None, ...] = ()
 
     def problems(self, x: Tensor) -> Iterator[str]:
         if dims.differ(x.size, dims.product(self.shape)):

@@ -19,6 +19,8 @@ class Windowed(Layer):
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     padding: tuple[tuple[Dim, Dim], ...]  # (before, after)
+    # How the padding follows from the input's lengths, should they change.
+    padding_rule: Literal["fixed", "same", "other"] = "fixed"
 
     @property
     @abstractmethod

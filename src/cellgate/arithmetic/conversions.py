@@ -1,0 +1,112 @@
+"""From one type or scale to another."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from . import micro
+from .dynamic import round_half_away
+from .fixed_point import offset_and_clamp
+from .formula import Formula
+from .functions import FUNCTIONS
+from .lanes import Lanes, Multiplier, Value
+
+FRACTION_BITS = 53  # of the factor that `scale_sums` takes
+
+
+class Levels(NamedTuple):
+    """The integers that a quantized result may take. The numbers are int32."""
+
+    zero: Value
+    low: Value
+    high: Value
+    dtype: str
+
+    def store(self, lanes: Lanes, steps: Value) -> Value:
+        """From a whole number of steps away from the zero point."""
+        return offset_and_clamp(lanes, steps, self.zero, self.low, self.high, self.dtype)
+
+
+def centred(lanes: Lanes, x: Value, zero: Value) -> Value:
+    return lanes.cast(x, np.int32) - zero
+
+
+def apply(lanes: Lanes, *operands: Value, name: str) -> Value:
+    return FUNCTIONS[name].compute(lanes, *operands)
+
+
+def clamp(lanes: Lanes, x: Value, *, low: Value, high: Value) -> Value:
+    return lanes.clamp(x, low, high)
+
+
+def cast(lanes: Lanes, x: Value, *, dtype: str) -> Value:
+    """C's cast. Where that is undefined, a float stops at the ends of int32 or wider; NaN gives 0."""
+    target = np.dtype(dtype)
+    if np.float16 in (x.dtype, target):
+        x = lanes.cast(x, np.float32)
+    if target.kind == "b":
+        return x if x.dtype == target else x != 0
+    if x.dtype.kind == "f" and target.kind != "f":
+        ends = np.iinfo(target if target.itemsize >= 4 else np.int32)
+        last = float(np.nextafter(np.float32(ends.max), np.float32(0)))
+        x = lanes.cast(lanes.clamp(lanes.where(x != x, 0.0, x), float(ends.min), last), ends.dtype)
+    return lanes.cast(x, target)
+
+
+def dequantize(lanes: Lanes, x: Value, *, zero: Value, scale: Value) -> Value:
+    return lanes.cast(centred(lanes, x, zero), np.float32) * scale
+
+
+def _round_to(lanes: Lanes, steps: Value, levels: Levels, ties_to_even: bool) -> Value:
+    """From a float number of steps. NaN gives the lowest level."""
+    whole = lanes.math("rint", steps) if ties_to_even else round_half_away(lanes, steps)
+    whole = lanes.minimum(lanes.where(whole > -(2.0**31), whole, -(2.0**31)), 2.0**31 - 128)
+    return levels.store(lanes, lanes.cast(whole, np.int32))
+
+
+def quantize(lanes: Lanes, x: Value, *, scale: Value, levels: Levels, ties_to_even: bool) -> Value:
+    return _round_to(lanes, x / scale, levels, ties_to_even)
+
+
+def quantize_by_inverse(lanes: Lanes, x: Value, *, inverse: Value, levels: Levels) -> Value:
+    """As LiteRT fills its tables."""
+    return _round_to(lanes, x * inverse, levels, False)
+
+
+def output_stage(lanes: Lanes, x: Value, *, by: Multiplier, levels: Levels) -> Value:
+    """From int32, rounding twice."""
+    return levels.store(lanes, rescale_saturating(lanes, x, by))
+
+
+def rescale_saturating(lanes: Lanes, x: Value, by: Multiplier) -> Value:
+    """M, but a value that the left shift would wrap stays as large as it can."""
+    if not isinstance(by.left, int):
+        limit = (2**31 - 1) >> by.left
+        x = lanes.clamp(x, ~limit, limit)
+    return lanes.rescale(x, by)
+
+
+def scale_sums(lanes: Lanes, x: Value, *, factor: Value, limit: Value, levels: Levels) -> Value:
+    """round(x * factor / 2**53) of int32 sums for an 8-bit result, with ties away from zero.
+
+    Every sum past `limit` saturates, and limit * factor fits int64.
+    """
+    magnitude = lanes.cast(lanes.abs(lanes.clamp(x, -limit, limit)), np.int64)
+    steps = lanes.cast((magnitude * factor + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS, np.int32)
+    return levels.store(lanes, lanes.where(x < 0, -steps, steps))
+
+
+def scale_wide_sums(lanes: Lanes, x: Value, *, by: Multiplier, levels: Levels) -> Value:
+    """The output stage for the int64 sums of int16 inputs."""
+    return levels.store(lanes, micro.rescale_wide(lanes, x, by))
+
+
+def after_reading(
+    lanes: Lanes, *operands: Value, readers: tuple[Formula, ...], inner: Formula
+) -> Value:
+    """`inner` of the operands, each first put through its own formula."""
+    return inner(lanes, *(read(lanes, x) for read, x in zip(readers, operands, strict=True)))
+
+
+def add_bias(lanes: Lanes, x: Value, *, bias: Value) -> Value:
+    return x + bias

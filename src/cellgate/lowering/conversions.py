@@ -1,0 +1,99 @@
+"""From scales, zero points and real bounds to the formulas that convert values."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..arithmetic import conversions
+from ..arithmetic.conversions import Levels
+from ..arithmetic.fixed_point import quantize_multiplier
+from ..arithmetic.formula import Formula, chain, formula
+from ..arithmetic.lanes import Multiplier
+from ..graph import DType, Tensor
+from ..graph.layers import UNBOUNDED, Bounds, Layer
+from ..graph.tensor import INT16
+
+IDENTITY = formula(conversions.apply, name="identity")
+
+
+def by_micro(layer: Layer, x: Tensor) -> bool:
+    """Whether a layer has Micro's arithmetic, as every one with int16 activations does."""
+    return layer.match == "micro" or x.dtype == INT16
+
+
+def single(real: float) -> float:
+    """Rounded to float32, for the multipliers that other runtimes work out in that type."""
+    return float(np.float32(real)) if abs(real) < 3e38 else math.copysign(3e38, real)
+
+
+def multiplier(*reals: float) -> Multiplier:
+    """Of numbers, or of arrays for several reals. Without a left shift, a kernel has none."""
+    parts = np.array([quantize_multiplier(min(real, 2.0**29)) for real in reals], np.int32)
+    mantissa, left, right = parts[0] if len(reals) == 1 else parts.T.copy()
+    return Multiplier(mantissa, left if parts[:, 1].any() else 0, right)
+
+
+def zero(x: Tensor) -> np.int32:
+    return np.int32(x.zero_point)
+
+
+def levels(y: Tensor, bounds: Bounds = UNBOUNDED) -> Levels:
+    """The integers of a quantized tensor that lie within real bounds."""
+    ends = np.iinfo(y.dtype)
+    # A level's distance from the zero point has to fit int32 too.
+    lowest = max(ends.min, -(2**31), y.zero_point - 2**31)
+    highest = min(ends.max, 2**31 - 1, y.zero_point + 2**31 - 1)
+
+    def level(bound: float) -> np.int32:
+        steps = single(bound / y.scale)
+        whole = int(steps + math.copysign(0.5, steps))
+        return np.int32(min(max(y.zero_point + whole, lowest), highest))
+
+    return Levels(zero(y), level(bounds[0]), level(bounds[1]), y.dtype.name)
+
+
+def cast(dtype: DType | str) -> Formula:
+    return formula(conversions.cast, dtype=str(dtype))
+
+
+def clamped(inner: Formula, dtype: DType, bounds: Bounds) -> Formula:
+    """`inner`, whose unquantized result is then clamped."""
+    if bounds == UNBOUNDED or dtype.kind == "b":
+        return inner
+    ends = (
+        (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
+    with np.errstate(over="ignore"):
+        low, high = (dtype.type(min(max(bound, ends[0]), ends[1])) for bound in bounds)
+    return chain(inner, formula(conversions.clamp, low=low, high=high))
+
+
+def to_real(x: Tensor) -> Formula:
+    """To float32 if `x` is quantized; otherwise no change."""
+    if x.quantization is None:
+        return IDENTITY
+    return formula(conversions.dequantize, zero=zero(x), scale=np.float32(x.scale))
+
+
+def from_real(y: Tensor, bounds: Bounds = UNBOUNDED, ties_to_even: bool = False) -> Formula:
+    """The inverse of `to_real`."""
+    if y.quantization is None:
+        return clamped(IDENTITY, y.dtype, bounds)
+    return formula(
+        conversions.quantize,
+        scale=np.float32(y.scale),
+        levels=levels(y, bounds),
+        ties_to_even=ties_to_even,
+    )
+
+
+def output_stage(real: float, into: Levels) -> Formula:
+    """From centred int32 values."""
+    return formula(conversions.output_stage, by=multiplier(real), levels=into)
+
+
+def centre(x: Tensor) -> Formula:
+    """To int32 steps from the zero point."""
+    return formula(conversions.centred, zero=zero(x))

@@ -1,0 +1,57 @@
+"""The formulas of reductions and pooling."""
+
+from __future__ import annotations
+
+from ..arithmetic import conversions, folds
+from ..arithmetic.folds import Combine, Fold
+from ..arithmetic.formula import Formula, chain, formula
+from ..graph import Node, Tensor
+from ..graph.layers import UNBOUNDED, Bounds, Pool, Reduce
+from .conversions import (
+    IDENTITY,
+    cast,
+    centre,
+    clamped,
+    from_real,
+    levels,
+    multiplier,
+    to_real,
+)
+
+
+def lower(node: Node) -> Fold:
+    layer, x, y = node.layer, node.operands[0], node.outputs[0]
+    assert isinstance(layer, Reduce | Pool)
+    combine: Combine = "sum" if layer.function == "mean" else layer.function
+    finish = formula(folds.mean if layer.function == "mean" else folds.total)
+    if x.dtype.kind == "f":
+        bounded = clamped(finish, y.dtype, layer.bounds) if isinstance(layer, Pool) else finish
+        return Fold(IDENTITY, combine, "float32", bounded)
+    if isinstance(layer, Pool):
+        finish = formula(folds.rounded_mean if layer.function == "mean" else folds.total)
+        finish = chain(finish, _narrowed(y, layer.bounds), cast(y.dtype))
+        return Fold(cast("int32"), combine, "int32", finish)
+    if x.quantization and (combine in ("sum", "product") or x.quantization != y.quantization):
+        return _quantized(layer, combine, x, y)
+    wide = (
+        "int64" if layer.function == "mean" else x.dtype.name if x.dtype.itemsize >= 4 else "int32"
+    )
+    if (
+        combine in ("min", "max") and x.dtype.itemsize < 4
+    ):  # so that no elements give the type's end
+        finish = chain(finish, _narrowed(y, UNBOUNDED))
+    return Fold(cast(wide), combine, wide, chain(finish, cast(y.dtype)))
+
+
+def _narrowed(y: Tensor, bounds: Bounds) -> Formula:
+    """Clamps int32 values to those of a narrower tensor."""
+    _, low, high, _ = levels(Tensor((), "uint8") if y.dtype.kind == "b" else y, bounds)
+    return formula(conversions.clamp, low=low, high=high)
+
+
+def _quantized(layer: Reduce, combine: Combine, x: Tensor, y: Tensor) -> Fold:
+    if combine != "sum":
+        return Fold(to_real(x), combine, "float32", chain(formula(folds.total), from_real(y)))
+    by = multiplier(x.scale / y.scale)
+    finish = formula(folds.quantized_sum, mean=layer.function == "mean", by=by, levels=levels(y))
+    return Fold(chain(centre(x), cast("int64")), combine, "int64", finish)

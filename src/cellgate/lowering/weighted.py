@@ -1,0 +1,52 @@
+"""Dense and convolution layers as a matrix, and a formula from its sums to the result."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..arithmetic import conversions
+from ..arithmetic.formula import Formula, chain, formula
+from ..graph import Node, Tensor
+from ..graph.layers import Conv, Dense, Weighted
+from ..graph.tensor import FLOAT32, INT16, INT64, UINT8
+from .conversions import IDENTITY, by_micro, clamped, levels, multiplier, single
+from .matrix import Matrix, matrix
+
+
+def weights(node: Node) -> Matrix:
+    """One target. A convolution's row is its window: taps in row-major order, then channels.
+
+    With int16 inputs the sums need 64 bits, and the bias is left to `finish`. Grouped convolutions
+    of floats are never dynamic: their rows are too short to gain by it.
+    """
+    layer, x = node.layer, node.operands[0]
+    assert isinstance(layer, Weighted)
+    w = layer.weights
+    if x.dtype == FLOAT32 and isinstance(layer, Conv) and layer.groups > 1:
+        w = Tensor.of(w.real())
+    bias = None if x.dtype == INT16 else layer.bias
+    return matrix(x.dtype, [w], [bias], source_zero=x.zero_point, symmetric=layer.symmetric)
+
+
+def finish(node: Node) -> Formula:
+    layer, x, y = node.layer, node.operands[0], node.outputs[0]
+    assert isinstance(layer, Weighted)
+    if layer.weights.quantization is None or x.dtype == FLOAT32:
+        return clamped(IDENTITY, y.dtype, layer.bounds)
+    products = [x.scale * scale for scale in layer.weights.quantization.scales.tolist()]
+    dense, into = isinstance(layer, Dense), levels(y, layer.bounds)
+    if len(products) == 1 and (by_micro(layer, x) if dense else x.dtype == UINT8):
+        products = [single(products[0])]
+    reals = [product / y.scale for product in products]
+    if x.dtype == INT16:
+        by = multiplier(*(min(real, 2.0**13) for real in reals))
+        stage = formula(conversions.scale_wide_sums, by=by, levels=into)
+        if layer.bias is None:
+            return stage
+        return chain(formula(conversions.add_bias, bias=layer.bias.array.astype(INT64)), stage)
+    if dense and not by_micro(layer, x):
+        capped = np.clip(reals, 2.0**-60, 256.0).squeeze()
+        factor = np.ceil(capped * 2.0**conversions.FRACTION_BITS).astype(np.int64)
+        limit = np.minimum(np.ceil(256 / capped), 2**31 - 1).astype(np.int32)
+        return formula(conversions.scale_sums, factor=factor, limit=limit, levels=into)
+    return formula(conversions.output_stage, by=multiplier(*reals), levels=into)
