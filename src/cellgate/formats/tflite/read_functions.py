@@ -1,0 +1,84 @@
+"""Reads elementwise functions, conversions and reductions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ...graph import Tensor, compose
+from ...graph.layers import ArgMax, Bounds, Elementwise, Reduce, Softmax, TopK
+from ...graph.tensor import FLOAT32
+from . import schema
+from .file import dtype_of
+from .scope import Call, Translation
+
+
+def _apply(
+    call: Call, function: str, inputs: Sequence[Tensor], bounds: Bounds | None = None
+) -> Tensor:
+    output = call.quantization if inputs[-1].quantization else None
+    layer = Elementwise(function=function, bounds=bounds or call.bounds, output=output)
+    return call.builder.one(layer, *inputs, name="clamp" if function == "identity" else function)
+
+
+def _select(call: Call) -> Tensor:
+    """The first version's condition may be a vector along the first axis."""
+    test, yes, no = (call.tensor(position) for position in range(3))
+    if test.rank == 1:
+        test = compose.unsqueeze(call.builder, test, *range(1, yes.rank))
+    return _apply(call, "where", [test, yes, no])
+
+
+def _dequantize(call: Call) -> Tensor:
+    return call.real_parameter(0) if call.is_constant(0) else call.convert(call.tensor(), FLOAT32)
+
+
+def _reduce(call: Call) -> Tensor:
+    x = call.tensor()
+    axes = tuple(sorted({compose.axis_of(axis, x.rank) for axis in call.ints(1)}))
+    function: Any = schema.REDUCTIONS[call.name]
+    output = call.quantization if x.quantization else None
+    y = call.one(Reduce(function=function, axes=axes, output=output), x) if axes else x
+    return y if call.options["keep_dims"] else compose.squeeze(call.builder, y, *axes)
+
+
+def _arg_max(call: Call) -> Tensor:
+    x = call.tensor()
+    axis = call.axis(1, x.rank)
+    y = call.one(ArgMax(axis=axis, smallest=call.name == "ARG_MIN"), x)
+    return call.convert(compose.squeeze(call.builder, y, axis), call.dtype)
+
+
+def _top_k(call: Call) -> Sequence[Tensor]:
+    x, (count,) = call.tensor(), call.dims(1, 1)
+    values, indices = call.builder.add(TopK(axis=x.rank - 1, count=count), x)
+    return values, call.convert(indices, dtype_of(call.result(1)))
+
+
+def _softmax(call: Call) -> Tensor:
+    beta, log = call.options.get("beta", 1.0), call.name == "LOG_SOFTMAX"
+    return call.one(Softmax(beta=beta, log=log, output=call.quantization), call.tensor())
+
+
+OPERATORS: dict[str, Translation] = {
+    **dict.fromkeys(
+        schema.FUNCTIONS, lambda call: _apply(call, schema.FUNCTIONS[call.name], call.tensors())
+    ),
+    **dict.fromkeys(
+        schema.CLAMPS,
+        lambda call: _apply(call, "identity", call.tensors(), schema.CLAMPS[call.name]),
+    ),
+    **dict.fromkeys(schema.REDUCTIONS, _reduce),
+    "ADD_N": lambda call: functools.reduce(lambda *pair: _apply(call, "add", pair), call.tensors()),
+    "SQUARE": lambda call: _apply(call, "multiply", [call.tensor()] * 2),
+    "SELECT": _select,
+    "CAST": lambda call: call.convert(call.tensor(), call.dtype),
+    "QUANTIZE": lambda call: call.convert(call.tensor(), call.dtype, call.quantization),
+    "DEQUANTIZE": _dequantize,
+    "ARG_MAX": _arg_max,
+    "ARG_MIN": _arg_max,
+    "TOPK_V2": _top_k,
+    "SOFTMAX": _softmax,
+    "LOG_SOFTMAX": _softmax,
+}

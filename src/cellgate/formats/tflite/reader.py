@@ -1,0 +1,78 @@
+"""From a .tflite file to a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...errors import ModelError, UnsupportedError
+from ...graph import Graph, dims
+from ..shapes import ShapeBuilder, fixed_inputs
+from . import (
+    read_control,
+    read_functions,
+    read_loops,
+    read_movement,
+    read_products,
+    read_recurrent,
+    schema,
+)
+from .file import File, dtype_of, entry, quantization_of
+from .scope import Reading, Scope, Translation, tensor
+
+TRANSLATIONS: dict[str, Translation] = {
+    **read_recurrent.OPERATORS,
+    **read_products.OPERATORS,
+    **read_functions.OPERATORS,
+    **read_movement.OPERATORS,
+    **read_loops.OPERATORS,
+    **read_control.OPERATORS,
+}
+
+
+def read(data: bytes, fixed: Mapping[str, Any]) -> Graph:
+    """The file's first subgraph. `fixed` turns inputs into constants."""
+    file = File(data)
+    names = {file.name(o) for subgraph in file.model.subgraphs for o in subgraph.operators}
+    if missing := sorted(names - TRANSLATIONS.keys()):
+        raise UnsupportedError(f"these operators are not supported: {', '.join(missing)}")
+    main, builder = file.subgraph(0), ShapeBuilder()
+    if not main.outputs:
+        raise ModelError("the model has no outputs")
+    signature = next((s for s in file.model.signatures if s.subgraph == 0), schema.Signature())
+    for index, name in zip(main.inputs, _names(main, main.inputs, signature.inputs), strict=True):
+        declared = main.tensors[index]
+        builder.input(name, _shape(declared), dtype_of(declared), quantization_of(declared))
+    constants = fixed_inputs(builder.inputs, fixed)
+    inputs = [constants.get(x, x) for x in builder.inputs]
+    builder.inputs = [x for x in builder.inputs if x not in constants]
+    scope = Scope(Reading(file, TRANSLATIONS), builder)
+    outputs = [tensor(value) for value in scope.run(main, inputs)]
+    builder.variables += read_control.variables(scope)
+    for variable in builder.variables:
+        read, written = variable.read, variable.written
+        if dims.shapes_differ(read.shape, written.shape) or read.dtype != written.dtype:
+            raise UnsupportedError(f"variable {variable.name!r} changes its shape or type")
+    return builder.graph(outputs, _names(main, main.outputs, signature.outputs))
+
+
+def _shape(declared: schema.Tensor) -> list[int | None]:
+    free = len(declared.shape_signature) == len(declared.shape)
+    return [None if n == -1 else n for n in (declared.shape_signature if free else declared.shape)]
+
+
+def _names(
+    subgraph: schema.Subgraph, indices: Sequence[int], signature: Sequence[schema.Named]
+) -> list[str]:
+    """The signature's names, else the tensors'. A name that is taken gets a number."""
+    unused, names = list(signature), {}
+    for position, index in enumerate(indices):
+        named = next((named for named in unused if named.index == index), None)
+        if named:
+            unused.remove(named)
+        own = entry(subgraph.tensors, index, "tensor").name
+        name = (named.name if named else own) or f"tensor_{index}"
+        while name in names:
+            name += f"_{position}"
+        names[name] = index
+    return list(names)
