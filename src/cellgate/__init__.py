@@ -1,12 +1,19 @@
 """Runs and quantizes LSTM networks."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from . import layers
 from .arithmetic.functions import Activation
 from .errors import DeviceError, Error, FileError, InputError, ModelError, UnsupportedError
 from .graph import Quantization, Tensor
-from .model import Builder, Model, TensorInfo, load
+from .model import Builder, Model, TensorInfo, from_keras, from_torch, load
 from .running import Session, backends, support
 from .session.stream import Stream
+
+if TYPE_CHECKING:
+    from .exporting import export
+    from .quantizing import compare, quantize
 
 __all__ = [
     "Activation",
@@ -24,7 +31,22 @@ __all__ = [
     "TensorInfo",
     "UnsupportedError",
     "backends",
+    "compare",
+    "export",
+    "from_keras",
+    "from_torch",
     "layers",
     "load",
+    "quantize",
     "support",
 ]
+
+_ON_FIRST_USE = {"compare": "quantizing", "export": "exporting", "quantize": "quantizing"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "torch":
+        return importlib.import_module(".torch", __name__)
+    if name in _ON_FIRST_USE:
+        return getattr(importlib.import_module(f".{_ON_FIRST_USE[name]}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

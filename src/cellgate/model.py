@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from . import passes
+from . import files, passes
 from .errors import FileError, ModelError
 from .graph import DType, Graph, GraphBuilder, Node, Tensor
 from .graph.graph import input_problems, labelled
@@ -50,6 +50,21 @@ class Model:
     def layers(self) -> list[Node]:
         """In running order. Each has a `name`, `kind` and `dtype`, and its parameters in `layer`."""
         return list(self.graph.nodes)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        target: Literal["litert", "micro", "cellgate"] = "litert",
+        shapes: Mapping[str, Sequence[int]] | None = None,
+    ) -> None:
+        """Write a .tflite file that `target` runs correctly, or raise and leave any old file whole.
+
+        `shapes` gives inputs' shapes by name, for runtimes that need them fixed.
+        """
+        from .formats import tflite
+
+        files.save(path, tflite.write(self.graph, target, shapes))
 
     def __repr__(self) -> str:
         inputs, outputs = [x.name for x in self.inputs], list(self.graph.output_names)
@@ -98,3 +113,17 @@ def load(
     from .formats import onnx
 
     return Model(passes.prepare(onnx.read(data, fixed or {}, folder)))
+
+
+def from_torch(module: Any, example: Any) -> Model:
+    """Trace a PyTorch module for inference, given a tuple of example arguments."""
+    from .formats import torch
+
+    return Model(passes.prepare(torch.read(module, example)))
+
+
+def from_keras(model: Any) -> Model:
+    """Read a built Keras 3 or tf-keras model."""
+    from .formats import keras
+
+    return Model(passes.prepare(keras.read(model)))

@@ -48,6 +48,10 @@ class Row(ABC):
     def add(self, name: str, value: Value) -> None:
         """Add to a sum over the whole row, which the next summary can `get`."""
 
+    def table(self, name: str) -> Value:
+        """One of `Cell.tables`, whole, for `Lanes.lookup`."""
+        return self.constant(name)
+
     def add_moments(self, total: str, squares: str, value: Value) -> None:
         """Add int16 values, and their squares, to two int64 sums."""
         wide = self.lanes.cast(value, np.int64)
@@ -107,6 +111,11 @@ class Cell(ABC):
     @property
     @abstractmethod
     def phases(self) -> tuple[Phase, ...]: ...
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        """The constants that are looked up, and so have any length."""
+        return ()
 
     @property
     def result(self) -> str:

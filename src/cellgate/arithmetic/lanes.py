@@ -137,6 +137,10 @@ class Lanes(ABC):
         half = (self.cast(1, np.int64) << bits) >> 1
         return self.saturate((product + half) >> bits, np.int32)
 
+    def together(self, *computations: Callable[[], Value]) -> list[Value]:
+        """The results of independent computations without effects, which may be interleaved."""
+        return [compute() for compute in computations]
+
     def side_by_side(
         self, function: Callable[..., tuple[Value, ...]], *operands: Sequence[Value]
     ) -> list[tuple[Value, ...]]:

@@ -49,6 +49,7 @@ class Call:
     args: Mapping[str, Argument]
     items: int
     work: int = 0  # roughly how many vector instructions all the items take; threads go by it
+    helpers: int = 0  # how many more threads the kernel itself hands work to
 
 
 class Operation(ABC):

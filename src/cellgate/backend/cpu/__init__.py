@@ -1,0 +1,5 @@
+"""Kernels for processors, as LLVM IR."""
+
+from .backend import CpuBackend
+
+__all__ = ["CpuBackend"]

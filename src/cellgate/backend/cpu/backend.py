@@ -1,0 +1,41 @@
+"""The backend that compiles kernels for this processor with LLVM."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...graph import Graph, Node
+from ...graph.layers import Reshape
+from ..base import Backend, Options, Plan
+from ..kernels import memory
+from ..kernels.kernel import Operation
+from . import compiler, host, pool
+from .operations import operation
+from .plan import CpuPlan
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.isa = host.chosen()
+        self.threads = min(options.threads or pool.automatic_threads(), pool.MOST_THREADS)
+        self._spare: list[Any] = [None]
+
+    @property
+    def description(self) -> str:
+        return f"{self.isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
+
+    def prepare(self, node: Node) -> Operation | None:
+        if isinstance(node.layer, Reshape):
+            return None
+        prepared = operation(node, self.isa, self.threads)
+        for kernel in prepared.kernels:
+            compiler.kernel_address(self.isa, kernel)
+        return prepared
+
+    def plan(self, graph: Graph, prepared: Mapping[str, Any]) -> Plan:
+        layout = memory.lay_out(graph, prepared, None)
+        return CpuPlan(graph, layout, self.isa, self.threads, self._spare)

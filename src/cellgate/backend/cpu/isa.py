@@ -1,0 +1,53 @@
+"""What the code generator needs to know of an instruction set."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...graph import DType
+from ...graph.tensor import INT16
+from .code import LlvmCode
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstructionSet:
+    """The defaults are the portable code: plain 128-bit vector IR, which LLVM maps to any target."""
+
+    name: str
+    triple: str = ""  # this process's, if empty
+    cpu: str = "generic"
+    features: tuple[str, ...] = ()  # LLVM's names; the processor must have them all
+    code: type[LlvmCode] = LlvmCode
+    pointer_bits: int = 64
+    bytes: int = 16  # of a vector
+    masks_from: int = 16  # the smallest element, in bytes, that has masked loads and stores
+
+    # The matrix product keeps `tile_rows` by `tile_vectors` sums in registers. In integers, `dot`
+    # takes a group of `group_bytes` of a row at a time, as elements of type `operand` (or int16).
+    tile_rows: int = 4
+    tile_vectors: int = 2
+    operand: DType = INT16
+    group_bytes: int = 4
+    stage_vectors: int = 1  # how many vectors of cells a recurrent stage works on at once, at most
+    block_rows: int = 48  # rows whose inputs a recurrent layer multiplies at once; sets its scratch
+    cache_bytes: int = 1 << 20  # of the cache that a core has to itself
+
+    @property
+    def lanes(self) -> int:
+        """Of float32 or int32."""
+        return self.bytes // 4
+
+    @property
+    def feature_list(self) -> str:
+        return ",".join(f"+{feature}" for feature in self.features)
+
+    @property
+    def attributes(self) -> str:
+        bits = 8 * self.bytes
+        return (
+            f'"target-cpu"="{self.cpu}" "target-features"="{self.feature_list}" '
+            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+        )
+
+
+PORTABLE = InstructionSet(name="portable")

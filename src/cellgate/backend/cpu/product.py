@@ -1,0 +1,308 @@
+"""The matrix product: packing weights, staging rows, and the tiles that multiply them.
+
+Weights are cut into *panels* of `tile_vectors` vectors of columns. A panel is one run of memory: a
+header of per-column words, then for each group of the depth the panel's vectors. Integer rows are
+first *staged*: converted to the type that `dot` takes, and followed by what is known of the row.
+
+With u = q + shift the staged value of q, z' = z + shift and C the column sums of w - wz,
+
+    sum (w - wz)(q - z)  =  sum w u  -  z' C  -  wz sum u
+
+The second term is folded into the bias unless z is found anew for each row. Each float sum adds its
+terms in the order of the depth, so a result does not depend on the tile that it falls in.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...arithmetic import dynamic
+from ...arithmetic.lanes import Value
+from ...graph import Array, DType
+from ...graph.tensor import FLOAT32, INT8, INT16, INT32, UINT8
+from ...lowering.matrix import Form, Matrix
+from ..kernels.code import Buffer, Symbolic, Variable
+from .code import LlvmCode
+from .isa import InstructionSet
+
+THREAD_WORK = 100_000  # the fewest vector instructions that are worth waking a thread for
+_HUGE_PAGE = 2 << 20
+_ROW_SUM, _ROW_ZERO, _ROW_SCALE = range(3)  # the words after a staged row
+
+# Takes a row's number, the first column and a vector of results.
+Finish = Callable[[Symbolic, Symbolic, Symbolic], None]
+
+
+def round_up(n: Value, multiple: int) -> Value:
+    return (n + (multiple - 1)) // multiple * multiple
+
+
+def aligned_bytes(size: int) -> Array:
+    """Zeros. Large blocks get huge pages, without which they would not spread evenly over a cache."""
+    if size < _HUGE_PAGE // 4 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        memory, alignment = np.zeros(size + 64, np.uint8), 64
+    else:
+        pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        memory, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE
+    start = -memory.ctypes.data % alignment
+    return memory[start : start + size]
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    data: Array  # bytes
+    depth: int
+    stride: int  # columns from one target to the next
+    panels: int
+    columns: int  # of all the panels, so at least targets * stride
+
+
+@dataclass(frozen=True)
+class Products:
+    """Products of one form on one instruction set. Sizes may be ints or values."""
+
+    isa: InstructionSet
+    form: Form
+
+    @property
+    def panel_columns(self) -> int:
+        return self.isa.lanes * self.isa.tile_vectors
+
+    @property
+    def group(self) -> int:
+        return self.isa.group_bytes // self.operand.itemsize if self.form.integer else 1
+
+    @property
+    def operand(self) -> DType:
+        """The type of a staged row."""
+        if not self.form.integer:
+            return FLOAT32
+        return INT16 if self.form.source == INT16 else self.isa.operand
+
+    @property
+    def _header(self) -> tuple[str, ...]:
+        dynamic_words = ("sums", "scales") if self.form.dynamic else ()
+        return ("bias", *dynamic_words, *("zeros",) * self.form.offset_weights)
+
+    @property
+    def _shift(self) -> int:
+        if self.operand == INT16:
+            return 0
+        return 128 * ((self.operand == UINT8) - (self.form.source == UINT8))
+
+    @property
+    def has_row_words(self) -> bool:
+        """Whether staging needs a whole row at once, as `stage_row` has and `staged` has not."""
+        return bool(self.form.dynamic or self.form.offset_weights)
+
+    def panel_bytes(self, depth: Value) -> Value:
+        weight_size = 1 if self.form.integer else 4
+        return (
+            round_up(depth, self.group) * weight_size + 4 * len(self._header)
+        ) * self.panel_columns
+
+    def row_bytes(self, depth: Value) -> Value:
+        """Of a staged row. A float row needs no staging, and may have any stride."""
+        size = round_up(depth, self.group) * self.operand.itemsize + 16 * self.has_row_words
+        return round_up(size, self.isa.bytes)
+
+    def work(self, rows: int, packed: Packed) -> int:
+        """In vector instructions."""
+        return rows * packed.columns // self.isa.lanes * -(-packed.depth // self.group)
+
+    def pack(self, matrix: Matrix, stride: int = 0) -> Packed:
+        """Target t's columns start at `t * stride`; by default they follow on without a gap."""
+        targets, width, depth = matrix.weights.shape
+        stride, group, across = stride or width, self.group, self.panel_columns
+        columns = round_up(targets * stride, across)
+
+        def by_panel(array: Array, tail: tuple[int, ...] = ()) -> Array:
+            padded = np.zeros((columns, *tail), array.dtype)
+            view = padded[: targets * stride].reshape(targets, stride, *tail)
+            view[(slice(None), *map(slice, array.shape[1:]))] = array
+            return padded.reshape(-1, across, *tail)
+
+        words = {"bias": matrix.bias, "scales": matrix.scales, "zeros": matrix.weight_zero}
+        if self.form.integer:
+            words["sums"] = matrix.weights.sum(-1, dtype=np.int32) - depth * matrix.weight_zero
+            if not self.form.dynamic:
+                words["bias"] = (
+                    matrix.bias - np.int32(matrix.source_zero + self._shift) * words["sums"]
+                )
+        data = aligned_bytes(columns // across * self.panel_bytes(depth))
+        panels, start = data.reshape(columns // across, -1), 4 * across * len(self._header)
+        panels[:, :start] = np.hstack(
+            [by_panel(words[name]).view(np.uint8) for name in self._header]
+        )
+        # A group moves as one element, which is much faster than its bytes would.
+        unit = f"V{group * matrix.weights.itemsize}"
+        grouped = by_panel(matrix.weights, (round_up(depth, group),)).view(unit)
+        panels[:, start:].view(unit).reshape(len(panels), -1, across)[...] = grouped.swapaxes(1, 2)
+        return Packed(data, depth, stride, len(panels), columns)
+
+    def staged(self, code: LlvmCode, values: Symbolic) -> Symbolic:
+        """Integers as `dot` takes them."""
+        converted: Symbolic = code.cast(values, self.operand)
+        return converted + self._shift % 256 if self._shift else converted
+
+    def stage_row(self, code: LlvmCode, source: Buffer, depth: Symbolic, row: Buffer) -> None:
+        """Fill `row_bytes(depth)` bytes from `depth` elements. The gap after them may hold anything."""
+        form, words = self.form, self._row_words(code, row, depth)
+        if form.dynamic:
+            scale = _row_scale(code, source, depth, form.dynamic == "symmetric")
+            code.store(words, _ROW_ZERO, code.cast(scale.zero_point, INT32) + self._shift)
+            code.store(code.view(words, FLOAT32), _ROW_SCALE, scale.scale)
+        target = code.view(row, self.operand)
+        width = self.isa.lanes if self.has_row_words else self.isa.bytes // target.dtype.itemsize
+        total = code.variable(code.spread(code.literal(0, INT32), width))
+        for span in code.spans(depth, width):
+            values = span.load(source)
+            if form.integer:
+                values = self.staged(
+                    code, dynamic.quantize(code, values, scale) if form.dynamic else values
+                )
+            span.store(target, values)
+            if form.offset_weights:
+                total.set(total.get() + span.keep(code.cast(values, INT32), 0))
+        if form.offset_weights:
+            code.store(words, _ROW_SUM, code.across("sum", total.get()))
+
+    def _row_words(self, code: LlvmCode, row: Buffer, depth: Value) -> Buffer:
+        return code.view(code.view(row, UINT8) + (self.row_bytes(depth) - 16), INT32)
+
+    def multiply(
+        self,
+        code: LlvmCode,
+        rows: Buffer,
+        row_stride: Symbolic,
+        count: Symbolic,
+        weights: Buffer,
+        depth: Symbolic,
+        panels: tuple[Value, Value],
+        finish: Finish,
+        backward: Symbolic | None = None,
+    ) -> None:
+        """Multiply `count` rows, `row_stride` bytes apart, by a range of panels.
+
+        `finish` is written once for each vector of each tile shape, so it should be short. Going
+        `backward` on every other call starts with the panels that are still in the cache.
+        """
+        rows, weights, tall = code.view(rows, UINT8), code.view(weights, UINT8), self.isa.tile_rows
+        first, last = map(code.index, panels)
+
+        def tile(height: int, row: Symbolic, turn: Symbolic, breadth: int = 1) -> None:
+            numbers = [turn + i for i in range(breadth)]
+            if backward is not None:
+                numbers = [code.where(backward, first + last - 1 - n, n) for n in numbers]
+            starts = [rows + (row + i) * row_stride for i in range(height)]
+            blocks = [weights + number * self.panel_bytes(depth) for number in numbers]
+            for i, results in enumerate(self._tile(code, starts, blocks, depth)):
+                for j, result in enumerate(results):
+                    panel, vector = divmod(j, self.isa.tile_vectors)
+                    finish(
+                        row + i,
+                        numbers[panel] * self.panel_columns + vector * self.isa.lanes,
+                        result,
+                    )
+
+        # One row has too few sums to hide the latency of adding to them, so it takes several panels.
+        turn, breadth = code.variable(first), min(8 // self.isa.tile_vectors, tall)
+        if breadth > 1:
+            with code.repeat(lambda: (count == 1) & (turn.get() + breadth <= last)):
+                tile(1, code.index(0), turn.get(), breadth)
+                turn.set(turn.get() + breadth)
+        with code.loop(last, turn.get()) as panel:
+            row = code.variable(code.index(0))
+            with code.repeat(lambda: row.get() + tall <= count):
+                tile(tall, row.get(), panel)
+                row.set(row.get() + tall)
+            for height in range(1, tall):
+                with code.when(count - row.get() == height):
+                    tile(height, row.get(), panel)
+
+    def _tile(
+        self, code: LlvmCode, rows: Sequence[Buffer], panels: Sequence[Buffer], depth: Symbolic
+    ) -> list[list[Symbolic]]:
+        form, lanes, across = self.form, self.isa.lanes, self.panel_columns
+        vectors = [(panel, v * lanes) for panel in panels for v in range(self.isa.tile_vectors)]
+
+        def header(name: str, dtype: DType, panel: Buffer, column: int) -> Symbolic:
+            return code.load_vector(
+                code.view(panel, dtype) + (self._header.index(name) * across + column), lanes
+            )
+
+        zero = code.spread(code.literal(0, INT32), lanes)
+        starts = [
+            zero if form.dynamic else header("bias", form.result, *vector) for vector in vectors
+        ]
+        parts = [code.open_sums(start) if form.integer else [start] for start in starts]
+        sums = [[list(map(code.variable, vector)) for vector in parts] for _ in rows]
+        weight_type = INT8 if form.integer else FLOAT32
+        bodies = [
+            code.view(panel + 4 * across * len(self._header), weight_type) + column * self.group
+            for panel, column in vectors
+        ]
+        with code.loop(depth, step=self.group) as k:
+            places = [body + k * across for body in bodies]
+            loaded = [
+                code.load_weights(p, self.operand) if form.integer else code.load_vector(p, lanes)
+                for p in places
+            ]
+            for row, row_sums in zip(rows, sums, strict=True):
+                at = code.view(row, self.operand) + k
+                group = code.load_group(at) if form.integer else code.spread(code.load(at), lanes)
+                for total, w in zip(row_sums, loaded, strict=True):
+                    old = [part.get() for part in total]
+                    new = (
+                        code.add_products(old, group, w)
+                        if form.integer
+                        else [code.fma(group, w, *old)]
+                    )
+                    for part, value in zip(total, new, strict=True):
+                        part.set(value)
+
+        def corrected(row: Buffer, vector: tuple[Buffer, int], parts: list[Variable]) -> Symbolic:
+            total = (
+                code.close_sums([part.get() for part in parts]) if form.integer else parts[0].get()
+            )
+            words = self._row_words(code, row, depth) if self.has_row_words else row
+            if form.offset_weights:
+                total = total - header("zeros", INT32, *vector) * code.load(words, _ROW_SUM)
+            if form.dynamic:
+                total = total - header("sums", INT32, *vector) * code.load(words, _ROW_ZERO)
+                scale = code.load(code.view(words, FLOAT32), _ROW_SCALE) * header(
+                    "scales", FLOAT32, *vector
+                )
+                total = code.cast(total, FLOAT32) * scale + header("bias", FLOAT32, *vector)
+            return total
+
+        return [
+            [corrected(row, vector, total) for vector, total in zip(vectors, row_sums, strict=True)]
+            for row, row_sums in zip(rows, sums, strict=True)
+        ]
+
+
+def _row_scale(
+    code: LlvmCode, source: Buffer, depth: Symbolic, symmetric: bool
+) -> dynamic.RowScale:
+    low, high, poison = (
+        code.variable(code.spread(code.literal(0, FLOAT32), code.width)) for _ in range(3)
+    )
+    for span in code.spans(depth):
+        values = span.keep(span.load(source), 0.0)
+        low.set(code.where(values < low.get(), values, low.get()))
+        high.set(code.where(values > high.get(), values, high.get()))
+        poison.set(poison.get() + values * 0.0)
+    # Magnitudes order as their bits do, and integers are the cheaper to reduce.
+    least, most = (
+        code.bitcast(code.across("max", code.bitcast(code.abs(v.get()), INT32)), FLOAT32)
+        for v in (low, high)
+    )
+    return dynamic.row_scale(code, -least, most, code.across("sum", poison.get()), symmetric)

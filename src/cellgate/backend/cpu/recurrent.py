@@ -1,0 +1,177 @@
+"""A recurrent layer on the CPU: its packed constants, and its schedule for each input shape."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...graph import Array, Node, dims
+from ...graph.layers import Recurrent
+from ...lowering.lstm import lower
+from ..kernels.kernel import Argument, Call, Operation, Scratch
+from .frame import POLL_WORK
+from .isa import InstructionSet
+from .product import THREAD_WORK, Products, aligned_bytes, round_up
+from .recurrent_kernel import RecurrentKernel
+
+_SHARED_STEP_WORK = 6000  # the least work in one step's product that pays for meeting twice in it
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """See `recurrent_kernel`. No result depends on it."""
+
+    share: int  # rows of an item
+    block: int
+    chunk: int
+    ways: int = 1  # threads that share each product
+    lead: int = 0  # 1 if another thread multiplies the inputs
+
+
+class RecurrentOperation(Operation):
+    def __init__(self, node: Node, isa: InstructionSet, threads: int = 1) -> None:
+        layer = node.layer
+        assert isinstance(layer, Recurrent)
+        recurrence = lower(layer, node.operands[0])
+        cell, widths, matrices = (
+            recurrence.cell,
+            recurrence.widths,
+            (recurrence.input, *recurrence.matrices),
+        )
+        self.isa, self.threads = isa, threads
+        self.products = [Products(isa, matrix.form) for matrix in matrices]
+        self.packed = [
+            products.pack(matrix, round_up(matrix.weights.shape[1], isa.lanes))
+            for products, matrix in zip(self.products, matrices, strict=True)
+        ]
+        self.span = span = _span(isa, cell.vectors["h"].dtype.kind == "f", layer.cells)
+
+        at_rest = zip(("y", *layer.state_names), node.outputs, strict=True)
+        constants = recurrence.constants | {
+            f"({n} at rest)": np.array(t.zero_point, t.dtype) for n, t in at_rest
+        }
+        numbers = {name: value for name, value in constants.items() if value.ndim == 0}
+        arrays = {name: value for name, value in constants.items() if value.ndim}
+        valid = layer.operands(node.inputs)[-1]
+        self.kernel = RecurrentKernel(
+            cell,
+            layer.state_names,
+            tuple(matrix.form for matrix in matrices),
+            tuple((name, value.dtype) for name, value in numbers.items()),
+            tuple((name, value.dtype) for name, value in arrays.items()),
+            span,
+            valid and valid.dtype,
+            valid and ("state" if layer.hold_output else "zero"),
+        )
+        self.kernels = [self.kernel]
+
+        words = b"".join(value.tobytes().ljust(8, b"\0") for value in numbers.values())
+        self.fixed: dict[str, Argument] = {
+            "numbers": np.frombuffer(words, np.int64),
+            "depth": layer.input_size,
+        }
+        self.fixed |= {str(name): n for name, n in widths.items()}
+        self.fixed |= {f"constant {name}": _padded(value, span) for name, value in arrays.items()}
+        parts = {
+            f"at {name}": round_up(widths[v.width], span) * v.dtype.itemsize
+            for name, v in cell.vectors.items()
+        }
+        for i, (products, packed) in enumerate(zip(self.products, self.packed, strict=True)):
+            self.fixed |= {
+                f"weights {i}": packed.data,
+                f"stride {i}": packed.stride,
+                f"panels {i}": packed.panels,
+            }
+            if i:
+                parts[f"staged {i}"] = (
+                    products.row_bytes(round_up(packed.depth, span)) * products.form.integer
+                )
+                parts[f"sums {i}"] = 4 * (packed.columns + span)
+        self.record = 0
+        for name, size in parts.items():
+            self.fixed[name] = self.record
+            self.record += round_up(size, isa.bytes)
+        self.record |= isa.bytes  # an odd multiple keeps the rows out of each other's cache sets
+
+    def schedule(self, steps: int, batch: int) -> Schedule:
+        inputs, recurrence = self._work()
+        threads = max(1, min(self.threads, steps * batch * (inputs + recurrence) // THREAD_WORK))
+        ways = min(
+            threads, batch * self.products[1].work(1, self.packed[1]) // (_SHARED_STEP_WORK // 2)
+        )
+        # Threads that split the batch never wait for each other, but each reads all the weights.
+        spills = sum(packed.data.size for packed in self.packed[1:]) > self.isa.cache_bytes * 3 // 4
+        by_rows = batch >= threads * (self.isa.tile_rows if spills else 1)
+        share = -(-batch // threads) if by_rows else batch
+        block = -(-share // -(-share // self.isa.block_rows))
+        chunk = max(1, min(self.isa.block_rows // block, steps))
+        if by_rows or threads == 1:
+            return Schedule(share, block, chunk)
+        if ways > 1:
+            return Schedule(
+                share, block, chunk, ways=min(ways, *(p.panels for p in self.packed[:2]))
+            )
+        if batch > 1:
+            return Schedule(1, 1, min(self.isa.block_rows, steps))
+        return Schedule(share, block, min(chunk, 2 * self.isa.tile_rows), lead=1)
+
+    def _work(self) -> tuple[int, int]:
+        """Of one row and step: on its input, and on the rest."""
+        first, *rest = (
+            p.work(1, packed) for p, packed in zip(self.products, self.packed, strict=True)
+        )
+        return first, sum(rest) + 30 * self.packed[1].columns // self.isa.lanes
+
+    def calls(self, node: Node) -> list[Call]:
+        layer, x, (y, *ends) = node.layer, node.operands[0], node.outputs
+        assert isinstance(layer, Recurrent)
+        steps, batch = dims.known(layer.steps(x)), dims.known(layer.batch(x))
+        plan, work = self.schedule(steps, batch), sum(self._work())
+        items, rows = -(-batch // plan.share), plan.chunk * plan.block
+        staged_inputs = self.record * plan.block
+        input_sums = staged_inputs + rows * self.products[0].row_bytes(layer.input_size)
+        item_bytes = round_up(
+            input_sums + 4 * ((1 + plan.lead) * rows * self.packed[0].columns + self.span),
+            self.isa.bytes,
+        )
+        *starts, valid = layer.operands(node.inputs)
+        args = (
+            self.fixed
+            | vars(plan)
+            | {
+                "x": x,
+                "y": y,
+                "valid": valid,
+                "steps": steps,
+                "batch": batch,
+                "first": steps - 1 if layer.reverse else 0,
+                "direction": -1 if layer.reverse else 1,
+                "poll_every": max(1, POLL_WORK // (rows * work)),
+                "scratch": Scratch(items * item_bytes),
+                "item_bytes": item_bytes,
+                "record_bytes": self.record,
+                "staged_inputs": staged_inputs,
+                "input_sums": input_sums,
+            }
+        )
+        for name, width in (("x", layer.input_size), ("y", layer.output_size), ("valid", 1)):
+            strides = (batch * width, width) if layer.time_major else (width, steps * width)
+            args[f"{name}_step"], args[f"{name}_row"] = strides
+        for name, start, end in zip(layer.state_names, starts, ends, strict=True):
+            args[f"{name} in"], args[f"{name} out"] = start, end
+        return [Call(self.kernel, args, items, steps * batch * work, max(plan.ways - 1, plan.lead))]
+
+
+def _span(isa: InstructionSet, real: bool, cells: int) -> int:
+    """More vectors at once hide more latency, unless they would mostly be padding."""
+    span = isa.lanes if real else 2 * isa.lanes
+    for _ in range(isa.stage_vectors.bit_length() - 1):
+        span *= 2 if 3 * round_up(cells, 2 * span) < 4 * round_up(cells, span) else 1
+    return span
+
+
+def _padded(values: Array, span: int) -> Array:
+    padded = aligned_bytes(round_up(len(values), span) * values.itemsize).view(values.dtype)
+    padded[: len(values)] = values
+    return padded

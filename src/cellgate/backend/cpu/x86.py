@@ -1,0 +1,79 @@
+"""x86-64's instruction sets."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from ...arithmetic.lanes import Value
+from ...graph.tensor import INT8, INT16, INT32, INT64, UINT8
+from ..kernels.code import Symbolic
+from .code import LlvmCode
+from .isa import InstructionSet
+
+
+class X86Code(LlvmCode):
+    def dot(self, sums: Symbolic, rows: Symbolic, weights: Symbolic) -> Symbolic:
+        if weights.dtype == INT8:
+            name = f"llvm.x86.avx512.vpdpbusd.{8 * self.isa.bytes}"
+            return self.call(name, INT32, sums.width, sums, self.bitcast(rows, INT8), weights)
+        # vpmaddubsw would take bytes as they are, but it saturates.
+        name = _BY_SIZE["pmaddwd"][self.isa.bytes]
+        return sums + self.call(name, INT32, sums.width, self.bitcast(rows, INT16), weights)
+
+    def high_product(self, a: Value, b: Value) -> Value:
+        x, y = self.alike(a, b)
+        size = min(x.width * x.dtype.itemsize, self.isa.bytes)
+        if x.dtype == INT16 and size >= 16:
+            name = _BY_SIZE["pmulhrsw"][size]
+            return self.by_register(size // 2, partial(self.call, name, INT16, size // 2), x, y)
+        if x.dtype == INT32 and size >= 16:
+            uniform = not isinstance(b, Symbolic) or b.width == 1
+            return self.by_register(size // 4, partial(self._high_product32, uniform), x, y)
+        return super().high_product(a, b)
+
+    def _high_product32(self, uniform: bool, a: Symbolic, b: Symbolic) -> Symbolic:
+        """vpmuldq multiplies the even lanes; bits 31 to 62 of each product are wanted."""
+        even, odd = (
+            self._even_lanes(self._shifted(a, i))
+            * self._even_lanes(b if uniform else self._shifted(b, i))
+            + (1 << 30)
+            for i in (0, 1)
+        )
+        low = self.bitcast(self.bitcast(even, np.uint64) >> 31, INT32)
+        high = self.bitcast(odd + odd, INT32)
+        return self.shuffle(low, high, (i + i % 2 * a.width for i in range(a.width)))
+
+    def _shifted(self, x: Symbolic, odd: int) -> Symbolic:
+        return self.shuffle(x, x, (i | 1 for i in range(x.width))) if odd else x
+
+    def _even_lanes(self, x: Symbolic) -> Symbolic:
+        extended: Symbolic = (self.bitcast(x, INT64) << 32) >> 32
+        return extended
+
+
+_BY_SIZE = {
+    "pmaddwd": {
+        16: "llvm.x86.sse2.pmadd.wd",
+        32: "llvm.x86.avx2.pmadd.wd",
+        64: "llvm.x86.avx512.pmaddw.d.512",
+    },
+    "pmulhrsw": {
+        16: "llvm.x86.ssse3.pmul.hr.sw.128",
+        32: "llvm.x86.avx2.pmul.hr.sw",
+        64: "llvm.x86.avx512.pmul.hr.sw.512",
+    },
+}
+_AVX2 = ("avx2", "fma", "f16c", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_narrow = partial(InstructionSet, code=X86Code, bytes=32, masks_from=4, tile_rows=6, tile_vectors=2)
+_wide = partial(_narrow, bytes=64, masks_from=1, tile_vectors=4, stage_vectors=2)
+
+# Best first.
+SETS = (
+    _wide(name="avx512vnni", features=(*_AVX512, "avx512vnni"), operand=UINT8),
+    _wide(name="avx512", features=_AVX512),
+    _narrow(name="avxvnni", features=(*_AVX2, "avxvnni"), operand=UINT8),
+    _narrow(name="avx2", features=_AVX2),
+)

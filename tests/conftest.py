@@ -1,0 +1,27 @@
+"""`engine`: every compiled backend that this machine has, each instruction set apart."""
+
+import pytest
+
+import cellgate
+from cellgate.backend.cpu import host
+from tests.support.shared import need
+
+ENGINES = [*(isa.name for isa in host.instruction_sets()), "opencl"]
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request, monkeypatch):
+    """`engine(model, **options)` makes a session; `engine.name` says of what."""
+    if request.param == "opencl":
+        found = cellgate.backends()["opencl"]
+        need(found.available, f"an OpenCL device ({found.detail})")
+    else:
+        monkeypatch.setenv(host.VARIABLE, request.param)
+
+    def session(model, **options):
+        return cellgate.Session(
+            model, backend="opencl" if request.param == "opencl" else "cpu", **options
+        )
+
+    session.name = request.param
+    return session
