@@ -1,0 +1,111 @@
+"""Operations that mostly move elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from ...errors import ModelError
+from ...graph import Dim, GraphBuilder, Tensor, compose, dims
+from ...graph.compose import apply, axis_of
+from ...graph.layers import CumulativeSum, Gather, Pad
+from .positions import counting, number
+
+PadMode = Literal["reflect", "symmetric", "edge", "wrap"]
+Widths = Sequence[tuple[Dim, Dim]]  # (before, after) for each axis
+
+
+def pad(b: GraphBuilder, x: Tensor, widths: Widths, fill: Tensor | None = None) -> Tensor:
+    """With one value, by default zero."""
+    if all(pair == (0, 0) for pair in widths):
+        return x
+    fill = fill or Tensor.of(np.array(x.zero_point, x.dtype), x.quantization)
+    return b.one(Pad(widths=tuple(widths)), x, fill)
+
+
+def crop(b: GraphBuilder, x: Tensor, widths: Widths) -> tuple[Tensor, Widths]:
+    """Cuts off what negative padding asks for. Also returns the padding that is left to do."""
+    for axis, (before, after) in enumerate(widths):
+        start, end = dims.maximum(-before, 0), dims.maximum(-after, 0)
+        x = compose.take_run(b, x, axis, start, x.shape[axis] - start - end)
+    return x, [(dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in widths]
+
+
+def pad_from_itself(b: GraphBuilder, x: Tensor, widths: Widths, mode: PadMode) -> Tensor:
+    """As `numpy.pad` does in these modes, however wide the margins are."""
+    for axis, (before, after) in enumerate(widths):
+        if (before, after) != (0, 0):
+            n = x.shape[axis]
+            place = apply(b, "subtract", counting(b, before + n + after), number(b, before))
+            x = b.one(Gather(axis=axis), x, _folded(b, place, n, mode))
+    return x
+
+
+def _folded(b: GraphBuilder, place: Tensor, n: Dim, mode: PadMode) -> Tensor:
+    """The element of an axis of length `n` that shows at each place around it."""
+    if mode == "edge":
+        return apply(b, "minimum", apply(b, "maximum", place, 0), number(b, n - 1))
+    if mode == "wrap":
+        return apply(b, "modulo", place, number(b, n))
+    period, mirror = (2 * n - 2, 2 * n - 2) if mode == "reflect" else (2 * n, 2 * n - 1)
+    phase = apply(b, "modulo", place, number(b, dims.maximum(period, 1)))
+    return apply(b, "minimum", phase, apply(b, "subtract", number(b, mirror), phase))
+
+
+def flip(b: GraphBuilder, x: Tensor, axis: int) -> Tensor:
+    return compose.take_range(b, x, axis, step=-1)
+
+
+def tile(b: GraphBuilder, x: Tensor, repeats: Sequence[Dim]) -> Tensor:
+    if len(repeats) != x.rank:
+        raise ModelError(f"repeats {list(repeats)} do not fit an input of shape {list(x.shape)}")
+    for axis, count in enumerate(repeats):
+        if count != 1:
+            before, n, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+            copies = compose.broadcast_to(
+                b, compose.unsqueeze(b, x, axis), (*before, count, n, *after)
+            )
+            x = compose.reshape(b, copies, (*before, count * n, *after))
+    return x
+
+
+def cumulative_sum(
+    b: GraphBuilder, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    axis = axis_of(axis, x.rank)
+    y = flip(b, x, axis) if reverse else x
+    if exclusive:
+        shifted = pad(b, y, [(int(other == axis), 0) for other in range(x.rank)])
+        y = compose.take_run(b, shifted, axis, 0, x.shape[axis])
+    y = b.one(CumulativeSum(axis=axis), y)
+    return flip(b, y, axis) if reverse else y
+
+
+def depth_to_space(b: GraphBuilder, x: Tensor, block: int, channel_first: bool = False) -> Tensor:
+    """On [batch, height, width, channels], whose channels are [block, block, rest].
+
+    With `channel_first` they are [rest, block, block], as in PyTorch's pixel shuffle.
+    """
+    batch, height, width, channels = _image(x, block)
+    rest = channels // (block * block)
+    inner = (rest, block, block) if channel_first else (block, block, rest)
+    order = (0, 1, 4, 2, 5, 3) if channel_first else (0, 1, 3, 2, 4, 5)
+    y = compose.transpose(b, compose.reshape(b, x, (batch, height, width, *inner)), order)
+    return compose.reshape(b, y, (batch, height * block, width * block, rest))
+
+
+def space_to_depth(b: GraphBuilder, x: Tensor, block: int, channel_first: bool = False) -> Tensor:
+    """The inverse of `depth_to_space`."""
+    batch, height, width, channels = _image(x, block)
+    rows, columns = height // block, width // block
+    y = compose.reshape(b, x, (batch, rows, block, columns, block, channels))
+    y = compose.transpose(b, y, (0, 1, 3, 5, 2, 4) if channel_first else (0, 1, 3, 2, 4, 5))
+    return compose.reshape(b, y, (batch, rows, columns, channels * block * block))
+
+
+def _image(x: Tensor, block: int) -> tuple[Dim, ...]:
+    if x.rank != 4 or block < 1:
+        raise ModelError(f"blocks of {block} do not fit an input of shape {list(x.shape)}")
+    return x.shape

@@ -1,0 +1,5 @@
+"""Reads ONNX models."""
+
+from .reader import OPERATORS, read
+
+__all__ = ["OPERATORS", "read"]

@@ -1,0 +1,81 @@
+"""If. Our graphs are flat, so both branches go into one."""
+
+from __future__ import annotations
+
+from onnx import GraphProto
+
+from ....errors import ModelError, UnsupportedError
+from ....graph import Dim, Size, Tensor, compose, dims
+from ....graph.compose import apply
+from ....graph.layers import Choose, Require
+from ....graph.tensor import BOOL
+from ..scope import Scope
+from ..table import Value, operator
+
+
+@operator("If")
+def branch(
+    b: Scope, condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto
+) -> tuple[Value, ...]:
+    if condition.size != 1 or condition.dtype != BOOL:
+        raise ModelError(f"the condition is {condition.dtype} {list(condition.shape)}, not a bool")
+    if len(then_branch.output) != len(else_branch.output):
+        raise ModelError("the branches differ in their number of outputs")
+    known = b.dims_of(condition)
+    if known is None:
+        return _by_data(b, condition, _tensors(b, then_branch), _tensors(b, else_branch))
+    if isinstance(test := known.item(), Size):
+        return _by_lengths(b, test, then_branch, else_branch)
+    return tuple(b.run(then_branch if test else else_branch, {}))
+
+
+def _tensors(b: Scope, graph: GraphProto) -> list[Tensor]:
+    values = b.run(graph, {})
+    if len(found := [y for y in values if isinstance(y, Tensor)]) != len(values):
+        raise UnsupportedError("a branch that is not known when loading cannot give a sequence")
+    return found
+
+
+def _by_data(
+    b: Scope, condition: Tensor, yes: list[Tensor], no: list[Tensor]
+) -> tuple[Tensor, ...]:
+    """Computes both, and selects."""
+    if any(one.shape != other.shape for one, other in zip(yes, no, strict=True)):
+        b.constant(condition, "the branches differ in shape, so the condition")
+    test = compose.reshape(b, condition, ())
+    return tuple(apply(b, "where", test, *pair) for pair in zip(yes, no, strict=True))
+
+
+def _by_lengths(
+    b: Scope, test: Size, then_branch: GraphProto, else_branch: GraphProto
+) -> tuple[Tensor, ...]:
+    """Leaves the choice until the shapes are known. Where only one branch can be, demands it."""
+    try:
+        yes = _tensors(b, then_branch)
+    except (ModelError, UnsupportedError) as error:
+        return _required(b, _tensors(b, else_branch), 1 - test, f"cannot be run: {error}")
+    try:
+        no = _tensors(b, else_branch)
+    except (ModelError, UnsupportedError) as error:
+        return _required(b, yes, test, f"cannot be run: {error}")
+    if [y.rank for y in yes] != [y.rank for y in no]:
+        return _required(b, yes, test, "gives another number of axes")
+    return tuple(_chosen(b, test, *pair) for pair in zip(yes, no, strict=True))
+
+
+def _chosen(b: Scope, test: Size, yes: Tensor, no: Tensor) -> Tensor:
+    y = b.one(Choose(condition=test), yes, no)
+    first, second = b.dims_of(yes), b.dims_of(no)
+    if first is not None and second is not None and first.shape == second.shape:
+        pairs = zip(first.flat, second.flat, strict=True)
+        b.assume(y, [dims.select(test, *pair) for pair in pairs])
+    return y
+
+
+def _required(b: Scope, outputs: list[Tensor], test: Dim, why: str) -> tuple[Tensor, ...]:
+    message = f"these inputs choose a branch of the model that {why}"
+    checked = tuple(b.one(Require(condition=test, message=message), y) for y in outputs)
+    for y, old in zip(checked, outputs, strict=True):
+        if (known := b.dims_of(old)) is not None:
+            b.assume(y, known)
+    return checked

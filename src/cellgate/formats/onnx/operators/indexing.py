@@ -1,0 +1,124 @@
+"""Operators whose positions come from data."""
+
+from __future__ import annotations
+
+from ....errors import ModelError
+from ....graph import Tensor, compose, dims
+from ....graph.compose import apply, axis_of
+from ....graph.layers import Gather, GatherElements, ScatterElements
+from ....graph.layers.reductions import Reduction
+from ....graph.tensor import INT64
+from ...composites import functions as fn
+from ...composites import positions
+from ..scope import Scope
+from ..table import choice, operator
+
+# The function that joins two values, and the reduction that joins many.
+_SCATTER_REDUCTIONS: dict[str, tuple[str, Reduction] | None] = {
+    "none": None,
+    "add": ("add", "sum"),
+    "mul": ("multiply", "product"),
+    "max": ("maximum", "max"),
+    "min": ("minimum", "min"),
+}
+
+
+@operator("Gather")
+def gather(b: Scope, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    """One index that lengths alone decide is a slice, which passes can see through."""
+    axis = axis_of(axis, data.rank)
+    known = b.dims_of(indices) if indices.size == 1 and indices.dtype.kind == "i" else None
+    if known is None or any(symbol.low < 1 for symbol in dims.symbols(known.item())):
+        return b.one(Gather(axis=axis), data, indices)
+    shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
+    return compose.reshape(b, compose.take(b, data, axis, known.item()), shape)
+
+
+def _fitted(b: Scope, data: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """The part of `data` that `indices` spans on the other axes."""
+    if data.rank != indices.rank:
+        raise ModelError(f"indices {list(indices.shape)} do not fit shape {list(data.shape)}")
+    for other, n in enumerate(indices.shape):
+        data = data if other == axis else compose.take_run(b, data, other, 0, n)
+    return data
+
+
+@operator("GatherElements")
+def gather_elements(b: Scope, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = axis_of(axis, data.rank)
+    return b.one(GatherElements(axis=axis), _fitted(b, data, indices, axis), indices)
+
+
+@operator("GatherND")
+def gather_nd(b: Scope, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    return positions.gather_nd(b, data, indices, batch_dims)
+
+
+@operator("Scatter")
+@operator("ScatterElements")
+def scatter_elements(
+    b: Scope,
+    data: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
+) -> Tensor:
+    axis = axis_of(axis, data.rank)
+    part = _fitted(b, data, indices, axis)
+    if joining := choice("reduction", reduction, _SCATTER_REDUCTIONS):
+        y = _scatter_joined(b, part, indices, updates, axis, *joining)
+    else:
+        y = b.one(ScatterElements(axis=axis), part, indices, updates)
+    for other in reversed(range(data.rank)):  # puts back what `indices` does not span
+        if y.shape[other] != data.shape[other]:
+            rest = compose.take_range(b, data, other, y.shape[other])
+            for before in range(other):
+                rest = compose.take_run(b, rest, before, 0, y.shape[before])
+            y = compose.concat(b, [y, rest], other)
+    return y
+
+
+def _scatter_joined(
+    b: Scope,
+    data: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    axis: int,
+    pairwise: str,
+    reduction: Reduction,
+) -> Tensor:
+    """Compares each index with each place, so it takes the product of their numbers in memory."""
+    places = positions.counting(b, data.shape[axis])
+    checked = compose.unsqueeze(b, b.one(Gather(), places, indices), axis)
+    hit = apply(
+        b, "equal", checked, positions.counting(b, data.shape[axis], INT64, axis, data.rank + 1)
+    )
+    neutral = {"sum": 0, "product": 1}.get(reduction, compose.unsqueeze(b, data, axis + 1))
+    offered = apply(b, "where", hit, compose.unsqueeze(b, updates, axis), neutral)
+    return apply(b, pairwise, data, fn.reduce(b, reduction, offered, [axis + 1], keep=False))
+
+
+@operator("ScatterND")
+def scatter_nd(
+    b: Scope, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
+) -> Tensor:
+    depth = positions.tuple_length(data, indices)
+    count, width = dims.product(indices.shape[:-1]), dims.product(data.shape[depth:])
+    rows = compose.reshape(b, positions.flat_index(b, indices, data.shape[:depth]), (count, 1))
+    y = scatter_elements(
+        b,
+        compose.reshape(b, data, (dims.product(data.shape[:depth]), width)),
+        compose.broadcast_to(b, rows, (count, width)),
+        compose.reshape(b, updates, (count, width)),
+        reduction=reduction,
+    )
+    return compose.reshape(b, y, data.shape)
+
+
+@operator("ReverseSequence")
+def reverse_sequence(
+    b: Scope, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    return positions.reverse_sequence(b, x, lengths, batch_axis, time_axis)

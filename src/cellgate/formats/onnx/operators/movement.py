@@ -1,0 +1,173 @@
+"""Operators that move elements to places that the shapes alone decide."""
+
+from __future__ import annotations
+
+import itertools
+
+from ....errors import ModelError
+from ....graph import Dim, Tensor, compose, dims
+from ....graph.compose import axis_of
+from ....graph.layers.base import broadcast, expect_broadcast
+from ...composites import rearranging
+from ...composites.rearranging import PadMode
+from ..scope import Scope
+from ..table import Ints, choice, operator
+
+_ENDLESS = 2**31 - 1  # exporters end open slices with the largest int32 or int64
+
+
+@operator("Reshape")
+def reshape(b: Scope, x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
+    lengths = b.dims(shape, "the shape")
+    if not allowzero:
+        lengths = [x.shape[axis_of(i, x.rank)] if n == 0 else n for i, n in enumerate(lengths)]
+    return compose.reshape(b, x, lengths)
+
+
+@operator("Flatten")
+def flatten(b: Scope, x: Tensor, *, axis: int = 1) -> Tensor:
+    axis = axis if axis == x.rank else axis_of(axis, x.rank)
+    return compose.reshape(b, x, (dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
+
+
+@operator("Squeeze")
+def squeeze(b: Scope, x: Tensor, given: Tensor | None = None, *, axes: Ints = ()) -> Tensor:
+    """Without axes, a free axis stays whatever its length: a model's ranks are fixed."""
+    axes = b.ints(given, "axes") if given else axes
+    gone = {axis_of(axis, x.rank) for axis in axes} or {i for i, n in enumerate(x.shape) if n == 1}
+    if any(dims.differ(x.shape[axis], 1) for axis in gone):
+        raise ModelError(f"axes {list(axes)} of shape {list(x.shape)} do not have length 1")
+    return compose.squeeze(b, x, *gone)
+
+
+@operator("Unsqueeze")
+def unsqueeze(b: Scope, x: Tensor, given: Tensor | None = None, *, axes: Ints = ()) -> Tensor:
+    return compose.unsqueeze(b, x, *(b.ints(given, "axes") if given else axes))
+
+
+@operator("Transpose")
+def transpose(b: Scope, x: Tensor, *, perm: Ints = ()) -> Tensor:
+    return compose.transpose(b, x, perm or range(x.rank)[::-1])
+
+
+@operator("Concat")
+def concat(b: Scope, first: Tensor, *rest: Tensor, axis: int) -> Tensor:
+    """As in ONNX Runtime, an empty part need not fit the others."""
+    return compose.concat(b, [x for x in (first, *rest) if x.size != 0] or [first, *rest], axis)
+
+
+@operator("Expand")
+def expand(b: Scope, x: Tensor, shape: Tensor) -> Tensor:
+    lengths = tuple(b.dims(shape, "the shape"))
+    for problem in expect_broadcast(x.shape, lengths):
+        raise ModelError(problem)
+    return compose.broadcast_to(b, x, broadcast(lengths, x.shape))
+
+
+@operator("Tile")
+def tile(b: Scope, x: Tensor, repeats: Tensor) -> Tensor:
+    return rearranging.tile(b, x, b.dims(repeats, "repeats"))
+
+
+@operator("Slice")
+def strided_slice(
+    b: Scope,
+    x: Tensor,
+    first: Tensor | None = None,
+    last: Tensor | None = None,
+    along: Tensor | None = None,
+    strides: Tensor | None = None,
+    *,
+    starts: Ints = (),
+    ends: Ints = (),
+    axes: Ints = (),
+) -> Tensor:
+    begins = b.dims(first, "starts") if first else starts
+    stops = b.dims(last, "ends") if last else ends
+    axes = b.ints(along, "axes") if along else axes or range(len(begins))
+    steps = b.ints(strides, "steps") if strides else [1] * len(begins)
+    if not len(begins) == len(stops) == len(axes) == len(steps):
+        raise ModelError("starts, ends, axes and steps differ in length")
+    for axis, start, stop, step in zip(axes, begins, stops, steps, strict=True):
+        n = x.shape[axis_of(axis, x.rank)]
+        # Going backwards, ONNX starts at the first element where Python would take none.
+        start = dims.maximum(start, -n) if step < 0 else start
+        endless = isinstance(stop, int) and (stop >= _ENDLESS if step > 0 else stop <= -_ENDLESS)
+        x = compose.take_range(b, x, axis, start, None if endless else stop, step)
+    return x
+
+
+@operator("Split")
+def split(
+    b: Scope,
+    x: Tensor,
+    given: Tensor | None = None,
+    *,
+    axis: int = 0,
+    split: Ints = (),
+    num_outputs: int | None = None,
+) -> tuple[Tensor, ...]:
+    n, count = x.shape[axis_of(axis, x.rank)], b.output_count
+    lengths = b.dims(given, "split") if given else [*split]
+    if not lengths:
+        each = (n + count - 1) // count
+        lengths = [dims.maximum(dims.minimum(each, n - part * each), 0) for part in range(count)]
+    if len(lengths) != count or num_outputs not in (None, count):
+        raise ModelError(f"it has {count} outputs, but {num_outputs or len(lengths)} parts")
+    return tuple(parts(b, x, axis, lengths))
+
+
+def parts(b: Scope, x: Tensor, axis: int, lengths: list[Dim]) -> list[Tensor]:
+    if dims.differ(dims.total(lengths), n := x.shape[axis_of(axis, x.rank)]):
+        raise ModelError(f"parts {lengths} do not make up an axis of length {n}")
+    starts = itertools.accumulate(lengths, initial=0)
+    return [compose.take_run(b, x, axis, *run) for run in zip(starts, lengths, strict=False)]
+
+
+_PAD_MODES: dict[str, PadMode | None] = {
+    "constant": None,
+    "reflect": "reflect",
+    "edge": "edge",
+    "wrap": "wrap",
+}
+
+
+@operator("Pad")
+def pad(
+    b: Scope,
+    x: Tensor,
+    given: Tensor | None = None,
+    fill: Tensor | None = None,
+    along: Tensor | None = None,
+    *,
+    mode: str = "constant",
+    pads: Ints = (),
+    value: float = 0.0,
+) -> Tensor:
+    margins = b.dims(given, "pads") if given else pads
+    axes = b.ints(along, "axes") if along else range(x.rank)
+    if len(margins) != 2 * len(axes):
+        raise ModelError(f"pads {list(margins)} do not fit {len(axes)} axes")
+    widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
+    for place, axis in enumerate(axes):
+        widths[axis_of(axis, x.rank)] = margins[place], margins[place + len(axes)]
+    x, rest = rearranging.crop(b, x, widths)
+    if source := choice("mode", mode, _PAD_MODES):
+        return rearranging.pad_from_itself(b, x, rest, source)
+    fill = fill if fill and fill.size != 0 else Tensor.of(value) if value else None
+    return rearranging.pad(b, x, rest, fill)
+
+
+_BLOCK_ORDERS = {"DCR": False, "CRD": True}
+
+
+@operator("DepthToSpace")
+def depth_to_space(b: Scope, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    image, order = compose.move_axis(b, x, 1, -1), choice("mode", mode, _BLOCK_ORDERS)
+    return compose.move_axis(b, rearranging.depth_to_space(b, image, blocksize, order), -1, 1)
+
+
+@operator("SpaceToDepth")
+def space_to_depth(b: Scope, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    image, order = compose.move_axis(b, x, 1, -1), choice("mode", mode, _BLOCK_ORDERS)
+    return compose.move_axis(b, rearranging.space_to_depth(b, image, blocksize, order), -1, 1)

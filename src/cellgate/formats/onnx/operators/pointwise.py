@@ -1,0 +1,250 @@
+"""Operators that compute each element from the same element of their inputs."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from ....errors import ModelError, UnsupportedError
+from ....graph import Tensor, compose
+from ....graph.compose import apply
+from ....graph.tensor import FLOAT32
+from ...composites import functions as fn
+from ..scope import Scope
+from ..table import Value, choice, operator
+from ..tensors import dtype_of
+
+_SAME_NAME = (
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Not Round "
+    "Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh"
+)
+_UNARY = {name: name.lower() for name in _SAME_NAME.split()} | {
+    "Neg": "negative",
+    "BitwiseNot": "not",
+    "HardSwish": "hard_swish",
+}
+_BINARY = {
+    "Add": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Div": "divide",
+    "PRelu": "prelu",
+    "Equal": "equal",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Greater": "greater",
+    "GreaterOrEqual": "greater_equal",
+    "And": "and",
+    "Or": "or",
+    "Xor": "xor",
+    "BitwiseAnd": "and",
+    "BitwiseOr": "or",
+    "BitwiseXor": "xor",
+}
+_VARIADIC = {"Sum": "add", "Max": "maximum", "Min": "minimum"}
+
+
+def _unary(function: str, b: Scope, x: Tensor) -> Tensor:
+    return apply(b, function, x)
+
+
+def _binary(function: str, b: Scope, left: Tensor, right: Tensor) -> Tensor:
+    return apply(b, function, left, right)
+
+
+def _variadic(function: str, b: Scope, first: Tensor, *rest: Tensor) -> Tensor:
+    return functools.reduce(functools.partial(apply, b, function), rest, first)
+
+
+for _translate, _rows in ((_unary, _UNARY), (_binary, _BINARY), (_variadic, _VARIADIC)):
+    for _name, _function in _rows.items():
+        operator(_name)(functools.partial(_translate, _function))
+
+
+@operator("Identity")
+def identity(b: Scope, x: Value) -> Value:
+    return x
+
+
+@operator("Dropout")
+def dropout(
+    b: Scope,
+    x: Tensor,
+    rate: Tensor | None = None,
+    training: Tensor | None = None,
+    *,
+    ratio: float = 0.5,
+    seed: int = 0,
+) -> tuple[Tensor, Tensor]:
+    if training and b.scalar(training, "training_mode") and (not rate or b.scalar(rate, "ratio")):
+        raise UnsupportedError(
+            "it is in training mode, and so random: export the model for inference"
+        )
+    return x, compose.broadcast_to(b, Tensor.of(True), x.shape) if b.output_count > 1 else x
+
+
+@operator("Cast")
+def cast(b: Scope, x: Tensor, *, to: int, saturate: bool = True, round_mode: str = "up") -> Tensor:
+    """The other attributes are for 8-bit floats."""
+    return fn.cast(b, x, dtype_of(to))
+
+
+@operator("CastLike")
+def cast_like(
+    b: Scope, x: Tensor, like: Tensor, *, saturate: bool = True, round_mode: str = "up"
+) -> Tensor:
+    return fn.cast(b, x, like.dtype)
+
+
+@operator("Where")
+def where(b: Scope, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    return apply(b, "where", condition, yes, no)
+
+
+@operator("Mean")
+def mean(b: Scope, first: Tensor, *rest: Tensor) -> Tensor:
+    return apply(b, "divide", _variadic("add", b, first, *rest), 1 + len(rest))
+
+
+@operator("Reciprocal")
+def reciprocal(b: Scope, x: Tensor) -> Tensor:
+    return apply(b, "divide", 1, x)
+
+
+@operator("Mod")
+def modulo(b: Scope, x: Tensor, divisor: Tensor, *, fmod: bool = False) -> Tensor:
+    return apply(b, "remainder" if fmod else "modulo", x, divisor)
+
+
+@operator("Pow")
+def power(b: Scope, x: Tensor, exponent: Tensor) -> Tensor:
+    single = exponent.data is not None and exponent.size == 1 and exponent.rank <= x.rank
+    if single and exponent.array.item() in (1, 2, 3, 4):
+        return _variadic("multiply", b, *[x] * int(exponent.array.item()))
+    if x.dtype.kind in "iu" and exponent.dtype.kind in "iu":
+        return _whole_power(b, x, exponent)
+    real = apply(b, "pow", fn.cast(b, x, FLOAT32), fn.cast(b, exponent, FLOAT32))
+    return fn.cast(b, real, x.dtype)
+
+
+def _whole_power(b: Scope, x: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring, which is exact where float32 is not. Six bits cover all that cannot overflow."""
+    total, square = Tensor.of(np.array(1, x.dtype)), x
+    for bit in range(6):
+        used = apply(b, "not_equal", apply(b, "and", exponent, 1 << bit), 0)
+        total = apply(b, "multiply", total, apply(b, "where", used, square, 1))
+        square = apply(b, "multiply", square, square)
+    vanishes = apply(
+        b,
+        "or",
+        apply(b, "and", apply(b, "less", exponent, 0), apply(b, "greater", apply(b, "abs", x), 1)),
+        apply(b, "and", apply(b, "greater", exponent, 0), apply(b, "equal", x, 0)),
+    )
+    return apply(b, "where", vanishes, 0, total)
+
+
+@operator("IsNaN")
+def is_nan(b: Scope, x: Tensor) -> Tensor:
+    return apply(b, "not_equal", x, x)
+
+
+@operator("IsInf")
+def is_infinite(
+    b: Scope, x: Tensor, *, detect_negative: bool = True, detect_positive: bool = True
+) -> Tensor:
+    low, high = (
+        apply(b, "equal", _real(x), infinity if wanted else math.nan)
+        for infinity, wanted in ((-math.inf, detect_negative), (math.inf, detect_positive))
+    )
+    return apply(b, "or", low, high)
+
+
+@operator("Clip")
+def clip(
+    b: Scope,
+    x: Tensor,
+    low: Tensor | None = None,
+    high: Tensor | None = None,
+    *,
+    min: float = -math.inf,
+    max: float = math.inf,
+) -> Tensor:
+    if x.dtype == FLOAT32 and all(end is None or end.data is not None for end in (low, high)):
+        least, most = b.scalar(low, "min") if low else min, b.scalar(high, "max") if high else max
+        if not least > most:
+            return fn.clamp(b, x, least, most) if least <= most else apply(b, "add", x, math.nan)
+        low, high = Tensor.of(float(least)), Tensor.of(float(most))
+    x = apply(b, "maximum", x, low) if low else x
+    return apply(b, "minimum", x, high) if high else x
+
+
+@operator("Relu")
+def relu(b: Scope, x: Tensor) -> Tensor:
+    return fn.clamp(b, x, 0.0) if x.dtype == FLOAT32 else apply(b, "maximum", x, 0)
+
+
+@operator("LeakyRelu")
+def leaky_relu(b: Scope, x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return fn.leaky_relu(b, x, alpha)
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(b: Scope, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return apply(b, "where", apply(b, "less_equal", x, alpha), 0, x)
+
+
+@operator("Elu")
+def elu(b: Scope, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return fn.elu(b, x, alpha)
+
+
+@operator("Selu")
+def selu(b: Scope, x: Tensor, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> Tensor:
+    return fn.affine(b, fn.elu(b, x, alpha), gamma)
+
+
+@operator("Celu")
+def celu(b: Scope, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    below = fn.affine(b, apply(b, "expm1", apply(b, "divide", x, alpha)), alpha)
+    return apply(b, "where", apply(b, "less", x, 0), below, x)
+
+
+@operator("Gelu")
+def gelu(b: Scope, x: Tensor, *, approximate: str = "none") -> Tensor:
+    return fn.gelu(b, x, choice("approximate", approximate, {"none": False, "tanh": True}))
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(b: Scope, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return fn.hard_sigmoid(b, x, alpha, beta)
+
+
+@operator("Swish")
+def swish(b: Scope, x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return fn.swish(b, x, alpha)
+
+
+@operator("Mish")
+def mish(b: Scope, x: Tensor) -> Tensor:
+    return apply(b, "multiply", x, apply(b, "tanh", apply(b, "softplus", x)))
+
+
+@operator("Softsign")
+def softsign(b: Scope, x: Tensor) -> Tensor:
+    return apply(b, "divide", x, apply(b, "add", apply(b, "abs", x), 1))
+
+
+@operator("Shrink")
+def shrink(b: Scope, x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    real = fn.cast(b, x, FLOAT32)
+    moved = apply(b, "subtract", real, fn.affine(b, apply(b, "sign", real), bias))
+    small = apply(b, "less_equal", apply(b, "abs", real), lambd)
+    return fn.cast(b, apply(b, "where", small, 0, moved), x.dtype)
+
+
+def _real(x: Tensor) -> Tensor:
+    if x.dtype != FLOAT32:
+        raise ModelError(f"the input is {x.dtype}, but needs to be a float")
+    return x

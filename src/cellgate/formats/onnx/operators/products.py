@@ -1,0 +1,48 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from ....errors import ModelError
+from ....graph import Tensor, compose
+from ....graph.layers import Dense
+from ....graph.tensor import FLOAT32
+from ...composites import functions as fn
+from ...composites import products
+from ...composites.einsum import einsum
+from ..scope import Scope
+from ..table import operator
+
+
+@operator("MatMul")
+def matmul(b: Scope, left: Tensor, right: Tensor) -> Tensor:
+    return products.matmul(b, left, right)
+
+
+@operator("Gemm")
+def gemm(
+    b: Scope,
+    left: Tensor,
+    right: Tensor,
+    addend: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+) -> Tensor:
+    if left.rank != 2 or right.rank != 2:
+        raise ModelError(f"shapes {list(left.shape)} and {list(right.shape)} are not matrices")
+    left = compose.transpose(b, left, (1, 0)) if transA else left
+    addend = fn.affine(b, addend, beta) if addend and beta else None
+    if right.data is None or right.dtype != FLOAT32 or not right.size:
+        right = compose.transpose(b, right, (1, 0)) if transB else right
+        return fn.affine(b, products.matmul(b, left, right), alpha, addend or 0)
+    weights = fn.affine(b, right if transB else Tensor.of(right.data.T), alpha)
+    if addend and addend.data is not None and addend.shape == weights.shape[:1]:
+        return b.one(Dense(weights=weights, bias=addend), left)
+    return fn.affine(b, b.one(Dense(weights=weights), left), 1, addend or 0)
+
+
+@operator("Einsum")
+def einstein_sum(b: Scope, first: Tensor, *rest: Tensor, equation: str) -> Tensor:
+    return einsum(b, equation, first, *rest)

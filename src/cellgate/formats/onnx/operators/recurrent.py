@@ -1,0 +1,343 @@
+"""LSTM, GRU and RNN: one of our layers for each direction."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ....arithmetic.functions import Activation
+from ....errors import ModelError, UnsupportedError
+from ....graph import Array, Quantization, Shape, Tensor, compose, dims
+from ....graph.compose import apply
+from ....graph.layers import Gate, Gru, Lstm, Movement, Recurrent, Reshape
+from ....graph.tensor import FLOAT32, INT8
+from ..scope import Scope
+from ..table import Floats, Texts, choice, operator
+from .quantized import dynamic_weights
+
+LSTM_ORDER = ("input", "output", "forget", "cell")  # peepholes have the first three
+GRU_ORDER = ("update", "reset", "candidate")
+
+_DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+
+# Our name, and the defaults of the alpha and beta that the function takes.
+_ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
+    "relu": ("relu", ()),
+    "tanh": ("tanh", ()),
+    "sigmoid": ("sigmoid", ()),
+    "affine": ("affine", (1.0, 0.0)),
+    "leakyrelu": ("leaky_relu", (0.01,)),
+    "thresholdedrelu": ("thresholded_relu", (1.0,)),
+    "scaledtanh": ("scaled_tanh", (1.0, 1.0)),
+    "hardsigmoid": ("hard_sigmoid", (0.2, 0.5)),
+    "elu": ("elu", (1.0,)),
+    "softsign": ("softsign", ()),
+    "softplus": ("softplus", ()),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The attributes that all three operators have."""
+
+    activation_alpha: Floats = ()
+    activation_beta: Floats = ()
+    activations: Texts = ()
+    clip: float = math.inf
+    direction: str = "forward"
+    hidden_size: int | None = None
+    layout: bool = False  # batch first
+
+    @property
+    def reversals(self) -> tuple[bool, ...]:
+        return choice("direction", self.direction, _DIRECTIONS)
+
+    def functions(self, *usual: str) -> list[list[Activation]]:
+        """For each direction. Each function that has an alpha or a beta takes the next one."""
+        count, directions = len(usual), len(self.reversals)
+        names = self.activations or usual * directions
+        if len(names) not in (count * directions, count * 2):
+            raise ModelError(f"it has {len(names)} activations, but needs {count * directions}")
+        given, found = (iter(self.activation_alpha), iter(self.activation_beta)), []
+        for name in names:
+            ours, defaults = choice("an activation", name.lower(), _ACTIVATIONS)
+            found.append(Activation(ours, *map(next, given, defaults)))
+        return [found[start : start + count] for start in range(0, count * directions, count)]
+
+    def shared(self, reverse: bool) -> dict[str, Any]:
+        """As our layers take them."""
+        if not self.clip > 0:
+            raise ModelError(f"clip is {self.clip}, but needs to be positive")
+        clip = self.clip if self.clip < np.finfo(FLOAT32).max else 0.0
+        return {"time_major": not self.layout, "reverse": reverse, "gate_clip": clip}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Weights:
+    """One direction's parameters, each with a block of rows for each gate."""
+
+    input: Tensor
+    recurrent: Tensor
+    input_bias: Array
+    recurrent_bias: Array
+
+    def gates(self, order: Sequence[str]) -> dict[str, Gate]:
+        with np.errstate(all="ignore"):
+            bias = Tensor.of(self.input_bias + self.recurrent_bias)
+        blocks = (_blocks(rows, len(order)) for rows in (self.input, self.recurrent, bias))
+        return {
+            name: Gate(input=w, recurrent=r, bias=offsets)
+            for name, w, r, offsets in zip(order, *blocks, strict=True)
+        }
+
+
+def _blocks(rows: Tensor, count: int) -> list[Tensor]:
+    parts = np.split(rows.array, count)
+    if rows.quantization is None or not isinstance(rows.quantization.scale, tuple):
+        return [Tensor.of(part, rows.quantization) for part in parts]
+    scales = np.split(rows.quantization.scales, count)
+    return [Tensor.of(p, Quantization(tuple(s))) for p, s in zip(parts, scales, strict=True)]
+
+
+def _parameter(b: Scope, x: Tensor | None, role: str, shape: tuple[int, ...]) -> Array:
+    array = b.constant(x, role) if x else np.zeros(shape, FLOAT32)
+    if array.shape != shape or array.dtype != FLOAT32:
+        raise ModelError(
+            f"{role} is {array.dtype} {list(array.shape)}, but needs to be float {list(shape)}"
+        )
+    return array
+
+
+def _sizes(x: Tensor, w: Shape, r: Shape, gates: int, options: Options) -> tuple[int, int]:
+    """The numbers of directions and of cells, once W and R agree with them."""
+    if not x.rank == len(w) == len(r) == 3:
+        raise ModelError(f"X {list(x.shape)}, W {list(w)} and R {list(r)} need three axes each")
+    directions, cells = len(options.reversals), options.hidden_size or dims.known(r[2])
+    for role, shape, width in (("W", w, x.shape[2]), ("R", r, cells)):
+        if cells < 1 or dims.shapes_differ(shape, wanted := (directions, gates * cells, width)):
+            raise ModelError(
+                f"{role} has shape {list(shape)}, but {cells} cells need {list(wanted)}"
+            )
+    return directions, cells
+
+
+def _weights(
+    b: Scope, x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None, gates: int, options: Options
+) -> list[_Weights]:
+    matrices = b.constant(w, "W"), b.constant(r, "R")
+    directions, cells = _sizes(x, w.shape, r.shape, gates, options)
+    biases = _parameter(b, bias, "B", (directions, 2 * gates * cells))
+    return [
+        _Weights(Tensor.of(own), Tensor.of(recurrent), *np.split(offsets, 2))
+        for own, recurrent, offsets in zip(*matrices, biases, strict=True)
+    ]
+
+
+def _run(
+    b: Scope,
+    layers: Sequence[Recurrent],
+    x: Tensor,
+    lengths: Tensor | None,
+    states: Sequence[Tensor | None],
+) -> tuple[Tensor, ...]:
+    """Y is [steps, directions, batch, cells] and a state [directions, batch, cells].
+
+    With the batch first, they are [batch, steps, directions, cells] and [batch, directions, cells].
+    """
+    first, directions = layers[0], len(layers)
+    axis = 0 if first.time_major else 1
+    wanted = [first.batch(x), first.cells]
+    wanted.insert(axis, directions)
+    for name, state in zip(first.state_names, states, strict=True):
+        if state and dims.shapes_differ(state.shape, tuple(wanted)):
+            raise ModelError(
+                f"initial_{name} has shape {list(state.shape)}, but {first.cells} cells need "
+                f"{wanted}" + _PROJECTION_HINT * (name == "c")
+            )
+    results = [
+        b.add(layer, x, *(s and compose.take(b, s, axis, index) for s in states), lengths)
+        for index, layer in enumerate(layers)
+    ]
+    sequences, *finals = zip(*results, strict=True)
+    joined = compose.concat(b, sequences, 2)
+    y = compose.reshape(b, joined, (*x.shape[:2], directions, first.cells))
+    lasts = [compose.stack(b, parts, axis) for parts in finals]
+    if lengths:  # ONNX Runtime gives a row without steps zeros, not its initial state
+        shape = (1, first.batch(x), 1) if first.time_major else (first.batch(x), 1, 1)
+        empty = apply(b, "equal", compose.reshape(b, lengths, shape), 0)
+        lasts = [
+            last if _is_zero(b, state) else apply(b, "where", empty, 0, last)
+            for last, state in zip(lasts, states, strict=True)
+        ]
+    return compose.transpose(b, y, (0, 2, 1, 3)) if first.time_major else y, *lasts
+
+
+_PROJECTION_HINT = (
+    ". PyTorch writes this for an LSTM with proj_size, and leaves the projection out, as ONNX's "
+    "LSTM has none: use cellgate.from_torch on the module"
+)
+
+
+def _is_zero(b: Scope, state: Tensor | None) -> bool:
+    while state and (node := b.producers.get(state)):
+        if not isinstance(node.layer, Movement | Reshape) or len(node.inputs) > 1:
+            return False
+        state = node.inputs[0]
+    return state is None or (state.data is not None and not state.data.any())
+
+
+def _lstms(
+    b: Scope,
+    directions: list[_Weights],
+    peepholes: Tensor | None,
+    input_forget: bool,
+    options: Options,
+) -> list[Lstm]:
+    cells, layers = directions[0].recurrent.sizes[1], []
+    vectors = _parameter(b, peepholes, "P", (len(directions), 3 * cells))
+    functions = options.functions("sigmoid", "tanh", "tanh")
+    for weights, vector, (f, g, h), reverse in zip(
+        directions, vectors, functions, options.reversals, strict=True
+    ):
+        gates = weights.gates(LSTM_ORDER)
+        if vector.any():
+            for name, peephole in zip(LSTM_ORDER, np.split(vector, 3), strict=False):
+                gates[name] = gates[name].replace(peephole=peephole)
+        if input_forget:
+            gates["forget"] = _complement(gates.pop("input"), f)
+        own = {"gate_activation": f, "activation": g, "output_activation": None if h == g else h}
+        layers.append(Lstm.from_gates(gates, **own, **options.shared(reverse)))
+    return layers
+
+
+def _complement(gate: Gate, function: Activation) -> Gate:
+    """The gate that gives 1 - this one. ONNX derives the forget gate, and we the input gate."""
+    straight = function.name in ("hard_sigmoid", "affine") and function.beta == 0.5
+    if function.name != "sigmoid" and not straight:
+        raise UnsupportedError(f"input_forget is not supported with {function.name} gates")
+    return gate.map_parameters(lambda p: Tensor.of(-p.array, p.quantization))
+
+
+@operator("LSTM", Options)
+def lstm(
+    b: Scope,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    c: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    input_forget: bool = False,
+    options: Options,
+) -> tuple[Tensor, ...]:
+    layers = _lstms(b, _weights(b, x, w, r, bias, 4, options), peepholes, input_forget, options)
+    return _run(b, layers, x, lengths, (h, c))
+
+
+@operator("com.microsoft.DynamicQuantizeLSTM", Options)
+def dynamic_lstm(
+    b: Scope,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    h: Tensor | None,
+    c: Tensor | None,
+    peepholes: Tensor | None,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    r_scale: Tensor,
+    r_zero: Tensor,
+    *,
+    input_forget: bool = False,
+    options: Options,
+) -> tuple[Tensor, ...]:
+    """W and R are transposed, with a scale for each direction or for each of its columns."""
+    w, r = (compose.transpose(b, matrix, (0, 2, 1)) for matrix in (w, r))
+    scales = [b.constant(p, "a scale or zero point") for p in (w_scale, w_zero, r_scale, r_zero)]
+    stored = _weights(b, x, w, r, bias, 4, options)
+    if any(array.shape[:1] != (len(stored),) for array in scales):
+        raise ModelError(f"scales and zero points need a first axis of {len(stored)}")
+    directions = []
+    for weights, *own in zip(stored, *scales, strict=True):
+        pair = [
+            dynamic_weights(weights.input.array, *own[:2]),
+            dynamic_weights(weights.recurrent.array, *own[2:]),
+        ]
+        if any(matrix.dtype != INT8 for matrix in pair):
+            pair = [Tensor.of(matrix.real()) for matrix in pair]
+        directions.append(dataclasses.replace(weights, input=pair[0], recurrent=pair[1]))
+    return _run(b, _lstms(b, directions, peepholes, input_forget, options), x, lengths, (h, c))
+
+
+@operator("GRU", Options)
+def gru(
+    b: Scope,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    *,
+    linear_before_reset: bool = False,
+    options: Options,
+) -> tuple[Tensor, ...]:
+    directions, layers = _weights(b, x, w, r, bias, 3, options), []
+    functions = options.functions("sigmoid", "tanh")
+    for weights, (f, g), reverse in zip(directions, functions, options.reversals, strict=True):
+        gates = weights.gates(GRU_ORDER)
+        before, after = (np.split(v, 3)[2] for v in (weights.input_bias, weights.recurrent_bias))
+        candidate = gates["candidate"]
+        layer = Gru(
+            update_gate=gates["update"],
+            reset_gate=gates["reset"],
+            candidate_gate=candidate.replace(bias=before) if linear_before_reset else candidate,
+            candidate_bias=Tensor.of(after) if linear_before_reset else None,
+            gate_activation=f,
+            activation=g,
+            **options.shared(reverse),
+        )
+        layers.append(layer)
+    return _run(b, layers, x, lengths, (h,))
+
+
+@operator("RNN", Options)
+def rnn(
+    b: Scope,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    h: Tensor | None = None,
+    *,
+    options: Options,
+) -> tuple[Tensor, ...]:
+    """A GRU whose update gate is always 0 and whose reset gate is always 1."""
+    directions, layers = _weights(b, x, w, r, bias, 1, options), []
+    level = min(options.clip, 1.0)  # the reset gate's sum, which the clip must not change
+    functions = options.functions("tanh")
+    for weights, (f,), reverse in zip(directions, functions, options.reversals, strict=True):
+        shared = options.shared(reverse)
+        (candidate,) = weights.gates(["candidate"]).values()
+        shut = candidate.map_parameters(lambda p: Tensor.of(np.zeros(p.sizes, FLOAT32)))
+        layer = Gru(
+            update_gate=shut,
+            reset_gate=shut.replace(bias=shut.bias.array + level),
+            candidate_gate=candidate,
+            candidate_bias=shut.bias,
+            gate_activation=Activation("affine", 1 / level),
+            activation=f,
+            **shared,
+        )
+        layers.append(layer)
+    return _run(b, layers, x, lengths, (h,))

@@ -1,0 +1,238 @@
+"""Walks ONNX graphs, with their branches, loop bodies and functions, into one of our graphs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
+
+from ... import limits
+from ...errors import FileError, ModelError, UnsupportedError
+from ...graph import Array, Dim, Tensor
+from ...graph.dims import known
+from ...graph.layers import Layer, Movement, Planned, Reshape
+from ..shapes import ShapeBuilder
+from . import tensors
+from .file import text
+from .patterns import fuse_dynamic_products
+from .table import TABLE, Value
+
+_DEFAULT_DOMAINS = ("", "ai.onnx")
+
+
+def full_name(domain: str, name: str) -> str:
+    return text(name) if domain in _DEFAULT_DOMAINS else f"{text(domain)}.{text(name)}"
+
+
+def opset_of(imports: Iterable[OperatorSetIdProto], default: int) -> int:
+    return max((i.version for i in imports if i.domain in _DEFAULT_DOMAINS), default=default)
+
+
+@dataclass
+class Source:
+    """What all the scopes of one file share."""
+
+    folder: Path | None
+    functions: dict[tuple[str, str], FunctionProto]  # by full name and overload
+    nodes: int = 0  # translated so far
+    depth: int = 0
+    # For the integers of a QuantizeLinear, the same ones with their scale attached.
+    quantized: dict[Tensor, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What the nodes of one graph or function can refer to."""
+
+    opset: int
+    values: ChainMap[str, Value] = field(default_factory=ChainMap)
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # of a function's call
+
+
+class Scope(ShapeBuilder):
+    """The builder that translations add layers to. It also tells them of the node at hand."""
+
+    def __init__(self, source: Source, frame: Frame) -> None:
+        super().__init__()
+        self.source, self.frame = source, frame
+        self.output_count = 0  # of the node at hand, up to the last one that has a name
+        self._label = ""
+
+    @property
+    def opset(self) -> int:
+        return self.frame.opset
+
+    def add(self, layer: Layer, *inputs: Tensor | None, name: str = "") -> tuple[Tensor, ...]:
+        """Layers that compute take the name of their ONNX node."""
+        glue = isinstance(layer, Movement | Reshape | Planned)
+        return super().add(layer, *inputs, name=name if glue else self._label or name)
+
+    def constant(self, x: Tensor, role: str) -> Array:
+        """The data of a tensor that cannot wait until the model runs."""
+        if x.data is None:
+            raise self._unknown(x, role)
+        return x.data
+
+    def dims(self, x: Tensor, role: str) -> list[Dim]:
+        """The elements of a tensor that steers shapes."""
+        if x.dtype.kind == "f" or (x.data is not None and x.data.size > limits.LAYERS):
+            raise ModelError(f"{role} cannot be {x.dtype} {list(x.shape)}")
+        values = self.dims_of(x)
+        if values is None:
+            raise self._unknown(x, role)
+        return list(values.flat)
+
+    def dim(self, x: Tensor, role: str) -> Dim:
+        if x.size != 1:
+            raise ModelError(f"{role} has shape {list(x.shape)}, but needs one element")
+        return self.dims(x, role)[0]
+
+    def ints(self, x: Tensor, role: str) -> list[int]:
+        self.constant(x, role)
+        return list(map(known, self.dims(x, role)))
+
+    def whole(self, x: Tensor, role: str) -> int:
+        self.constant(x, role)
+        return known(self.dim(x, role))
+
+    def scalar(self, x: Tensor, role: str) -> float:
+        if x.size != 1:
+            raise ModelError(f"{role} has shape {list(x.shape)}, but needs one element")
+        value: float = self.constant(x, role).item()
+        return value
+
+    def _unknown(self, x: Tensor, role: str) -> UnsupportedError:
+        seen, waiting = {x}, [x]
+        while waiting:
+            node = self.producers.get(waiting.pop())
+            waiting += (new := set(node.operands) - seen if node else set())
+            seen |= new
+        names = [y.name for y in self.inputs if y in seen and y.name]
+        if not names:
+            return UnsupportedError(f"{role} must be known when the model is loaded")
+        example = ", ".join(f"{name!r}: ..." for name in names)
+        return UnsupportedError(
+            f"{role} must be known when the model is loaded, but depends on the data of {names}; "
+            f"if that never changes, load the model with fixed={{{example}}}"
+        )
+
+    def run(self, graph: GraphProto, inputs: Mapping[str, Value]) -> list[Value]:
+        """Translate a graph that can see the values around it."""
+        if graph.sparse_initializer:
+            raise UnsupportedError("sparse initializers are not supported")
+        own: dict[str, Value] = {
+            text(proto.name): tensors.constant(proto, self.source.folder)
+            for proto in graph.initializer
+        }
+        frame = Frame(
+            self.opset, self.frame.values.new_child({**own, **inputs}), self.frame.attributes
+        )
+        return self._walk(frame, graph.node, [y.name for y in graph.output])
+
+    def call(
+        self,
+        function: FunctionProto,
+        inputs: Sequence[Value | None],
+        attributes: Mapping[str, AttributeProto],
+    ) -> list[Value]:
+        """Translate the body of a function, which sees only its arguments."""
+        pairs = list(zip(function.input, inputs, strict=False))
+        absent = set(function.input) - {name for name, value in pairs if value is not None}
+        frame = Frame(
+            opset_of(function.opset_import, self.opset),
+            ChainMap({text(name): value for name, value in pairs if value is not None}),
+            {**{text(a.name): a for a in function.attribute_proto}, **attributes},
+        )
+        return self._walk(frame, function.node, function.output, absent)
+
+    def _walk(
+        self,
+        frame: Frame,
+        nodes: Sequence[NodeProto],
+        outputs: Sequence[str],
+        absent: Iterable[str] = (),
+    ) -> list[Value]:
+        left_out = {"", *absent}
+        with self._inside(frame):
+            for node in _needed(fuse_dynamic_products(nodes), outputs):
+                self._translate(node, left_out)
+            return [self._value(name) for name in outputs]
+
+    @contextlib.contextmanager
+    def _inside(self, frame: Frame) -> Iterator[None]:
+        if self.source.depth > limits.NESTING:
+            raise FileError(f"branches, loops and functions nest more than {limits.NESTING} deep")
+        around = self.frame, self.output_count, self._label
+        self.frame, self.source.depth = frame, self.source.depth + 1
+        try:
+            yield
+        finally:
+            self.frame, self.output_count, self._label = around
+            self.source.depth -= 1
+
+    def _value(self, name: str) -> Value:
+        if (value := self.frame.values.get(text(name))) is None:
+            raise ModelError(f"nothing before it gives the tensor {name!r}")
+        return value
+
+    def _translate(self, node: NodeProto, left_out: set[str]) -> None:
+        self.source.nodes += 1
+        if self.source.nodes > 4 * limits.LAYERS:  # constants are nodes too
+            raise FileError(f"the model has more than {4 * limits.LAYERS:,} nodes, the limit")
+        name = full_name(node.domain, node.op_type)
+        names = list(map(text, node.output))
+        self.output_count = max((i + 1 for i, output in enumerate(names) if output), default=0)
+        self._label = text(node.name)
+        try:
+            inputs = [None if x in left_out else self._value(x) for x in node.input]
+            if function := self.source.functions.get((name, node.overload)):
+                results: Sequence[Value] = self.call(function, inputs, self._attributes(node))
+            else:
+                row = TABLE[name]
+                options = row.options(self._attributes(node))
+                result = row.translate(self, *row.arguments(inputs), **options)
+                results = result if isinstance(result, tuple) else (result,)
+            if len(results) < self.output_count:
+                raise UnsupportedError(f"output {len(results) + 1} is not supported")
+        except (ModelError, UnsupportedError) as error:
+            reason = str(error).replace(f"layer {self._label!r}: ", "")
+            raise type(error)(f"{name} node {self._label or names[0]!r}: {reason}") from None
+        self.frame.values.update(zip(names, results, strict=False))
+
+    def _attributes(self, node: NodeProto) -> dict[str, AttributeProto]:
+        given = self.frame.attributes
+        return {
+            text(a.name): given[a.ref_attr_name] if a.ref_attr_name else a
+            for a in node.attribute
+            if not a.ref_attr_name or a.ref_attr_name in given
+        }
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """With those in branches and loop bodies."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g.node)
+
+
+def names_read(node: NodeProto) -> set[str]:
+    """The tensors that a node uses, or that its branches or body do."""
+    names = set(node.input)
+    for attribute in node.attribute:
+        names.update(y.name for y in attribute.g.output)
+        names.update(*map(names_read, attribute.g.node))
+    return names - {""}
+
+
+def _needed(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.output):
+            wanted |= names_read(node)
+            kept.append(node)
+    return kept[::-1]

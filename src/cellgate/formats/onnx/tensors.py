@@ -1,0 +1,95 @@
+"""ONNX's element types, constants and declared shapes."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from ... import limits
+from ...errors import FileError, ModelError, UnsupportedError
+from ...graph import DType, Tensor
+from ...graph.tensor import FLOAT32
+from .file import text
+
+_REAL = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_WHOLE = ("BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
+
+# Every precision of float is computed in float32.
+DTYPES: dict[int, DType] = {
+    **dict.fromkeys(_REAL, FLOAT32),
+    **{getattr(TensorProto, name): np.dtype(name.lower()) for name in _WHOLE},
+}
+
+
+def dtype_of(code: int) -> DType:
+    if code in DTYPES:
+        return DTYPES[code]
+    if code and code in TensorProto.DataType.values():
+        raise UnsupportedError(f"type {TensorProto.DataType.Name(code).lower()} is not supported")
+    raise ModelError(f"there is no element type {code}")
+
+
+def constant(proto: TensorProto, folder: Path | None) -> Tensor:
+    name, dtype = text(proto.name), dtype_of(proto.data_type)
+    if min(proto.dims, default=0) < 0 or len(proto.dims) > limits.RANK:
+        raise ModelError(f"tensor {name!r} has shape {list(proto.dims)}")
+    if problems := list(Tensor(tuple(proto.dims), dtype).problems()):
+        raise ModelError(f"tensor {name!r} {problems[0]}")
+    try:
+        if proto.data_location == TensorProto.EXTERNAL:
+            raw = _external_bytes(proto, folder)
+            proto = TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=raw)
+        array = onnx.numpy_helper.to_array(proto)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise FileError(f"tensor {name!r} is damaged: {error}") from None
+    with np.errstate(all="ignore"):
+        # A bool whose byte is neither 0 nor 1 must not reach a kernel.
+        array = array.view(np.uint8) != 0 if dtype.kind == "b" else array.astype(dtype, copy=False)
+    return Tensor.of(array, name=name)
+
+
+def _external_bytes(proto: TensorProto, folder: Path | None) -> bytes:
+    entries = {text(entry.key): text(entry.value) for entry in proto.external_data}
+    location = entries.get("location", "")
+    where = f"tensor {text(proto.name)!r} is stored in {location!r}"
+    if folder is None:
+        raise FileError(f"{where}: load the model by its path, so that this file can be found")
+    size = math.prod(proto.dims) * onnx.helper.tensor_dtype_to_np_dtype(proto.data_type).itemsize
+    offset = int(entries.get("offset", 0))
+    try:
+        path = (folder / location).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise FileError(f"{where}, which is outside the model's folder")
+        if not path.is_file():
+            raise FileError(f"{where}, but the model's folder has no such file")
+        if not 0 <= offset <= path.stat().st_size - size:
+            raise FileError(f"{where}, which is too short for it")
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+    except (OSError, RuntimeError) as error:  # a loop of links is a RuntimeError
+        raise FileError(f"{where}, which cannot be read: {error}") from None
+
+
+def declared(value: onnx.ValueInfoProto) -> tuple[list[int | str | None], DType]:
+    """The axes (a length, a name or nothing) and the type of a model's input."""
+    name, kind = text(value.name), value.type.tensor_type
+    if not value.type.HasField("tensor_type"):
+        raise UnsupportedError(f"input {name!r} is not a tensor")
+    if not kind.HasField("shape"):
+        raise UnsupportedError(f"input {name!r} does not say how many axes it has")
+    try:
+        return [_axis(dim) for dim in kind.shape.dim], dtype_of(kind.elem_type)
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"input {name!r}: {error}") from None
+
+
+def _axis(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    # Converters use these for "any length", not as the name of one length.
+    return None if dim.dim_param in ("", "?", "*", "-1", "None") else text(dim.dim_param)
