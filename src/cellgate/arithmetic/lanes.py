@@ -33,6 +33,18 @@ class Multiplier(NamedTuple):
     right: Value
 
 
+class ShortMultiplier(Multiplier):
+    """One that is exact in float32, as are the values that it is applied to; see `is_short`."""
+
+    __slots__ = ()
+
+
+def is_short(by: Multiplier, largest: int) -> bool:
+    """Whether a multiplier, applied to magnitudes up to `largest`, may be a `ShortMultiplier`."""
+    exact = by.mantissa % 128 == 0 and by.right <= 22 and largest <= 2**24
+    return bool(exact and largest << by.left < 2**30)
+
+
 def wider(dtype: DTypeLike) -> np.dtype[Any]:
     """The signed integer type of twice the width."""
     return np.dtype(f"int{16 * np.dtype(dtype).itemsize}")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 
@@ -68,6 +69,26 @@ class LstmCell(Cell):
         """What a gate's activation is applied to."""
         return self._normalized(row, gate) if self.norm else self._sum(row, gate)
 
+    def _admission(self, row: Row, one: float) -> list[Value]:
+        """The input, forget and cell gates. `one` is what the coupled gates add up to."""
+        names = self.gates[:-1]
+        arguments = row.lanes.together(*(partial(self._argument, row, gate) for gate in names))
+        gates = row.lanes.together(
+            *map(partial, repeat(self._activate), repeat(row), names, arguments)
+        )
+        return [row.observe("input", one - gates[0]), *gates] if self.coupled else gates
+
+    def _release(self, row: Row, squash: Callable[[], Value]) -> list[Value]:
+        """The output gate, and the squashed cell state."""
+        argument = self._argument(row, "output")
+        return row.lanes.together(partial(self._activate, row, "output", argument), squash)
+
+    def _activate(self, row: Row, gate: str, argument: Value) -> Value:
+        """Integer gates are Q0.15, from Q3.12 arguments."""
+        lanes = row.lanes
+        value = lanes.tanh16(argument, 3) if gate == "cell" else lanes.sigmoid16(argument)
+        return row.observe(gate, value)
+
     @property
     @abstractmethod
     def _types(self) -> tuple[np.dtype[Any], np.dtype[Any]]:
@@ -116,22 +137,22 @@ class FloatLstm(LstmCell):
             total = total + row.constant(f"{gate}.peephole") * row.get("c")
         return total
 
-    def _gate(self, row: Row, gate: str) -> Value:
-        argument = self._argument(row, gate)
+    def _activate(self, row: Row, gate: str, argument: Value) -> Value:
         if self.gate_clip:
             argument = clipped(row, argument, "gate_clip")
         activation = self.activation if gate == "cell" else self.gate_activation
         return row.observe(gate, activation(row.lanes, argument))
 
     def _update(self, row: Row) -> None:
-        forget = self._gate(row, "forget")
-        admit = row.observe("input", 1.0 - forget) if self.coupled else self._gate(row, "input")
-        c = forget * row.get("c") + admit * self._gate(row, "cell")
+        admit, forget, candidate = self._admission(row, 1.0)
+        c = forget * row.get("c") + admit * candidate
         row.set("c", clipped(row, c, "cell_clip") if self.cell_clip else c)
 
     def _emit(self, row: Row) -> None:
-        hidden = self._gate(row, "output") * self.output_activation(row.lanes, row.get("c"))
-        row.set("hidden" if self.projection else "h", hidden)
+        gate, squashed = self._release(
+            row, partial(self.output_activation, row.lanes, row.get("c"))
+        )
+        row.set("hidden" if self.projection else "h", gate * squashed)
 
     def _project(self, row: Row) -> None:
         h = row.product("projection")
@@ -169,22 +190,12 @@ class FloatLstm(LstmCell):
 
 
 @dataclass(frozen=True, kw_only=True)
-class IntegerLstm(LstmCell):
-    """Gates are Q0.15, from Q3.12 arguments."""
-
-    def _gate(self, row: Row, gate: str) -> Value:
-        argument, lanes = self._argument(row, gate), row.lanes
-        return row.observe(
-            gate, lanes.tanh16(argument, 3) if gate == "cell" else lanes.sigmoid16(argument)
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Int8Lstm(IntegerLstm):
+class Int8Lstm(LstmCell):
     cell_exponent: int  # c has scale 2**this
     separate_output: bool = False  # y is not quantized like h
-    # What LiteRT multiplies the output gate by when it has no tanh for the cell's scale.
-    squash: Literal["tanh", "input gate", "zero"] = "tanh"
+    # LiteRT's fault at a cell scale that it has no tanh for: the input gate stands in for tanh(c),
+    # and what is added to c wraps. Only the reference backend keeps the gate for this.
+    stale_tanh: bool = False
 
     _types = (I8, I16)
 
@@ -212,12 +223,11 @@ class Int8Lstm(IntegerLstm):
 
     def _update(self, row: Row) -> None:
         lanes = row.lanes
-        forget = self._gate(row, "forget")
-        admit = row.observe("input", 32767 - forget) if self.coupled else self._gate(row, "input")
+        admit, forget, candidate = self._admission(row, 32767)
         kept = lanes.scaled_product(forget, row.get("c"), 15)
-        added = lanes.scaled_product(admit, self._gate(row, "cell"), 30 + self.cell_exponent)
-        if added.dtype == I16:
-            c = lanes.add_saturating(kept, added)
+        added = lanes.scaled_product(admit, candidate, 30 + self.cell_exponent)
+        if added.dtype == I16 or self.stale_tanh:
+            c = lanes.add_saturating(kept, lanes.cast(added, I16))
         else:
             c = lanes.saturate(lanes.cast(kept, I32) + added, I16)
         row.set("c", clipped(row, c, "cell_clip") if self.cell_clip else c)
@@ -225,15 +235,16 @@ class Int8Lstm(IntegerLstm):
     def _squashed(self, row: Row) -> Value:
         """tanh(c). A cell scale that has no routine is first brought to the nearest that has."""
         lanes, c, bits = row.lanes, row.get("c"), 15 + self.cell_exponent
-        if self.squash != "tanh":
-            return row.get("input.gate") if self.squash == "input gate" else c * 0
+        if self.stale_tanh:
+            return row.get("input.gate")
         if bits < 0:
             return lanes.tanh16(lanes.shift_half_away(c, -bits), 0)
         return lanes.tanh16(lanes.shift_left_saturating(c, max(bits - 6, 0)), min(bits, 6))
 
     def _emit(self, row: Row) -> None:
         lanes = row.lanes
-        hidden = lanes.cast(self._gate(row, "output"), I32) * lanes.cast(self._squashed(row), I32)
+        gate, squashed = self._release(row, partial(self._squashed, row))
+        hidden = lanes.cast(gate, I32) * lanes.cast(squashed, I32)
         for name in ("hidden",) if self.projection else dict.fromkeys(("h", self.result)):
             scaled = lanes.rescale(hidden, row.multiplier(name)) + row.constant(f"{name}.zero")
             row.set(name, lanes.saturate(scaled, I8))
@@ -284,7 +295,7 @@ class Int8Lstm(IntegerLstm):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Uint8Lstm(IntegerLstm):
+class Uint8Lstm(LstmCell):
     """h has scale 1/128 and zero point 128, and c is Q4.11."""
 
     _types = (U8, I16)
@@ -295,12 +306,12 @@ class Uint8Lstm(IntegerLstm):
 
     def _update(self, row: Row) -> None:
         lanes = row.lanes
-        added = lanes.high_product(self._gate(row, "input"), self._gate(row, "cell"))
-        kept = lanes.high_product(self._gate(row, "forget"), row.get("c"))
+        admit, forget, candidate = self._admission(row, 32767)
+        added, kept = lanes.high_product(admit, candidate), lanes.high_product(forget, row.get("c"))
         row.set("c", lanes.add_saturating(lanes.shift_half_away(added, 4), kept))
 
     def _emit(self, row: Row) -> None:
         lanes = row.lanes
-        squashed = lanes.tanh16(lanes.shift_left_saturating(row.get("c"), 1), 3)
-        hidden = lanes.high_product(self._gate(row, "output"), squashed)
+        doubled = lanes.shift_left_saturating(row.get("c"), 1)
+        hidden = lanes.high_product(*self._release(row, partial(lanes.tanh16, doubled, 3)))
         row.set("h", lanes.bitcast(lanes.saturate(lanes.shift_half_away(hidden, 8), I8), U8) ^ 128)

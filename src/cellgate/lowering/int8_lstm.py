@@ -6,7 +6,6 @@ Which steps are rounded to float32 matters: in double, about one random layer in
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Literal
 
 import numpy as np
 
@@ -15,6 +14,8 @@ from ..arithmetic.lanes import Multiplier
 from ..errors import ModelError
 from ..graph import Array, Tensor, dims
 from ..graph.layers import Lstm
+from ..graph.tensor import INT8, UINT8
+from .recurrence import Recurrence
 
 _LITERT_CELL_EXPONENTS = range(-15, -8)
 
@@ -78,15 +79,25 @@ def needs_reference(layer: Lstm) -> bool:
     return (
         bool(layer.scales)
         and layer.match == "litert"
-        and (_short_peephole(layer) or squash(layer) != "tanh")
+        and (_short_peephole(layer) or stale_tanh(layer))
     )
 
 
-def squash(layer: Lstm) -> Literal["tanh", "input gate", "zero"]:
-    """Without a tanh, LiteRT goes on with whatever its input gate's buffer holds."""
-    if layer.match != "litert" or layer.cell_exponent in _LITERT_CELL_EXPONENTS:
-        return "tanh"
-    return "input gate" if layer.input_gate else "zero"
+def stale_tanh(layer: Lstm) -> bool:
+    """With coupled gates LiteRT reads memory that it never wrote, so there is nothing to match."""
+    lacking = layer.cell_exponent not in _LITERT_CELL_EXPONENTS
+    return layer.match == "litert" and lacking and layer.input_gate is not None
+
+
+def operand_bounds(recurrence: Recurrence) -> dict[str, int]:
+    """The largest magnitude that each multiplier of a matrix product can be applied to."""
+    if recurrence.input.form.source not in (INT8, UINT8):
+        return {}
+    inputs, recurrent = recurrence.input.largest(), recurrence.matrices[0].largest()
+    bounds = {"gates": max(inputs) + max(recurrent)}
+    for gate, first, second in zip(recurrence.cell.gates, inputs, recurrent, strict=True):
+        bounds |= {f"{gate}.input": first, f"{gate}.recurrent": second}
+    return {name: n for name, n in bounds.items() if f"{name}.mantissa" in recurrence.constants}
 
 
 def _short_peephole(layer: Lstm) -> bool:

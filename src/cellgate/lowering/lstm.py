@@ -78,7 +78,7 @@ def _int8(layer: Lstm, x: Tensor) -> Recurrence:
         cell_clip="cell_clip" in constants,
         cell_exponent=layer.cell_exponent,
         separate_output="y.zero" in constants,
-        squash=int8_lstm.squash(layer),
+        stale_tanh=int8_lstm.stale_tanh(layer),
     )
     hidden_zero = int(constants.get("hidden.zero", 0))
     first, *rest = _matrices(layer, x, layer.scales.state.zero_point, hidden_zero)

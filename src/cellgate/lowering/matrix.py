@@ -45,6 +45,15 @@ class Matrix:
     scales: Array  # [targets, width], float32
     source_zero: int
 
+    def largest(self) -> list[int]:
+        """For each target, the largest magnitude of a result from any integer row."""
+        span, depth = np.iinfo(self.form.source), self.weights.shape[-1]
+        zero = self.weight_zero[..., None].astype(np.int16)
+        total = self.weights.sum(-1, dtype=np.int64) - depth * self.weight_zero
+        magnitude = np.abs(self.weights - zero).sum(-1, dtype=np.int64)
+        middle, reach = (span.min + span.max) / 2 - self.source_zero, (span.max - span.min) / 2
+        return [int(n) for n in (np.abs(total * middle + self.bias) + magnitude * reach).max(-1)]
+
 
 def matrix(
     source: DType,

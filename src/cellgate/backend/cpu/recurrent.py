@@ -6,9 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...arithmetic.lanes import Multiplier, is_short
 from ...graph import Array, Node, dims
 from ...graph.layers import Recurrent
+from ...lowering.int8_lstm import operand_bounds
 from ...lowering.lstm import lower
+from ...lowering.recurrence import Recurrence
 from ..kernels.kernel import Argument, Call, Operation, Scratch
 from .frame import POLL_WORK
 from .isa import InstructionSet
@@ -60,6 +63,7 @@ class RecurrentOperation(Operation):
             tuple(matrix.form for matrix in matrices),
             tuple((name, value.dtype) for name, value in numbers.items()),
             tuple((name, value.dtype) for name, value in arrays.items()),
+            _short_multipliers(recurrence),
             span,
             valid and valid.dtype,
             valid and ("state" if layer.hold_output else "zero"),
@@ -161,6 +165,16 @@ class RecurrentOperation(Operation):
         for name, start, end in zip(layer.state_names, starts, ends, strict=True):
             args[f"{name} in"], args[f"{name} out"] = start, end
         return [Call(self.kernel, args, items, steps * batch * work, max(plan.ways - 1, plan.lead))]
+
+
+def _short_multipliers(recurrence: Recurrence) -> tuple[str, ...]:
+    """All of the products' multipliers or none, so that layers share kernels."""
+    bounds = operand_bounds(recurrence)
+    for name, largest in bounds.items():
+        parts = (int(recurrence.constants[f"{name}.{part}"]) for part in Multiplier._fields)
+        if not is_short(Multiplier(*parts), largest):
+            return ()
+    return tuple(bounds)
 
 
 def _span(isa: InstructionSet, real: bool, cells: int) -> int:

@@ -58,6 +58,7 @@ class RecurrentKernel(Kernel):
     forms: tuple[Form, ...]  # of the input product, then of each `Product` phase
     numbers: tuple[tuple[str, DType], ...]  # constants, a word of 8 bytes each in "numbers"
     arrays: tuple[tuple[str, DType], ...]  # the other constants
+    short: tuple[str, ...]  # the multipliers that are `ShortMultiplier`s
     span: int  # cells that a stage works on at once
     valid: DType | None  # the type of the lengths or the mask
     idle: Literal["zero", "state"] | None  # y at a step that is not valid
@@ -299,9 +300,15 @@ class _Schedule:
             self.staged(row),
         )
         widths: Any = {width: args[width] for width in ("cells", "outputs")}
-        VectorRow(self.code, self.cell, self.kernel.span, widths, self.constants, memory).run(
-            stages
-        )
+        VectorRow(
+            self.code,
+            self.cell,
+            self.kernel.span,
+            widths,
+            self.constants,
+            self.kernel.short,
+            memory,
+        ).run(stages)
 
     def store_result(self, step: Symbolic, row: Symbolic, live: Symbolic) -> None:
         code, args, result = self.code, self.args, self.cell.result

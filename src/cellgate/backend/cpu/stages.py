@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...arithmetic.cell import Cell, Row, Stage, Summary, Width
-from ...arithmetic.lanes import Value
+from ...arithmetic.lanes import Multiplier, ShortMultiplier, Value
 from ...graph.tensor import INT32, INT64
 from ..kernels.code import Buffer, Symbolic, Variable
 from .code import LlvmCode
@@ -37,10 +37,12 @@ class VectorRow(Row):
         span: int,
         widths: Mapping[Width, Symbolic],
         constants: Mapping[str, Buffer | Symbolic],
+        short: Collection[str],
         memory: RowMemory,
     ) -> None:
         self.lanes, self.cell, self.span = code, cell, span
         self.widths, self.constants, self.memory = widths, constants, memory
+        self.short = short  # the names of the multipliers that are
         self._numbers: dict[str, Value] = {}
         self._known: dict[str, Value] = {}  # the vectors that this span has already read or set
         self._sums: dict[str, Variable] = {}
@@ -73,6 +75,10 @@ class VectorRow(Row):
     def constant(self, name: str) -> Value:
         found = self.constants[name]
         return self._load(found) if isinstance(found, Buffer) else found
+
+    def multiplier(self, name: str) -> Multiplier:
+        found = super().multiplier(name)
+        return ShortMultiplier(*found) if name in self.short else found
 
     def table(self, name: str) -> Value:
         return self.constants[name]

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from ...arithmetic.lanes import Value
-from ...graph.tensor import INT8, INT16, INT32, INT64, UINT8
+from ...arithmetic.lanes import Multiplier, ShortMultiplier, Value
+from ...graph.tensor import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from ..kernels.code import Symbolic
 from .code import LlvmCode
 from .isa import InstructionSet
@@ -32,6 +32,49 @@ class X86Code(LlvmCode):
             uniform = not isinstance(b, Symbolic) or b.width == 1
             return self.by_register(size // 4, partial(self._high_product32, uniform), x, y)
         return super().high_product(a, b)
+
+    def scaled_product(self, gate: Value, x: Value, bits: int) -> Value:
+        """On magnitudes, where ties go up, and without leaving 16 bits."""
+        if not 15 <= bits <= 30:
+            return super().scaled_product(gate, x, bits)
+        if bits == 15:
+            magnitude = self.high_product(self.where(x < 0, -gate, gate), x)
+        else:
+            a, b = (
+                self.cast(self.cast(v, np.uint16), np.uint32) for v in (gate + gate, self.abs(x))
+            )
+            magnitude = self.high_product(self.cast(a * b >> 16, INT16), 1 << (30 - bits))
+        return self.where(x < 0, -magnitude, magnitude)
+
+    def rescale(self, x: Value, by: Multiplier) -> Value:
+        if isinstance(by, ShortMultiplier) and self.isa.bytes == 64:
+            return self._rescale_in_float(x, by, away=True)
+        return super().rescale(x, by)
+
+    def rescale_half_up(self, x: Value, by: Multiplier) -> Value:
+        if isinstance(by, ShortMultiplier) and self.isa.bytes == 64:
+            return self._rescale_in_float(x, by, away=False)
+        return super().rescale_half_up(x, by)
+
+    def _rescale_in_float(self, x: Symbolic, by: Multiplier, away: bool) -> Symbolic:
+        """Both roundings of M come to floor(x * real + 1/2 ± 2**-(right + 1)), minus for M's x < 0.
+
+        A fused multiply-add is exact until its one rounding; rounding down keeps its floor.
+        """
+
+        def power(exponent: Value) -> Value:
+            return self.bitcast((exponent + 127) << 23, FLOAT32)
+
+        def floored(x: Symbolic, real: Symbolic, nudge: Symbolic) -> Symbolic:
+            down = "i32 9"
+            total = self.call("llvm.x86.avx512.vfmadd.ps.512", FLOAT32, 16, x, real, nudge, down)
+            unmasked = self.spread(self.literal(0, INT32), 16), "i16 -1"
+            return self.call("llvm.x86.avx512.mask.cvtps2dq.512", INT32, 16, total, *unmasked, down)
+
+        real = self.cast(by.mantissa, FLOAT32) * power(by.left - by.right - 31)
+        carry = self.where(by.right > 0, power(-1 - by.right), 0.0)
+        nudge = self.where(x < 0, 0.5 - carry, 0.5 + carry) if away else 0.5 + carry
+        return self.by_register(16, floored, self.cast(x, FLOAT32), real, nudge)
 
     def _high_product32(self, uniform: bool, a: Symbolic, b: Symbolic) -> Symbolic:
         """vpmuldq multiplies the even lanes; bits 31 to 62 of each product are wanted."""
