@@ -1,6 +1,7 @@
 """Random arrays, and models of one layer."""
 
 import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
 
 import cellgate
 from cellgate import Quantization, Tensor
@@ -64,3 +65,12 @@ def by_reference(layer, *operands, match=None):
     model = one_layer(layer, *operands)
     session = cellgate.Session(model, backend="reference", raw=True, match=match)
     return session.run(tuple(x.array for x in operands))
+
+
+def assert_agree(results, expected, what=""):
+    """Floats to 1e-5, and everything else exactly."""
+    for actual, wanted in zip(results, expected, strict=True):
+        if wanted.dtype == np.float32:
+            assert_allclose(actual, wanted, rtol=1e-5, atol=1e-5, err_msg=what, strict=True)
+        else:
+            assert_array_equal(actual, wanted, what, strict=True)

@@ -4,12 +4,14 @@ Each function measures the row and returns the function that gives an element's 
 """
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from . import fixed_point, transcendental32
 from .conversions import centred, rescale_saturating
+from .folds import Combine
 from .formula import Formula, Table
 from .lanes import Lanes, Multiplier, Value
 
@@ -18,7 +20,8 @@ Each: TypeAlias = Callable[..., Value]
 
 class Row(NamedTuple):
     count: Value  # an integer
-    fold: Callable[[Literal["sum", "max"], Each], Value]  # combines a function of every element
+    # Combines a function of every element, whose results have the type that is named.
+    fold: Callable[[Combine, DTypeLike, Each], Value]
 
 
 def softmax(
@@ -29,8 +32,8 @@ def softmax(
     def logit(x: Value) -> Value:
         return read(lanes, x) * beta
 
-    top = row.fold("max", logit)
-    total = row.fold("sum", lambda x: lanes.math("exp", logit(x) - top))
+    top = row.fold("max", np.float32, logit)
+    total = row.fold("sum", np.float32, lambda x: lanes.math("exp", logit(x) - top))
     if log:
         offset = lanes.math("log", total)
         return lambda x: write(lanes, logit(x) - top - offset)
@@ -47,13 +50,15 @@ def exp_of_gap(lanes: Lanes, gap: Value, *, by: Multiplier, radius: Value) -> Va
 
 def _gaps(lanes: Lanes, row: Row) -> Each:
     """How far a quantized element lies below the row's maximum."""
-    top = row.fold("max", lambda x: lanes.cast(x, np.int32))
+    top = row.fold("max", np.int32, lambda x: lanes.cast(x, np.int32))
     return lambda x: top - lanes.cast(x, np.int32)
 
 
 def _total8(lanes: Lanes, row: Row, power: Each) -> Value:
     """The sum of Q0.31 values in Q12.19, as int64: a long row can pass 4096."""
-    return row.fold("sum", lambda x: lanes.cast(lanes.shift_half_away(power(x), 12), np.int64))
+    return row.fold(
+        "sum", np.int64, lambda x: lanes.cast(lanes.shift_half_away(power(x), 12), np.int64)
+    )
 
 
 def softmax8(lanes: Lanes, row: Row, *, exp: Formula, dtype: str) -> Each:
@@ -107,7 +112,9 @@ def softmax16(lanes: Lanes, row: Row, *, by: Multiplier, exp: Table, inverse: Ta
     def power(x: Value) -> Value:
         return _interpolate(lanes, exp, rescale_saturating(lanes, -gap(x), by) + 65535)
 
-    total = lanes.saturate(row.fold("sum", lambda x: lanes.cast(power(x), np.int64)), np.int32)
+    total = lanes.saturate(
+        row.fold("sum", np.int64, lambda x: lanes.cast(power(x), np.int64)), np.int32
+    )
     zeros = lanes.leading_zeros(total)
     share = _interpolate(lanes, inverse, lanes.shift_half_up(total << (zeros - 1), 14) - 65536)
     return lambda x: lanes.saturate(lanes.shift_half_up(power(x) * share, 31 - zeros), np.int16)
@@ -115,8 +122,8 @@ def softmax16(lanes: Lanes, row: Row, *, by: Multiplier, exp: Table, inverse: Ta
 
 def layer_norm(lanes: Lanes, row: Row, *, epsilon: Value) -> Each:
     count = lanes.cast(row.count, np.float32)
-    mean = row.fold("sum", lambda x: x) / count
-    variance = row.fold("sum", lambda x: (x - mean) * (x - mean)) / count
+    mean = row.fold("sum", np.float32, lambda x: x) / count
+    variance = row.fold("sum", np.float32, lambda x: (x - mean) * (x - mean)) / count
     gain = 1.0 / lanes.math("sqrt", variance + epsilon)
     return lambda x, weight, bias: (x - mean) * gain * weight + bias
 
@@ -128,6 +135,9 @@ def layer_norm16(lanes: Lanes, row: Row, *, zero: Value, guard: Value, by: Multi
     def wide(x: Value) -> Value:
         return lanes.cast(level(x), np.int64)
 
-    total, squares = row.fold("sum", wide), row.fold("sum", lambda x: wide(x) * wide(x))
+    total, squares = (
+        row.fold("sum", np.int64, wide),
+        row.fold("sum", np.int64, lambda x: wide(x) * wide(x)),
+    )
     moments = fixed_point.moments(lanes, total, squares, row.count, guard)
     return lambda x, weight, bias: fixed_point.normalize(lanes, level(x), moments, weight, bias, by)

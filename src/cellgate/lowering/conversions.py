@@ -24,8 +24,8 @@ def by_micro(layer: Layer, x: Tensor) -> bool:
 
 
 def single(real: float) -> float:
-    """Rounded to float32, for the multipliers that other runtimes work out in that type."""
-    return float(np.float32(real)) if abs(real) < 3e38 else math.copysign(3e38, real)
+    """Rounded to float32 as in other runtimes' multipliers, but never to 0 or infinity."""
+    return math.copysign(float(np.float32(min(max(abs(real), 2e-45), 3e38))), real)
 
 
 def multiplier(*reals: float) -> Multiplier:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from ..arithmetic import conversions, micro, quantized
 from ..arithmetic.formula import Formula, Table, chain, formula, tabulated
 from ..arithmetic.functions import FUNCTIONS
-from ..graph import Node, Tensor
-from ..graph.layers import UNBOUNDED, Convert, Elementwise, OutputStage
+from ..graph import Dim, DType, Node, Quantization, Size, Tensor
+from ..graph.layers import UNBOUNDED, Convert, Elementwise, Layer, OutputStage
 from ..graph.tensor import FLOAT32, INT8, INT16
 from .conversions import (
     by_micro,
@@ -26,11 +29,30 @@ from .conversions import (
     zero,
 )
 
-Pointwise = Elementwise | Convert | OutputStage
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Lowered(Layer):
+    """A formula of one input, as a layer."""
+
+    kind = "lowered"
+    formula: Formula
+    dtype: DType
+    output: Quantization | None
+
+    def outputs(self, x: Tensor) -> tuple[Tensor]:
+        return (Tensor(x.shape, self.dtype, self.output),)
+
+    def map_dims(self, function: Callable[[Size], Dim]) -> Self:
+        return self
+
+
+Pointwise = Elementwise | Convert | OutputStage | Lowered
 
 
 def lower(node: Node) -> Formula:
     layer, x, y = node.layer, node.operands[-1], node.outputs[0]
+    if isinstance(layer, Lowered):
+        return layer.formula
     if isinstance(layer, Convert):
         return _convert(layer, x, y)
     if isinstance(layer, OutputStage):
@@ -107,21 +129,22 @@ def _combining(layer: Elementwise, inputs: tuple[Tensor, ...], y: Tensor) -> For
         unit = 2 * max(a.scale, b.scale)
         stage = output_stage((unit / 2**headroom) ** power / y.scale, into)
         return chain(_aligned(name, inputs, headroom, unit), stage)
+    rounded = _precision(layer, a)
+    product = rounded(rounded(a.scale * b.scale) / y.scale)
     if name == "multiply":
-        real = a.scale * b.scale / y.scale
-        if not by_micro(layer, a):
-            real = single(single(a.scale * b.scale) / y.scale)
-        return chain(_reading(centred, _function(name)), output_stage(real, into))
+        return chain(_reading(centred, _function(name)), output_stage(product, into))
     if name == "divide":
-        by = multiplier(single(a.scale / max(single(b.scale * y.scale), 1e-45)))
+        by = multiplier(single(a.scale / single(b.scale * y.scale)))
         return _reading(centred, formula(quantized.divide, by=by, levels=into))
     if name == "prelu":
-        above, below = a.scale / y.scale, a.scale * b.scale / y.scale
-        if not by_micro(layer, a):
-            above, below = single(above), single(single(a.scale * b.scale) / y.scale)
-        slopes = {"above": multiplier(above), "below": multiplier(below)}
-        return _reading(centred, formula(quantized.prelu, **slopes, levels=into))
+        above, below = multiplier(rounded(a.scale / y.scale)), multiplier(product)
+        return _reading(centred, formula(quantized.prelu, above=above, below=below, levels=into))
     return None
+
+
+def _precision(layer: Elementwise, x: Tensor) -> Callable[[float], float]:
+    """LiteRT works these multipliers out in float32, and Micro in float64."""
+    return float if by_micro(layer, x) else single
 
 
 def _aligned(name: str, inputs: tuple[Tensor, ...], headroom: int, unit: float) -> Formula:
@@ -135,10 +158,11 @@ def _aligned(name: str, inputs: tuple[Tensor, ...], headroom: int, unit: float) 
 def _unary(layer: Elementwise, x: Tensor, y: Tensor) -> Formula | None:
     """The functions of one operand that have integer arithmetic."""
     name, into = layer.function, levels(y, layer.bounds)
+    rounded = _precision(layer, x)
     if name in ("identity", "abs"):
-        return chain(centre(x), _function(name), output_stage(single(x.scale / y.scale), into))
+        return chain(centre(x), _function(name), output_stage(rounded(x.scale / y.scale), into))
     if name == "rsqrt":
-        real = 2**-20 / max(single(single(math.sqrt(x.scale)) * y.scale), 1e-45)
+        real = 2**-20 / rounded(rounded(math.sqrt(x.scale)) * y.scale)
         return chain(centre(x), formula(quantized.rsqrt, by=multiplier(real), levels=into))
     if name == "hard_swish" and x.dtype != INT16 and x.scale / 128 < y.scale:
         to_ramp, by = (multiplier(single(x.scale / 128 / unit)) for unit in (3 / 2**15, y.scale))

@@ -66,7 +66,7 @@ def _table(function: Callable[[Array], Array], low: float, high: float) -> Table
         rounded: Array = np.trunc(x + np.copysign(0.5, x))
         return rounded
 
-    exact = function(np.linspace(low, high, 1025)) * 2**15
+    exact = function(np.linspace(low, high, 1025, dtype=np.float32)) * 2**15
     samples = whole(exact[::2])
     excess = whole((exact[2::2] + samples[:-1]) / 2) - whole(exact[1::2])
     samples[:-1] -= whole(excess / 2)

@@ -4,6 +4,7 @@ import functools
 import math
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..arithmetic.folds import Combine, neutral
 from ..arithmetic.rows import Each, Row
@@ -44,7 +45,7 @@ def pool(node: Node, x: Array) -> Array:
 def normalize(node: Node, x: Array) -> Array:
     """Softmax or layer norm."""
 
-    def fold(combine: Combine, term: Each) -> Array:
+    def fold(combine: Combine, dtype: DTypeLike, term: Each) -> Array:
         return _total(combine, term(x), (-1,))
 
     formula, vectors = rows.lower(node)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...graph import Graph, Node
-from ...graph.layers import Reshape
+from ...graph.layers import Lstm, Reshape
+from ...lowering.int8_lstm import needs_reference
 from ..base import Backend, Options, Plan
 from ..kernels import memory
+from ..kernels.copies import COPY, copy
+from ..kernels.fusion import fuse
 from ..kernels.kernel import Operation
 from . import compiler, host, pool
 from .operations import operation
@@ -28,14 +31,22 @@ class CpuBackend(Backend):
     def description(self) -> str:
         return f"{self.isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
 
+    @classmethod
+    def unsupported(cls, node: Node) -> Iterator[str]:
+        if isinstance(node.layer, Lstm) and needs_reference(node.layer):
+            yield "only the reference backend reproduces LiteRT's fault in this layer"
+
+    def optimize(self, graph: Graph) -> Graph:
+        return fuse(graph)
+
     def prepare(self, node: Node) -> Operation | None:
         if isinstance(node.layer, Reshape):
             return None
         prepared = operation(node, self.isa, self.threads)
-        for kernel in prepared.kernels:
+        for kernel in (*prepared.kernels, *COPY):
             compiler.kernel_address(self.isa, kernel)
         return prepared
 
     def plan(self, graph: Graph, prepared: Mapping[str, Any]) -> Plan:
-        layout = memory.lay_out(graph, prepared, None)
+        layout = memory.lay_out(graph, prepared, copy)
         return CpuPlan(graph, layout, self.isa, self.threads, self._spare)

@@ -2,16 +2,53 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ...graph import Node
-from ...graph.layers import Recurrent
+from ...graph.layers import Conv, Recurrent
+from ...graph.tensor import INT16
+from ...lowering import weighted
+from ...lowering.matrix import Matrix
+from ..kernels import operations
 from ..kernels.kernel import Operation
+from ..kernels.products import Products
+from .conv import ConvOperation, DepthwiseOperation
+from .dense import DenseOperation
 from .isa import InstructionSet
 from .recurrent import RecurrentOperation
+
+_LONGEST_UNROLLED = 64  # taps along the last axis of a depthwise window
+_NARROWEST_GROUP = 4  # outputs; below that, a product for each group is mostly padding
 
 
 def operation(node: Node, isa: InstructionSet, threads: int = 1) -> Operation:
     if isinstance(node.layer, Recurrent):
         return RecurrentOperation(node, isa, threads)
-    from ..kernels import operations
+    return operations.operation(node, lambda part: _weighted(part, isa))
 
-    return operations.operation(node)
+
+def _weighted(node: Node, isa: InstructionSet) -> Operation:
+    layer, matrix = node.layer, weighted.weights(node)
+    if not _sums_fit(matrix):
+        return Products(node)
+    if not isinstance(layer, Conv) or _is_dense(layer):
+        return DenseOperation(node, matrix, isa)
+    outputs, *_, extent, depth = layer.weights.sizes
+    if layer.groups == 1 or outputs >= _NARROWEST_GROUP * layer.groups:
+        return ConvOperation(node, matrix, isa)
+    if (outputs, depth) == (layer.groups, 1) and extent <= _LONGEST_UNROLLED:
+        return DepthwiseOperation(node, matrix)
+    return Products(node)
+
+
+def _sums_fit(matrix: Matrix) -> bool:
+    """Whether 32 bits are enough. Other sums than those of int16 inputs are meant to wrap."""
+    if matrix.form.source != INT16:
+        return True
+    weight = int(np.abs(matrix.weights - matrix.weight_zero[..., None]).sum(-1).max())
+    return weight * (2**15 + abs(matrix.source_zero)) < 2**31
+
+
+def _is_dense(layer: Conv) -> bool:
+    unpadded = all(pair == (0, 0) for pair in layer.padding)
+    return unpadded and {layer.groups, *layer.extents, *layer.strides} == {1}

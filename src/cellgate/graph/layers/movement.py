@@ -35,10 +35,15 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def spread(shape: tuple[int, ...], view: View, rank: int) -> View:
+    """Reads a tensor as one of higher rank, repeating its unit axes."""
+    strides = (0 if n == 1 else s for n, s in zip(shape, view.strides, strict=True))
+    return View(view.offset, (0,) * (rank - len(shape)) + tuple(strides))
+
+
 def broadcast_strides(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
-    """Strides that read a row-major tensor as one of higher rank, repeating its unit axes."""
-    strides = (0 if n == 1 else s for n, s in zip(shape, row_major(shape), strict=True))
-    return (0,) * (rank - len(shape)) + tuple(strides)
+    """Those of a row-major tensor that is `spread`."""
+    return spread(shape, View(0, row_major(shape)), rank).strides
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,12 +53,22 @@ class Movement(Layer):
         """The copies, in order, that fill an output of this shape from inputs of those."""
 
 
-def _filling(output: tuple[int, ...], offset: int, strides: tuple[int, ...]) -> Move:
-    return Move(0, output, View(offset, strides), View(0, row_major(output)))
+class Viewing(Layer):
+    """A layer whose output can be read where its input lies."""
+
+    @abstractmethod
+    def view(self, shape: tuple[int, ...], view: View) -> tuple[tuple[int, ...], View]:
+        """The output's shape and place, from the input's."""
+
+
+class _Copying(Viewing, Movement):
+    def moves(self, output: tuple[int, ...], *inputs: tuple[int, ...]) -> list[Move]:
+        _, source = self.view(inputs[0], View(0, row_major(inputs[0])))
+        return [Move(0, output, source, View(0, row_major(output)))]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Reshape(Layer):
+class Reshape(Viewing):
     """The same elements in the same order. Nothing is copied."""
 
     kind = "reshape"
@@ -68,9 +83,15 @@ class Reshape(Layer):
     def outputs(self, x: Tensor) -> tuple[Tensor]:
         return (x.like(self.shape),)
 
+    def view(self, shape: tuple[int, ...], view: View) -> tuple[tuple[int, ...], View]:
+        """Only for a reshape that adds or removes unit axes."""
+        strides = (s for n, s in zip(shape, view.strides, strict=True) if n != 1)
+        sizes = tuple(map(dims.known, self.shape))
+        return sizes, View(view.offset, tuple(0 if n == 1 else next(strides) for n in sizes))
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Slice(Movement):
+class Slice(_Copying):
     """On each axis, `counts` elements from `starts` on, `steps` apart. A step may be negative."""
 
     kind = "slice"
@@ -92,15 +113,14 @@ class Slice(Movement):
     def outputs(self, x: Tensor) -> tuple[Tensor]:
         return (x.like(self.counts),)
 
-    def moves(self, output: tuple[int, ...], *inputs: tuple[int, ...]) -> list[Move]:
-        strides = row_major(inputs[0])
-        offset = sum(dims.known(i) * s for i, s in zip(self.starts, strides, strict=True))
-        stepped = tuple(n * s for n, s in zip(self.steps, strides, strict=True))
-        return [_filling(output, offset, stepped)]
+    def view(self, shape: tuple[int, ...], view: View) -> tuple[tuple[int, ...], View]:
+        skipped = sum(dims.known(i) * s for i, s in zip(self.starts, view.strides, strict=True))
+        strides = tuple(n * s for n, s in zip(self.steps, view.strides, strict=True))
+        return tuple(map(dims.known, self.counts)), View(view.offset + skipped, strides)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Transpose(Movement):
+class Transpose(_Copying):
     """Output axis `i` is input axis `order[i]`."""
 
     kind = "transpose"
@@ -113,13 +133,13 @@ class Transpose(Movement):
     def outputs(self, x: Tensor) -> tuple[Tensor]:
         return (x.like(tuple(x.shape[axis] for axis in self.order)),)
 
-    def moves(self, output: tuple[int, ...], *inputs: tuple[int, ...]) -> list[Move]:
-        strides = row_major(inputs[0])
-        return [_filling(output, 0, tuple(strides[axis] for axis in self.order))]
+    def view(self, shape: tuple[int, ...], view: View) -> tuple[tuple[int, ...], View]:
+        strides = tuple(view.strides[axis] for axis in self.order)
+        return tuple(shape[axis] for axis in self.order), View(view.offset, strides)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Broadcast(Movement):
+class Broadcast(_Copying):
     """Repeats unit axes, and adds leading ones, to reach `shape`."""
 
     kind = "broadcast"
@@ -133,8 +153,8 @@ class Broadcast(Movement):
     def outputs(self, x: Tensor) -> tuple[Tensor]:
         return (x.like(self.shape),)
 
-    def moves(self, output: tuple[int, ...], *inputs: tuple[int, ...]) -> list[Move]:
-        return [_filling(output, 0, broadcast_strides(inputs[0], len(output)))]
+    def view(self, shape: tuple[int, ...], view: View) -> tuple[tuple[int, ...], View]:
+        return tuple(map(dims.known, self.shape)), spread(shape, view, len(self.shape))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,0 +1,50 @@
+"""The strided copy behind every layer that only moves elements."""
+
+from __future__ import annotations
+
+import math
+
+from ...graph import DType, Node, Tensor
+from ...graph.layers import Movement
+from ...graph.layers.movement import Move, View
+from .kernel import Call, Operation
+from .maps import Map, Stream
+from .typical import typical, typical_shape
+
+_BYTES = Map((Stream("uint8", 1),) * 2, 1, (), (0,))
+COPY = (_BYTES,)
+
+
+def copy(source: Tensor, target: Tensor) -> Call:
+    """Between tensors of one size, of any type."""
+    size = math.prod(source.sizes) * source.dtype.itemsize
+    return _BYTES.call((size,), [(source, View(0, (1,))), (target, View(0, (1,)))], {})
+
+
+def bits_of(dtype: DType) -> str:
+    """The type that moves elements of this one."""
+    return f"uint{8 * dtype.itemsize}"
+
+
+class Copies(Operation):
+    def __init__(self, node: Node) -> None:
+        layer, shapes = (
+            typical(node.layer),
+            [typical_shape(x) for x in (*node.outputs, *node.operands)],
+        )
+        assert isinstance(layer, Movement)
+        self.kernels: list[Map] = [_kernel(move, node.dtype) for move in layer.moves(*shapes)]
+
+    def calls(self, node: Node) -> list[Call]:
+        assert isinstance(node.layer, Movement)
+        (y,), inputs = node.outputs, node.operands
+        moves = node.layer.moves(y.sizes, *(x.sizes for x in inputs))
+        return [
+            kernel.call(move.extents, [(inputs[move.input], move.source), (y, move.target)], {})
+            for kernel, move in zip(self.kernels, moves, strict=True)
+        ]
+
+
+def _kernel(move: Move, dtype: DType) -> Map:
+    views = (move.source, move.target)
+    return Map.fitting([bits_of(dtype)] * 2, move.extents, views, inputs=1, steps=(), results=(0,))

@@ -1,0 +1,106 @@
+"""Joins elementwise layers, and the slices that feed them, so that one kernel does them all."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+from ...graph import Graph, Node, Size, Tensor
+from ...graph.layers import Elementwise, MatMul, Reshape
+from ...graph.layers.movement import Viewing
+from ...graph.tensor import FLOAT16
+from ...lowering import pointwise
+from . import sums
+from .fused import Fused
+
+_STEPS = 24  # in one kernel, at most: longer ones run out of registers and are shared less
+
+
+def fuse(graph: Graph) -> Graph:
+    graph = dataclasses.replace(graph, nodes=tuple(_with_sums_apart(graph)))
+    exact = not any(map(_may_stretch, graph.nodes))
+    nodes: list[Node] = []
+    # A group stays open until something outside it needs one of its values.
+    group_of: dict[Tensor, list[Node]] = {}
+
+    def close(group: list[Node]) -> None:
+        nodes.append(_joined(graph, group))
+        for member in group:
+            del group_of[member.outputs[0]]
+
+    for node in graph.nodes:
+        joins, members = _can_join(node, exact), list[Node]()
+        for group in {
+            id(group_of[x]): group_of[x] for x in node.operands if x in group_of
+        }.values():
+            alike = group[0].outputs[0].shape == node.outputs[0].shape
+            if joins and alike and len(members) + len(group) < _STEPS:
+                members += group
+            else:
+                close(group)
+        if joins:
+            members.append(node)
+            group_of.update((member.outputs[0], members) for member in members)
+        else:
+            nodes.append(node)
+    while group_of:
+        close(next(iter(group_of.values())))
+    return dataclasses.replace(graph, nodes=tuple(nodes)).pruned()
+
+
+def _with_sums_apart(graph: Graph) -> Iterator[Node]:
+    taken = {node.name for node in graph.nodes}
+    names = (name for i in itertools.count() if (name := f"rescale {i}") not in taken)
+    for node in graph.nodes:
+        yield from sums.split(node, next(names)) if sums.needs_rescaling(node) else (node,)
+
+
+def _may_stretch(node: Node) -> bool:
+    """Whether two different lengths meet, one of them free: it could turn out to be 1.
+
+    Shapes that look equal after such a node need not be.
+    """
+    if not isinstance(node.layer, Elementwise | MatMul):
+        return False
+    shapes = [x.shape[::-1][2 * isinstance(node.layer, MatMul) :] for x in node.operands]
+    axes = (set(lengths) - {1} for lengths in itertools.zip_longest(*shapes, fillvalue=1))
+    return any(sum(isinstance(n, Size) for n in lengths) > 1 for lengths in axes)
+
+
+def _can_join(node: Node, exact: bool) -> bool:
+    return (
+        isinstance(node.layer, pointwise.Pointwise)
+        and (exact or all(isinstance(n, int) for n in node.outputs[0].shape))
+        and all(x.dtype != FLOAT16 for x in (*node.operands, *node.outputs))
+        and not all(map(_is_number, node.operands))
+    )
+
+
+def _is_number(x: Tensor) -> bool:
+    return x.data is not None and x.data.size == 1
+
+
+def _joined(graph: Graph, body: list[Node]) -> Node:
+    made, members = [member.outputs[0] for member in body], set(body)
+    read = dict.fromkeys(x for member in body for x in member.operands)
+    sources = tuple(x for x in read if x not in made and not _is_number(x))
+    inputs, views = zip(*(_origin(graph, x) for x in sources), strict=True)
+    wanted = graph.results
+    results = tuple(y for y in made if y in wanted or not members.issuperset(graph.consumers[y]))
+    layer = Fused(body=tuple(body), sources=sources, views=views, results=results or (made[-1],))
+    named = next(filter(pointwise.refuses_nan, body), body[-1])  # for the error's sake
+    return Node(named.name, layer, inputs, layer.results)
+
+
+def _origin(graph: Graph, x: Tensor) -> tuple[Tensor, tuple[Viewing, ...]]:
+    """The tensor that `x` is a view of, and the layers in between."""
+    origin, chain, kept = x, tuple[Viewing, ...](), tuple[Viewing, ...]()
+    while (node := graph.producers.get(x)) and isinstance(node.layer, Viewing):
+        before, reshape = node.operands[0], isinstance(node.layer, Reshape)
+        if reshape and [n for n in x.shape if n != 1] != [n for n in before.shape if n != 1]:
+            break
+        x, chain = before, (node.layer, *chain)
+        if not reshape:  # which costs nothing where it stands
+            origin, kept = x, chain
+    return origin, kept

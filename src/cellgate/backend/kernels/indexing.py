@@ -1,0 +1,115 @@
+"""Kernels whose positions come from data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...graph import DType, Node
+from ...graph.layers import Gather, GatherElements, ScatterElements
+from ...graph.tensor import INT64
+from .code import Buffer, Code, Failure, Symbolic
+from .copies import COPY, bits_of, copy
+from .folding import around
+from .kernel import Argument, Call, Kernel, Operation
+
+
+@dataclass(frozen=True)
+class _Indexed(Kernel):
+    """The data is [outer, length, inner], and `count` indices stand in for its middle axis."""
+
+    element: str
+    index: DType
+
+    def signature(self) -> dict[str, DType | None]:
+        sizes = dict.fromkeys(("length", "inner", "count", "lowest"))
+        element = np.dtype(self.element)
+        return {"x": element, "y": element, "indices": self.index, **sizes}
+
+
+@contextmanager
+def _checked(code: Code, args: Mapping[str, Any], place: Symbolic) -> Iterator[Symbolic]:
+    """Gives an index, counted from the start. For one outside its axis, the body is skipped."""
+    index = code.cast(code.load(args["indices"], place), INT64)
+    lowest, length = (code.cast(args[name], INT64) for name in ("lowest", "length"))
+    inside = (index >= lowest) & (index < length)
+    code.fail(~inside, Failure.INDEX)
+    with code.when(inside):
+        yield code.index(code.where(index < 0, index + length, index))
+
+
+@dataclass(frozen=True)
+class Taking(_Indexed):
+    """An item copies one run of `inner`. Each `sharing` outer positions have the same indices."""
+
+    def signature(self) -> dict[str, DType | None]:
+        return super().signature() | {"sharing": None}
+
+    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
+        count, inner = args["count"], args["inner"]
+        outer = item // count
+        with _checked(code, args, outer // args["sharing"] * count + item % count) as index:
+            source: Buffer = args["x"] + (outer * args["length"] + index) * inner
+            for span in code.spans(inner):
+                span.store(args["y"] + item * inner, span.load(source))
+
+
+@dataclass(frozen=True)
+class Along(_Indexed):
+    """An item is one (outer, inner) position, and goes through its indices in order."""
+
+    scatter: bool
+
+    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
+        inner = args["inner"]
+        outer, within = item // inner, item % inner
+        with code.loop(args["count"]) as i:
+            listed = (outer * args["count"] + i) * inner + within
+            with _checked(code, args, listed) as index:
+                chosen = (outer * args["length"] + index) * inner + within
+                source, target = (listed, chosen) if self.scatter else (chosen, listed)
+                code.store(args["y"], target, code.load(args["x"], source))
+
+
+def _arguments(node: Node, axis: int, count: int, from_end: bool = True) -> dict[str, Argument]:
+    x, indices = node.operands[:2]
+    _, length, inner = around(x.sizes, axis)
+    sizes = {"length": length, "inner": inner, "count": count, "lowest": -length * from_end}
+    return {"x": x, "y": node.outputs[0], "indices": indices, **sizes}
+
+
+class Gathers(Operation):
+    def __init__(self, node: Node) -> None:
+        self.kernels = (Taking(bits_of(node.dtype), node.operands[1].dtype),)
+
+    def calls(self, node: Node) -> list[Call]:
+        layer, (x, indices) = node.layer, node.operands
+        assert isinstance(layer, Gather)
+        count = math.prod(indices.sizes[layer.batch_axes :])
+        args = _arguments(node, layer.axis, count, layer.from_end)
+        args["sharing"] = math.prod(x.sizes[layer.batch_axes : layer.axis])
+        items = math.prod(x.sizes[: layer.axis]) * count
+        return [
+            Call(self.kernels[0], args, items, 20 * items + math.prod(node.outputs[0].sizes) // 8)
+        ]
+
+
+class AlongAxis(Operation):
+    def __init__(self, node: Node) -> None:
+        self._scatter = isinstance(node.layer, ScatterElements)
+        along = Along(bits_of(node.dtype), node.operands[1].dtype, self._scatter)
+        self.kernels = (along, *COPY)
+
+    def calls(self, node: Node) -> list[Call]:
+        assert isinstance(node.layer, GatherElements | ScatterElements)
+        outer, count, inner = around(node.operands[1].sizes, node.layer.axis)
+        args = _arguments(node, node.layer.axis, count)
+        if self._scatter:
+            args["x"] = node.operands[2]
+        along = Call(self.kernels[0], args, outer * inner, 8 * outer * count * inner)
+        return [copy(node.operands[0], node.outputs[0]), along] if self._scatter else [along]

@@ -1,0 +1,137 @@
+"""The kernel that computes each element from the same element of strided operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...arithmetic.formula import Formula
+from ...graph import Array, DType, Tensor
+from ...graph.layers.movement import View
+from . import numbers, walk
+from .code import Code, Failure, Symbolic
+from .kernel import Argument, Call, Kernel, Part
+
+_SHORT = 8  # a run of fewer elements is not worth its vector, if another axis is much longer
+
+
+class Step(NamedTuple):
+    formula: Formula
+    operands: tuple[int, ...]  # values count through the inputs, and then the steps
+    refuses_nan: bool = False
+
+
+class Stream(NamedTuple):
+    dtype: str
+    stride: int | None  # from lane to lane: 1, 0, or any
+
+
+@dataclass(frozen=True)
+class Map(Kernel):
+    """Streams are the inputs, then the formulas' vectors, then an output for each of `results`.
+
+    An item is a block of up to `block rows` by `block columns` elements. Lanes are columns.
+    """
+
+    streams: tuple[Stream, ...]
+    inputs: int
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+    @staticmethod
+    def fitting(
+        dtypes: Sequence[str], shape: Sequence[int], views: Sequence[View], **rest: Any
+    ) -> Map:
+        """The kernel that is best for this shape. It is right for any other."""
+        axes = walk.collapsed(shape, [view.strides for view in views])
+        inner = axes[-1] if axes else walk.Axis(1, (1,) * len(views))
+        longest = max(axes, default=inner, key=lambda axis: axis.length)
+        if inner.length < _SHORT and longest.length > _SHORT * inner.length:
+            inner = longest
+        strides = (stride if stride in (0, 1) else None for stride in inner.strides)
+        return Map(tuple(map(Stream, dtypes, strides)), **rest)
+
+    def signature(self) -> dict[str, DType | None]:
+        found: dict[str, DType | None] = dict.fromkeys(
+            ("rows", "columns", "block rows", "block columns")
+        )
+        for i, stream in enumerate(self.streams):
+            found |= {f"x{i}": np.dtype(stream.dtype), f"x{i} row": None}
+            if stream.stride is None:
+                found[f"x{i} column"] = None
+        return found | walk.signature("blocks") | numbers.signature(self.steps)
+
+    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
+        *starts, top, left = walk.offsets(code, args, "blocks", item, len(self.streams) + 2)
+        columns = code.minimum(args["block columns"], args["columns"] - left)
+        steps, read = numbers.loaded(code, args, self.steps), len(self.streams) - len(self.results)
+        with code.loop(code.minimum(args["block rows"], args["rows"] - top)) as row:
+            places = [
+                (
+                    args[f"x{i}"] + (start + row * args[f"x{i} row"]),
+                    args.get(f"x{i} column", stride),
+                )
+                for i, (start, (_, stride)) in enumerate(zip(starts, self.streams, strict=True))
+            ]
+            for span in code.spans(columns):
+                given = [span.load(*place) for place in places[:read]]
+                values = given[: self.inputs]
+                for step in numbers.with_vectors(steps, given[self.inputs :]):
+                    operands = [values[i] for i in step.operands]
+                    if step.refuses_nan:
+                        live = span.keep(operands[0], 0.0)
+                        code.fail(live != live, Failure.NAN)
+                    values.append(step.formula(code, *operands))
+                for (buffer, stride), result in zip(places[read:], self.results, strict=True):
+                    span.store(buffer, values[result], stride)
+
+    def call(
+        self,
+        shape: Sequence[int],
+        operands: Sequence[tuple[Tensor | Array, View]],
+        constants: Mapping[str, Array],
+    ) -> Call:
+        axes = walk.collapsed(shape, [view.strides for _, view in operands])
+        columns, rows = self._inner(axes), walk.take_last(axes, len(operands))
+        wide = max(1, min(columns.length, walk.ITEM_ELEMENTS))
+        tall = max(1, min(rows.length, walk.ITEM_ELEMENTS // max(wide, 16)))
+        blocks = [
+            *(walk.Axis(axis.length, (*axis.strides, 0, 0)) for axis in axes),
+            _blocks(rows, tall, (tall, 0)),
+            _blocks(columns, wide, (0, wide)),
+        ]
+        args: dict[str, Argument] = {
+            "rows": rows.length,
+            "columns": columns.length,
+            "block rows": tall,
+            "block columns": wide,
+            **walk.arguments("blocks", blocks),
+            **constants,
+        }
+        for i, (x, view) in enumerate(operands):
+            args[f"x{i}"] = Part(x, view.offset) if isinstance(x, Tensor) and view.offset else x
+            args[f"x{i} row"] = rows.strides[i]
+            if self.streams[i].stride is None:
+                args[f"x{i} column"] = columns.strides[i]
+        work = math.prod(shape) * (len(operands) + 4 * len(self.steps)) // 16
+        return Call(self, args, math.prod(axis.length for axis in blocks), work)
+
+    def _inner(self, axes: list[walk.Axis]) -> walk.Axis:
+        """Remove the axis for the lanes: the innermost that has the strides this kernel is for."""
+        fits = [
+            i
+            for i, axis in enumerate(axes)
+            if all(s.stride in (n, None) for s, n in zip(self.streams, axis.strides, strict=True))
+        ]
+        if not fits:
+            return walk.take_last([], len(self.streams))
+        short = axes[fits[-1]].length < _SHORT
+        return axes.pop(max(fits, key=lambda i: axes[i].length) if short else fits[-1])
+
+
+def _blocks(axis: walk.Axis, size: int, corner: tuple[int, int]) -> walk.Axis:
+    return walk.Axis(-(-axis.length // size), (*(size * s for s in axis.strides), *corner))

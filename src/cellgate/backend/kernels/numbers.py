@@ -1,0 +1,128 @@
+"""Takes the numbers out of formulas, so that a kernel reads them when it runs."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from ...arithmetic.formula import Formula, Table, formula, tabulated
+from ...arithmetic.lanes import Lanes, Value
+from ...graph import Array, DType
+from ...reference.lanes import LANES
+from .code import Code
+
+_Tree = TypeVar("_Tree", bound=tuple[Any, ...])
+
+
+class Slot(NamedTuple):
+    """Where a number or a table lies in the buffer of its type; or which vector is meant."""
+
+    kind: Literal["number", "table", "vector"]
+    dtype: str
+    position: int
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} {self.kind} {self.position}>"
+
+
+class Numbers:
+    """What has been taken out: a buffer for each type, and the vectors along the last axis."""
+
+    def __init__(self) -> None:
+        self._parts: defaultdict[str, list[Any]] = defaultdict(list)
+        self._sizes: defaultdict[str, int] = defaultdict(int)
+        self.vectors: list[Array] = []
+
+    def take(self, value: Any) -> Any:
+        """A formula, or any tuple that holds formulas, with slots for its numbers."""
+        if isinstance(value, np.generic):
+            return self._append("number", value)
+        if isinstance(value, np.ndarray):
+            self.vectors.append(value)
+            return Slot("vector", _name(value.dtype), len(self.vectors) - 1)
+        if not isinstance(value, tuple):
+            return value
+        if isinstance(value, Table):
+            return Table(self._append("table", value.entries))
+        if isinstance(value, Formula) and value.function is tabulated:
+            return self.take(_as_table(value))
+        return _rebuilt(value, [self.take(part) for part in value])
+
+    def _append(self, kind: Literal["number", "table"], values: Any) -> Slot:
+        dtype = _name(values.dtype)
+        slot = Slot(kind, dtype, self._sizes[dtype])
+        self._parts[dtype].append(values)
+        self._sizes[dtype] += values.size
+        return slot
+
+    def buffers(self) -> dict[str, Array]:
+        """The arguments that `signature` names."""
+        return {
+            f"{dtype} numbers": np.concatenate(parts, axis=None)
+            for dtype, parts in self._parts.items()
+        }
+
+
+@functools.cache
+def _name(dtype: DType) -> str:
+    return dtype.name  # which NumPy works out slowly
+
+
+def _rebuilt(old: _Tree, parts: Sequence[Any]) -> _Tree:
+    return tuple.__new__(type(old), parts)
+
+
+def _as_table(marked: Formula) -> Formula:
+    arguments = dict(marked.arguments)
+    dtype = np.dtype(arguments["dtype"])
+    every = np.arange(256**dtype.itemsize).astype(dtype)
+    with np.errstate(all="ignore"):
+        return formula(_look_up, table=Table(arguments["inner"](LANES, every)))
+
+
+def _look_up(lanes: Lanes, x: Value, *, table: Table) -> Value:
+    index = lanes.cast(lanes.cast(x, f"uint{8 * x.dtype.itemsize}"), np.int32)
+    return lanes.lookup(table.entries, index)
+
+
+def slots(tree: Any) -> list[Slot]:
+    if isinstance(tree, Slot):
+        return [tree]
+    return [slot for part in tree for slot in slots(part)] if isinstance(tree, tuple) else []
+
+
+def signature(tree: Any) -> dict[str, DType | None]:
+    return {f"{s.dtype} numbers": np.dtype(s.dtype) for s in slots(tree) if s.kind != "vector"}
+
+
+def loaded(code: Code, args: Mapping[str, Any], tree: _Tree) -> _Tree:
+    """With the numbers read, here and once, and with buffers for the tables."""
+
+    def read(slot: Slot) -> Any:
+        if slot.kind == "vector":
+            return slot
+        place = args[f"{slot.dtype} numbers"] + slot.position
+        return place if slot.kind == "table" else code.load(place)
+
+    return _filled(tree, read)
+
+
+def with_vectors(tree: _Tree, vectors: Sequence[Value]) -> _Tree:
+    """A loaded tree with some lanes of each vector."""
+    return _filled(tree, lambda slot: vectors[slot.position])
+
+
+def _filled(tree: _Tree, read: Callable[[Slot], Any]) -> _Tree:
+    parts = [
+        read(part)
+        if isinstance(part, Slot)
+        else _filled(part, read)
+        if isinstance(part, tuple)
+        else part
+        for part in tree
+    ]
+    return _rebuilt(tree, parts)

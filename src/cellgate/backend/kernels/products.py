@@ -1,0 +1,213 @@
+"""Dense layers, convolutions and matrix products for any device. A backend may have faster ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from ...arithmetic import dynamic
+from ...graph import Array, DType, Node
+from ...graph.layers import Conv, Weighted
+from ...graph.layers.movement import broadcast_strides
+from ...graph.tensor import FLOAT32, INT8, INT32
+from ...lowering import weighted
+from ...lowering.matrix import Form
+from . import walk, windows
+from .code import Buffer, Code, Span, Symbolic
+from .folding import Total
+from .kernel import Argument, Call, Kernel, Operation
+
+Layout: TypeAlias = Literal["whole", "depthwise", "grouped"]
+_COLUMNS = 256  # of one item
+_ROWS = 4  # of one item of a matrix product
+
+
+@dataclass(frozen=True)
+class Convolve(Kernel):
+    """An item is some outputs at one position; lanes are outputs. Float results are clamped."""
+
+    form: Form
+    result: DType
+    rank: int
+    layout: Layout  # which channels an output reads
+
+    def signature(self) -> dict[str, DType | None]:
+        form = self.form
+        found: dict[str, DType | None] = {
+            "x": form.source,
+            "y": self.result,
+            "weights": INT8 if form.integer else FLOAT32,  # [taps, depth, outputs]
+            "bias": form.result,
+            **dict.fromkeys(("channels", "depth", "outputs", "group outputs", "zero")),
+        }
+        if form.offset_weights:
+            found["weight zeros"] = INT32
+        if form.dynamic:
+            found["scales"] = FLOAT32
+        if self.result == FLOAT32:
+            found["bounds"] = FLOAT32
+        return found | windows.signature(self.rank)
+
+    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
+        form, outputs = self.form, args["outputs"]
+        blocks = (outputs + (_COLUMNS - 1)) // _COLUMNS
+        position, left = item // blocks, item % blocks * _COLUMNS
+        window = windows.Window(code, args, self.rank, position)
+        wide = INT32 if form.dynamic else self.result
+        if form.dynamic:
+            scale = row_scale(code, form, _window_spans(code, args, window))
+        for span in code.spans(code.minimum(outputs - left, _COLUMNS)):
+            total, read = Total(code, "sum", wide), self._reader(code, args, span, left)
+            with window.taps() as (tap, place), code.loop(args["depth"]) as k:
+                x = read(args["x"] + (place * args["channels"] + k))
+                w = span.load(args["weights"] + ((tap * args["depth"] + k) * outputs + left))
+                if form.dynamic:
+                    x = code.cast(dynamic.quantize(code, x, scale), wide) - code.cast(
+                        scale.zero_point, wide
+                    )
+                elif form.integer:
+                    x = code.cast(x, wide) - code.cast(args["zero"], wide)
+                w = code.cast(w, wide)
+                if form.offset_weights:
+                    w = w - code.cast(span.load(args["weight zeros"] + left), wide)
+                total.add(x * w)
+            y = total.lanes
+            if form.dynamic:
+                y = code.cast(y, FLOAT32) * (scale.scale * span.load(args["scales"] + left))
+            y = y + code.cast(span.load(args["bias"] + left), self.result)
+            span.store(args["y"] + (position * outputs + left), bounded(code, args)(y))
+
+    def _reader(
+        self, code: Code, args: Mapping[str, Any], span: Span, left: Symbolic
+    ) -> Callable[[Buffer], Symbolic]:
+        """Loads, for each lane, the element this far into its group of channels."""
+        if self.layout == "whole":
+            return code.load
+        if self.layout == "depthwise":
+            return lambda x: span.load(x + left)
+        starts = span.keep((span.index + left) // args["group outputs"] * args["depth"], 0)
+        return lambda x: code.load(x, starts)
+
+
+def _window_spans(
+    code: Code, args: Mapping[str, Any], window: windows.Window
+) -> Iterator[Symbolic]:
+    with window.taps() as (_, place):
+        for span in code.spans(args["channels"]):
+            yield span.keep(span.load(args["x"] + place * args["channels"]), 0.0)
+
+
+def row_scale(code: Code, form: Form, values: Iterator[Symbolic]) -> dynamic.RowScale:
+    low, high, poison = (Total(code, combine, FLOAT32) for combine in ("min", "max", "sum"))
+    for x in values:
+        low.add(x)
+        high.add(x)
+        poison.add(x * 0.0)
+    ends = code.minimum(low.whole, 0.0), code.maximum(high.whole, 0.0)
+    return dynamic.row_scale(code, *ends, poison.whole, form.dynamic == "symmetric")
+
+
+def bounded(code: Code, args: Mapping[str, Any]) -> Callable[[Symbolic], Symbolic]:
+    """Clamps results to the two numbers in `bounds`. Integer sums have none."""
+    if "bounds" not in args:
+        return lambda y: y
+    low, high = (code.load(args["bounds"], i) for i in (0, 1))
+    return lambda y: code.clamp(y, low, high)
+
+
+def bounds_of(layer: Weighted) -> Array:
+    with np.errstate(over="ignore"):
+        return np.array(layer.bounds, np.float32)
+
+
+class Products(Operation):
+    """A dense or convolution layer: its float results, or its integer sums."""
+
+    def __init__(self, node: Node) -> None:
+        layer, matrix = node.layer, weighted.weights(node)
+        assert isinstance(layer, Weighted)
+        outputs, depth = layer.weights.sizes[0], layer.weights.sizes[-1]
+        groups = layer.groups if isinstance(layer, Conv) else 1
+        layout: Layout = (
+            "whole"
+            if groups == 1
+            else "depthwise"
+            if (depth, outputs) == (1, groups)
+            else "grouped"
+        )
+        self.kernels = (Convolve(matrix.form, node.dtype, windows.rank_of(node), layout),)
+        args: dict[str, Argument] = {
+            "weights": np.ascontiguousarray(matrix.weights[0].T),
+            "bias": matrix.bias,
+            "weight zeros": matrix.weight_zero,
+            "scales": matrix.scales,
+            "bounds": bounds_of(layer),
+            "channels": depth * groups,
+            "depth": depth,
+            "outputs": outputs,
+            "group outputs": outputs // groups,
+            "zero": matrix.source_zero,
+        }
+        self._args = {name: args[name] for name in self.kernels[0].signature() if name in args}
+        self._work = matrix.weights.size // 8
+
+    def calls(self, node: Node) -> list[Call]:
+        (x,), (y,) = node.operands, node.outputs
+        positions = math.prod(y.sizes[:-1])
+        args = {**self._args, **windows.arguments(node), "x": x, "y": y}
+        items = positions * -(-y.sizes[-1] // _COLUMNS)
+        return [Call(self.kernels[0], args, items, positions * self._work)]
+
+
+@dataclass(frozen=True)
+class Multiply(Kernel):
+    """An item is a few rows by some columns of one product; lanes are columns."""
+
+    a: DType
+    b: DType
+    result: DType
+
+    def signature(self) -> dict[str, DType | None]:
+        sizes = dict.fromkeys(("rows", "depth", "columns", "a zero", "b zero"))
+        return {"a": self.a, "b": self.b, "y": self.result, **sizes, **walk.signature("blocks")}
+
+    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
+        def centred(name: str, x: Symbolic) -> Symbolic:
+            x = code.cast(x, self.result)
+            return x if self.result == FLOAT32 else x - code.cast(args[f"{name} zero"], self.result)
+
+        a, b, y, top, left = walk.offsets(code, args, "blocks", item, 5)
+        depth, columns = args["depth"], args["columns"]
+        # Past the last row, that row is done again.
+        rows = [code.minimum(top + i, args["rows"] - 1) for i in range(_ROWS)]
+        for span in code.spans(code.minimum(columns - left, _COLUMNS)):
+            totals = [Total(code, "sum", self.result) for _ in rows]
+            with code.loop(depth) as k:
+                across = centred("b", span.load(args["b"] + (b + k * columns + left)))
+                for row, total in zip(rows, totals, strict=True):
+                    total.add(centred("a", code.load(args["a"], a + row * depth + k)) * across)
+            for row, total in zip(rows, totals, strict=True):
+                span.store(args["y"] + (y + row * columns + left), total.lanes)
+
+
+class MatrixProducts(Operation):
+    def __init__(self, node: Node) -> None:
+        self.kernels = (Multiply(*(x.dtype for x in (*node.operands, *node.outputs))),)
+
+    def calls(self, node: Node) -> list[Call]:
+        (a, b), (y,) = node.operands, node.outputs
+        (*batch, rows, columns), depth = y.sizes, a.sizes[-1]
+        strides = [broadcast_strides(x.sizes, y.rank)[:-2] for x in (a, b, y)]
+        blocks = [
+            *(walk.Axis(n, (*steps, 0, 0)) for n, steps in walk.collapsed(batch, strides)),
+            walk.Axis(-(-columns // _COLUMNS), (0, 0, 0, 0, _COLUMNS)),
+            walk.Axis(-(-rows // _ROWS), (0, 0, 0, _ROWS, 0)),
+        ]
+        args = {"a": a, "b": b, "y": y, "rows": rows, "depth": depth, "columns": columns}
+        args |= {"a zero": a.zero_point, "b zero": b.zero_point, **walk.arguments("blocks", blocks)}
+        items = math.prod(axis.length for axis in blocks)
+        return [Call(self.kernels[0], args, items, math.prod(y.sizes) * depth // 8)]

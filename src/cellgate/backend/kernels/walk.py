@@ -1,0 +1,61 @@
+"""Steps through several strided tensors at once, whatever their rank."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...graph import DType
+from ...graph.tensor import INT32
+from .code import Code, Symbolic
+from .kernel import Argument
+
+ITEM_ELEMENTS = 4096  # about how many one item takes: few enough to share out, enough to pay for it
+
+
+class Axis(NamedTuple):
+    length: int
+    strides: tuple[int, ...]  # one for each tensor
+
+
+def collapsed(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Axis]:
+    """As few axes as visit the same elements in the same order, given each tensor's strides."""
+    axes: list[Axis] = []
+    for length, steps in zip(shape, zip(*strides, strict=True), strict=True):
+        if length == 1:
+            continue
+        if axes and axes[-1].strides == tuple(length * step for step in steps):
+            length *= axes.pop().length
+        axes.append(Axis(length, steps))
+    return axes
+
+
+def take_last(axes: list[Axis], tensors: int) -> Axis:
+    """Remove the innermost axis; if there is none, one of length 1 stands in."""
+    return axes.pop() if axes else Axis(1, (0,) * tensors)
+
+
+def signature(name: str) -> dict[str, DType | None]:
+    return {name: INT32, f"{name} rank": None}
+
+
+def arguments(name: str, axes: Sequence[Axis]) -> dict[str, Argument]:
+    rows = [(axis.length, *axis.strides) for axis in reversed(axes) if axis.length != 1]
+    return {name: np.array(rows, np.int32) if rows else None, f"{name} rank": len(rows)}
+
+
+def offsets(
+    code: Code, args: Mapping[str, Any], name: str, number: Symbolic, tensors: int
+) -> list[Symbolic]:
+    """Where the position with this row-major number lies in each tensor."""
+    rest, *totals = (code.variable(first) for first in (number, *[code.index(0)] * tensors))
+    with code.loop(args[f"{name} rank"]) as axis:
+        row = args[name] + axis * (tensors + 1)
+        length, *strides = (code.index(code.load(row, i)) for i in range(tensors + 1))
+        position = rest.get() % length
+        rest.set(rest.get() // length)
+        for total, stride in zip(totals, strides, strict=True):
+            total.set(total.get() + position * stride)
+    return [total.get() for total in totals]
