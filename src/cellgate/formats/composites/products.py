@@ -6,7 +6,7 @@ from ...errors import ModelError
 from ...graph import GraphBuilder, Tensor, compose
 from ...graph.layers import Conv, Dense, MatMul
 from ...graph.tensor import FLOAT32
-from .rearranging import crop, pad
+from .rearranging import crop, pad, positive
 
 
 def matmul(b: GraphBuilder, left: Tensor, right: Tensor) -> Tensor:
@@ -38,14 +38,13 @@ def conv_transpose(b: GraphBuilder, x: Tensor, layer: Conv) -> Tensor:
             layer.extents, layer.dilations, layer.strides, layer.padding, strict=True
         )
     ]
-    x, padding = crop(b, x, [(0, 0), *margins, (0, 0)])
     mirrored = layer.weights.array[:, *[slice(None, None, -1)] * len(layer.extents)]
     plain = layer.replace(
         weights=Tensor.of(mirrored, layer.weights.quantization),
         strides=(1,) * len(layer.strides),
-        padding=tuple(padding[1:-1]),
+        padding=tuple(positive(margins)),
     )
-    return b.one(plain, x)
+    return b.one(plain, crop(b, x, [(0, 0), *margins, (0, 0)]))
 
 
 def _spread(b: GraphBuilder, x: Tensor, axis: int, stride: int) -> Tensor:

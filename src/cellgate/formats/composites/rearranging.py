@@ -25,12 +25,16 @@ def pad(b: GraphBuilder, x: Tensor, widths: Widths, fill: Tensor | None = None) 
     return b.one(Pad(widths=tuple(widths)), x, fill)
 
 
-def crop(b: GraphBuilder, x: Tensor, widths: Widths) -> tuple[Tensor, Widths]:
-    """Cuts off what negative padding asks for. Also returns the padding that is left to do."""
+def crop(b: GraphBuilder, x: Tensor, widths: Widths) -> Tensor:
+    """Cuts off what the negative ones among `widths` ask for."""
     for axis, (before, after) in enumerate(widths):
         start, end = dims.maximum(-before, 0), dims.maximum(-after, 0)
         x = compose.take_run(b, x, axis, start, x.shape[axis] - start - end)
-    return x, [(dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in widths]
+    return x
+
+
+def positive(widths: Widths) -> Widths:
+    return [(dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in widths]
 
 
 def pad_from_itself(b: GraphBuilder, x: Tensor, widths: Widths, mode: PadMode) -> Tensor:
@@ -54,10 +58,6 @@ def _folded(b: GraphBuilder, place: Tensor, n: Dim, mode: PadMode) -> Tensor:
     return apply(b, "minimum", phase, apply(b, "subtract", number(b, mirror), phase))
 
 
-def flip(b: GraphBuilder, x: Tensor, axis: int) -> Tensor:
-    return compose.take_range(b, x, axis, step=-1)
-
-
 def tile(b: GraphBuilder, x: Tensor, repeats: Sequence[Dim]) -> Tensor:
     if len(repeats) != x.rank:
         raise ModelError(f"repeats {list(repeats)} do not fit an input of shape {list(x.shape)}")
@@ -75,12 +75,12 @@ def cumulative_sum(
     b: GraphBuilder, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False
 ) -> Tensor:
     axis = axis_of(axis, x.rank)
-    y = flip(b, x, axis) if reverse else x
+    y = compose.flip(b, x, axis) if reverse else x
     if exclusive:
         shifted = pad(b, y, [(int(other == axis), 0) for other in range(x.rank)])
         y = compose.take_run(b, shifted, axis, 0, x.shape[axis])
     y = b.one(CumulativeSum(axis=axis), y)
-    return flip(b, y, axis) if reverse else y
+    return compose.flip(b, y, axis) if reverse else y
 
 
 def depth_to_space(b: GraphBuilder, x: Tensor, block: int, channel_first: bool = False) -> Tensor:

@@ -52,7 +52,7 @@ def sources(
     """Where in an axis of length `n` each of `count` results lies; `scale` is else count / n."""
     place = counting(b, count, FLOAT32)
     old = number(b, n, FLOAT32)
-    new = number(b, count, FLOAT32) if scale is None else affine(b, old, scale)
+    new = number(b, count, FLOAT32)
     if alignment == "align_corners":
         gaps = apply(b, "subtract", new, 1)
         gaps = apply(b, "where", apply(b, "equal", gaps, 0), 1, gaps)
@@ -93,16 +93,16 @@ def interpolate(
     distance = apply(b, "abs", apply(b, "subtract", taps, places))
     weights = kernel.weight(b, affine(b, distance, 1 / blur))
     if inside_only:
-        inside = apply(b, "equal", taps, _clamped(b, taps, x.shape[axis]))
+        inside = apply(b, "equal", taps, clamped(b, taps, x.shape[axis]))
         weights = apply(b, "where", inside, weights, 0)
     weights = apply(b, "divide", weights, reduce(b, "sum", weights, [1]))
     weights = compose.reshape(b, weights, (*weights.shape, *[1] * (x.rank - axis - 1)))
     return reduce(b, "sum", apply(b, "multiply", _at(b, x, axis, taps), weights), [axis + 1], False)
 
 
-def _clamped(b: GraphBuilder, places: Tensor, n: Dim) -> Tensor:
+def clamped(b: GraphBuilder, places: Tensor, n: Dim) -> Tensor:
     return apply(b, "minimum", apply(b, "maximum", places, 0), number(b, n - 1, FLOAT32))
 
 
 def _at(b: GraphBuilder, x: Tensor, axis: int, places: Tensor) -> Tensor:
-    return b.one(Gather(axis=axis), x, cast(b, _clamped(b, places, x.shape[axis]), INT64))
+    return b.one(Gather(axis=axis), x, cast(b, clamped(b, places, x.shape[axis]), INT64))

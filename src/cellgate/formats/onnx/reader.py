@@ -17,18 +17,12 @@ from .scope import Frame, Scope, Source, all_nodes, full_name, opset_of
 from .table import TABLE
 
 OPERATORS: tuple[str, ...] = tuple(sorted(TABLE))
-OLDEST_OPSET = 7  # before it, broadcasting had other rules
 
 
 def read(data: bytes, fixed: Mapping[str, Any], folder: Path | None) -> Graph:
     """`fixed` turns inputs into constants. External data is read from `folder` alone."""
     model = parse(data)
     opset = opset_of(model.opset_import, onnx.defs.onnx_opset_version())
-    if opset < OLDEST_OPSET:
-        raise UnsupportedError(
-            f"the model has opset {opset}, but needs {OLDEST_OPSET} or later; "
-            "onnx.version_converter can update it"
-        )
     functions = {(full_name(f.domain, f.name), f.overload): f for f in model.functions}
     _check_operators(model, functions)
     scope = Scope(Source(folder, functions), Frame(opset))

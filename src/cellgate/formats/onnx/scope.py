@@ -66,6 +66,10 @@ class Scope(ShapeBuilder):
     def opset(self) -> int:
         return self.frame.opset
 
+    def inner(self) -> Scope:
+        """For the body of a loop, which is a graph of its own and sees nothing of this one yet."""
+        return Scope(self.source, Frame(self.opset, attributes=self.frame.attributes))
+
     def add(self, layer: Layer, *inputs: Tensor | None, name: str = "") -> tuple[Tensor, ...]:
         """Layers that compute take the name of their ONNX node."""
         glue = isinstance(layer, Movement | Reshape | Planned)
@@ -220,19 +224,20 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from all_nodes(attribute.g.node)
 
 
-def names_read(node: NodeProto) -> set[str]:
-    """The tensors that a node uses, or that its branches or body do."""
-    names = set(node.input)
-    for attribute in node.attribute:
-        names.update(y.name for y in attribute.g.output)
-        names.update(*map(names_read, attribute.g.node))
-    return names - {""}
+def names_read(graph: GraphProto) -> set[str]:
+    """The tensors that a branch or a loop body uses, its own among them."""
+    return {y.name for y in graph.output}.union(*map(_inputs_of, graph.node))
+
+
+def _inputs_of(node: NodeProto) -> set[str]:
+    inner = (names_read(a.g) for a in node.attribute if a.type == AttributeProto.GRAPH)
+    return set(node.input).union(*inner) - {""}
 
 
 def _needed(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
         if not wanted.isdisjoint(node.output):
-            wanted |= names_read(node)
+            wanted |= _inputs_of(node)
             kept.append(node)
     return kept[::-1]

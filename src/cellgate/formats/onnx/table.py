@@ -18,7 +18,14 @@ from ...errors import ModelError, UnsupportedError
 from ...graph import Tensor
 from .file import text
 
-Tensors: TypeAlias = list[Tensor]  # an ONNX sequence
+
+@dataclasses.dataclass(frozen=True)
+class Tensors:
+    """An ONNX sequence. Each run stacks items of one shape on a first axis, which may be free."""
+
+    runs: tuple[Tensor, ...] = ()
+
+
 Value: TypeAlias = Tensor | Tensors
 Ints: TypeAlias = Sequence[int]
 Floats: TypeAlias = Sequence[float]

@@ -1,29 +1,20 @@
 """The translations of ONNX operators, by family. Importing one enters it in the table."""
 
-from . import (
+from . import (  # noqa: F401
     branches,
     creation,
     indexing,
+    loops,
     movement,
     norms,
     pointwise,
+    pools,
     products,
     quantized,
     recurrent,
     reductions,
+    resize,
+    sequences,
+    signals,
     windows,
 )
-
-__all__ = [
-    "branches",
-    "creation",
-    "indexing",
-    "movement",
-    "norms",
-    "pointwise",
-    "products",
-    "quantized",
-    "recurrent",
-    "reductions",
-    "windows",
-]

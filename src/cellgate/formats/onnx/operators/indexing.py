@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ....errors import ModelError
 from ....graph import Tensor, compose, dims
 from ....graph.compose import apply, axis_of
@@ -20,6 +22,7 @@ _SCATTER_REDUCTIONS: dict[str, tuple[str, Reduction] | None] = {
     "mul": ("multiply", "product"),
     "max": ("maximum", "max"),
     "min": ("minimum", "min"),
+    "mean": ("add", "sum"),
 }
 
 
@@ -30,8 +33,8 @@ def gather(b: Scope, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     known = b.dims_of(indices) if indices.size == 1 and indices.dtype.kind == "i" else None
     if known is None or any(symbol.low < 1 for symbol in dims.symbols(known.item())):
         return b.one(Gather(axis=axis), data, indices)
-    shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
-    return compose.reshape(b, compose.take(b, data, axis, known.item()), shape)
+    item = compose.take(b, data, axis, known.item())
+    return compose.unsqueeze(b, item, *range(axis, axis + indices.rank))
 
 
 def _fitted(b: Scope, data: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -69,6 +72,11 @@ def scatter_elements(
     part = _fitted(b, data, indices, axis)
     if joining := choice("reduction", reduction, _SCATTER_REDUCTIONS):
         y = _scatter_joined(b, part, indices, updates, axis, *joining)
+        if reduction == "mean":
+            one = Tensor.of(np.array(1, data.dtype))
+            ones = [compose.broadcast_to(b, one, x.shape) for x in (part, updates)]
+            count = _scatter_joined(b, ones[0], indices, ones[1], axis, *joining)
+            y = apply(b, "divide" if data.dtype.kind == "f" else "floor_divide", y, count)
     else:
         y = b.one(ScatterElements(axis=axis), part, indices, updates)
     for other in reversed(range(data.rank)):  # puts back what `indices` does not span

@@ -151,11 +151,11 @@ def pad(
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     for place, axis in enumerate(axes):
         widths[axis_of(axis, x.rank)] = margins[place], margins[place + len(axes)]
-    x, rest = rearranging.crop(b, x, widths)
+    growth = rearranging.positive(widths)
     if source := choice("mode", mode, _PAD_MODES):
-        return rearranging.pad_from_itself(b, x, rest, source)
+        return rearranging.pad_from_itself(b, rearranging.crop(b, x, widths), growth, source)
     fill = fill if fill and fill.size != 0 else Tensor.of(value) if value else None
-    return rearranging.pad(b, x, rest, fill)
+    return rearranging.crop(b, rearranging.pad(b, x, growth, fill), widths)
 
 
 _BLOCK_ORDERS = {"DCR": False, "CRD": True}

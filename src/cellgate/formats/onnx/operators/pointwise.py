@@ -30,7 +30,6 @@ _BINARY = {
     "Sub": "subtract",
     "Mul": "multiply",
     "Div": "divide",
-    "PRelu": "prelu",
     "Equal": "equal",
     "Less": "less",
     "LessOrEqual": "less_equal",
@@ -188,6 +187,13 @@ def relu(b: Scope, x: Tensor) -> Tensor:
 @operator("LeakyRelu")
 def leaky_relu(b: Scope, x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return fn.leaky_relu(b, x, alpha)
+
+
+@operator("PRelu")
+def parametric_relu(b: Scope, x: Tensor, slope: Tensor) -> Tensor:
+    by_channel = b.opset < 7 and slope.rank == 1  # as it was before NumPy's broadcasting
+    slope = compose.unsqueeze(b, slope, *range(1, x.rank - 1)) if by_channel else slope
+    return apply(b, "prelu", x, slope)
 
 
 @operator("ThresholdedRelu")

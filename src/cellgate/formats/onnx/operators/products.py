@@ -30,9 +30,9 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Tensor:
-    if left.rank != 2 or right.rank != 2:
-        raise ModelError(f"shapes {list(left.shape)} and {list(right.shape)} are not matrices")
-    left = compose.transpose(b, left, (1, 0)) if transA else left
+    if right.rank != 2:
+        raise ModelError(f"B has shape {list(right.shape)}, but needs two axes")
+    left = compose.move_axis(b, left, -1, -2) if transA and left.rank > 1 else left
     addend = fn.affine(b, addend, beta) if addend and beta else None
     if right.data is None or right.dtype != FLOAT32 or not right.size:
         right = compose.transpose(b, right, (1, 0)) if transB else right

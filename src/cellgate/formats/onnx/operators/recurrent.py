@@ -164,7 +164,8 @@ def _run(
     ]
     sequences, *finals = zip(*results, strict=True)
     joined = compose.concat(b, sequences, 2)
-    y = compose.reshape(b, joined, (*x.shape[:2], directions, first.cells))
+    shape = (*x.shape[:2], directions, first.cells)
+    y = compose.unsqueeze(b, joined, 2) if directions == 1 else compose.reshape(b, joined, shape)
     lasts = [compose.stack(b, parts, axis) for parts in finals]
     if lengths:  # ONNX Runtime gives a row without steps zeros, not its initial state
         shape = (1, first.batch(x), 1) if first.time_major else (first.batch(x), 1, 1)

@@ -1,22 +1,19 @@
-"""Convolution and pooling. ONNX has channels first, and our layers have them last."""
+"""Sliding windows, and convolution. ONNX has channels first, and our layers have them last."""
 
 from __future__ import annotations
 
-import functools
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ....errors import ModelError
 from ....graph import Dim, Tensor, compose, dims
-from ....graph.compose import apply
-from ....graph.layers import Conv, Pool
-from ...composites import functions as fn
-from ...composites import products, rearranging
+from ....graph.layers import Conv
+from ...composites import products
 from ..scope import Scope
 from ..table import Ints, choice, operator
 
 Padding = tuple[tuple[Dim, Dim], ...]
+PaddingRule = Literal["fixed", "same", "other"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +35,7 @@ class Window:
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     padding: Padding
+    padding_rule: PaddingRule
 
     @staticmethod
     def of(x: Tensor, extents: Ints, given: Sliding) -> Window:
@@ -50,35 +48,35 @@ class Window:
                 f"and pads {list(pads)} do not fit an input of shape {list(x.shape)}"
             )
         same = tuple(map(compose.same_padding, x.shape[2:], *options))
-        paddings: dict[str, Padding] = {
-            "NOTSET": tuple(zip(pads[:n], pads[n:], strict=True)),
-            "VALID": ((0, 0),) * n,
-            "SAME_UPPER": same,
-            "SAME_LOWER": tuple((after, before) for before, after in same),
+        paddings: dict[str, tuple[Padding, PaddingRule]] = {
+            "NOTSET": (tuple(zip(pads[:n], pads[n:], strict=True)), "fixed"),
+            "VALID": (((0, 0),) * n, "fixed"),
+            "SAME_UPPER": (same, "same"),
+            "SAME_LOWER": (tuple((after, before) for before, after in same), "other"),
         }
-        return Window(*options, choice("auto_pad", given.auto_pad or "NOTSET", paddings))
+        return Window(*options, *choice("auto_pad", given.auto_pad or "NOTSET", paddings))
 
     @property
     def spans(self) -> list[int]:
         return [(n - 1) * gap + 1 for n, gap in zip(self.extents, self.dilations, strict=True)]
 
-    def overhang(self, x: Tensor) -> list[Dim]:
-        """The further padding for a last, partial window, unless that would start in padding."""
-        found = []
+    def overhanging(self, x: Tensor) -> Window:
+        """With more padding for a last, partial window, unless that would start in the padding."""
+        padding = []
         for n, span, stride, (before, after) in zip(
             x.shape[2:], self.spans, self.strides, self.padding, strict=True
         ):
             room = before + n + after - span
             last = dims.minimum((room + stride - 1) // stride, (before + n - 1) // stride)
-            found.append(dims.maximum(last * stride - room, 0))
-        return found
+            padding.append((before, after + dims.maximum(last * stride - room, 0)))
+        return replace(self, padding=tuple(padding), padding_rule="other")
 
 
-def _channels_last(b: Scope, x: Tensor) -> Tensor:
+def channels_last(b: Scope, x: Tensor) -> Tensor:
     return compose.move_axis(b, x, 1, -1)
 
 
-def _channels_first(b: Scope, x: Tensor) -> Tensor:
+def channels_first(b: Scope, x: Tensor) -> Tensor:
     return compose.move_axis(b, x, -1, 1)
 
 
@@ -90,6 +88,7 @@ def _layer(b: Scope, weights: Tensor, bias: Tensor | None, window: Window, group
         strides=window.strides,
         dilations=window.dilations,
         padding=window.padding,
+        padding_rule=window.padding_rule,
         groups=groups,
     )
 
@@ -106,7 +105,7 @@ def conv(
 ) -> Tensor:
     extents = b.constant(weights, "the weights").shape[2:]
     window = Window.of(x, extents, options)
-    return _channels_first(b, b.one(_layer(b, weights, bias, window, group), _channels_last(b, x)))
+    return channels_first(b, b.one(_layer(b, weights, bias, window, group), channels_last(b, x)))
 
 
 @operator("ConvTranspose", Sliding)
@@ -141,91 +140,8 @@ def conv_transpose(
         cuts.append((before, after - extra[axis]))
     grouped = stored.reshape(group, -1, *stored.shape[1:]).swapaxes(1, 2)
     by_output = Tensor.of(grouped.reshape(-1, *grouped.shape[2:]))
-    layer = _layer(b, by_output, bias, window, group).replace(padding=tuple(cuts))
-    return _channels_first(b, products.conv_transpose(b, _channels_last(b, x), layer))
-
-
-def _pool(
-    b: Scope,
-    function: Literal["max", "mean"],
-    x: Tensor,
-    window: Window,
-    overhang: bool,
-    padding_counts: bool = False,
-) -> Tensor:
-    extra = window.overhang(x) if overhang else [0] * len(window.extents)
-    y, padding = _channels_last(b, x), window.padding
-    if padding_counts:
-        y, padding = rearranging.pad(b, y, [(0, 0), *padding, (0, 0)]), ((0, 0),) * len(padding)
-    layer = Pool(
-        function=function,
-        window=window.extents,
-        strides=window.strides,
-        dilations=window.dilations,
-        padding=tuple((lo, hi + more) for (lo, hi), more in zip(padding, extra, strict=True)),
+    rule: PaddingRule = "other" if output_shape else "fixed"
+    layer = _layer(
+        b, by_output, bias, replace(window, padding=tuple(cuts), padding_rule=rule), group
     )
-    return _channels_first(b, b.one(layer, y))
-
-
-@operator("MaxPool", Sliding)
-def max_pool(
-    b: Scope,
-    x: Tensor,
-    *,
-    ceil_mode: bool = False,
-    storage_order: int = 0,
-    options: Sliding,
-) -> Tensor:
-    window = Window.of(x, options.kernel_shape, options)
-    return _pool(b, "max", x, window, ceil_mode)
-
-
-@operator("AveragePool", Sliding)
-def average_pool(
-    b: Scope,
-    x: Tensor,
-    *,
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-    options: Sliding,
-) -> Tensor:
-    window = Window.of(x, options.kernel_shape, options)
-    return _pool(b, "mean", x, window, ceil_mode, count_include_pad)
-
-
-@operator("LpPool", Sliding)
-def lp_pool(
-    b: Scope,
-    x: Tensor,
-    *,
-    ceil_mode: bool = False,
-    p: int = 2,
-    options: Sliding,
-) -> Tensor:
-    window = Window.of(x, options.kernel_shape, options)
-    powers = apply(b, "pow", apply(b, "abs", x), p)
-    if ceil_mode:
-        pairs = zip(window.padding, window.overhang(x), strict=True)
-        padding = tuple((before, after + more) for (before, after), more in pairs)
-        window = Window(window.extents, window.strides, window.dilations, padding)
-    mean = _pool(b, "mean", powers, window, False, True)
-    return _root(b, fn.affine(b, mean, math.prod(window.extents)), p)
-
-
-@operator("GlobalLpPool")
-def global_lp_pool(b: Scope, x: Tensor, *, p: int = 2) -> Tensor:
-    return _root(b, _global("sum", b, apply(b, "pow", apply(b, "abs", x), p)), p)
-
-
-def _root(b: Scope, x: Tensor, p: int) -> Tensor:
-    if p < 1:
-        raise ModelError(f"p is {p}, but needs to be 1 or more")
-    return apply(b, "pow", x, 1 / p)
-
-
-def _global(function: Literal["max", "mean", "sum"], b: Scope, x: Tensor) -> Tensor:
-    return _channels_first(b, fn.reduce(b, function, _channels_last(b, x), range(1, x.rank - 1)))
-
-
-operator("GlobalMaxPool")(functools.partial(_global, "max"))
-operator("GlobalAveragePool")(functools.partial(_global, "mean"))
+    return channels_first(b, products.conv_transpose(b, channels_last(b, x), layer))

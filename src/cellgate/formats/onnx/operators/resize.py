@@ -1,0 +1,173 @@
+"""Resize, and Upsample that came before it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import get_args
+
+import numpy as np
+
+from ....errors import ModelError, UnsupportedError
+from ....graph import Dim, Tensor, compose
+from ....graph.compose import apply, axis_of
+from ....graph.tensor import FLOAT32
+from ...composites import functions as fn
+from ...composites import positions, resampling
+from ..scope import Scope
+from ..table import Floats, Ints, choice, operator
+
+_ALIGNMENTS: dict[str, resampling.Alignment] = {
+    "half_pixel": "half_pixel",
+    "half_pixel_symmetric": "half_pixel",
+    "pytorch_half_pixel": "half_pixel",
+    "align_corners": "align_corners",
+    "asymmetric": "asymmetric",
+    "tf_half_pixel_for_nn": "asymmetric",
+    "tf_crop_and_resize": "align_corners",
+}
+_ROUNDINGS: dict[str, resampling.Rounding] = {name: name for name in get_args(resampling.Rounding)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The attributes that say how each axis is resized."""
+
+    antialias: bool = False
+    coordinate_transformation_mode: str = "half_pixel"
+    cubic_coeff_a: float = -0.75
+    exclude_outside: bool = False
+    extrapolation_value: float = 0.0
+    mode: str = "nearest"
+    nearest_mode: str = "round_prefer_floor"
+
+
+@dataclass(frozen=True)
+class _Axis:
+    index: int
+    count: Dim  # the new length
+    scale: float | None  # None is the new length over the old
+    region: tuple[float, float] = (0.0, 1.0)
+
+
+@operator("Resize", Sampling)
+def resize(
+    b: Scope,
+    x: Tensor,
+    region: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+    *,
+    axes: Ints = (),
+    keep_aspect_ratio_policy: str = "stretch",
+    options: Sampling,
+) -> Tensor:
+    if b.opset < 11:
+        return upsample(b, x, region, mode=options.mode)
+    places = [axis_of(axis, x.rank) for axis in axes or range(x.rank)]
+    if sizes and sizes.size != 0:
+        targets = _sized(x, places, b.dims(sizes, "sizes"), keep_aspect_ratio_policy)
+    else:
+        targets = _scaled(
+            x, places, b.constant(scales, "scales").ravel().tolist() if scales else []
+        )
+    if region and options.coordinate_transformation_mode == "tf_crop_and_resize":
+        if region.shape != (2 * len(places),):
+            raise ModelError(f"roi has shape {list(region.shape)}, but needs [{2 * len(places)}]")
+        ends = b.constant(region, "roi").reshape(2, -1).T.tolist()
+        pairs = zip(targets, ends, strict=True)
+        targets = [_Axis(t.index, t.count, t.scale, (start, end)) for t, (start, end) in pairs]
+    return _resized(b, x, targets, options)
+
+
+@operator("Upsample")
+def upsample(
+    b: Scope, x: Tensor, given: Tensor | None = None, *, mode: str = "nearest", scales: Floats = ()
+) -> Tensor:
+    factors = b.constant(given, "scales").ravel().tolist() if given else scales
+    options = Sampling(mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    return _resized(b, x, _scaled(x, range(x.rank), factors), options)
+
+
+def _scaled(x: Tensor, axes: Ints, scales: Floats) -> list[_Axis]:
+    if len(scales) != len(axes) or not all(0 < scale < math.inf for scale in scales):
+        raise ModelError(f"scales {list(scales)} do not fit {len(axes)} axes")
+    found = []
+    for axis, scale in zip(axes, scales, strict=True):
+        # The fraction that was meant: 10 times float32's 0.7 is 7 in float32, not 6.99...
+        meant = Fraction(str(np.float32(scale)))
+        simple = meant.limit_denominator(1000)
+        ratio = simple if np.float32(simple) == np.float32(scale) else meant
+        found.append(_Axis(axis, x.shape[axis] * ratio.numerator // ratio.denominator, scale))
+    return found
+
+
+def _sized(x: Tensor, axes: Ints, sizes: list[Dim], policy: str) -> list[_Axis]:
+    if len(sizes) != len(axes):
+        raise ModelError(f"sizes {sizes} do not fit {len(axes)} axes")
+    picks = {"stretch": None, "not_larger": min, "not_smaller": max}
+    if (pick := choice("keep_aspect_ratio_policy", policy, picks)) is None:
+        return [_Axis(axis, count, None) for axis, count in zip(axes, sizes, strict=True)]
+    scale = pick(_ratio(count, x.shape[axis]) for axis, count in zip(axes, sizes, strict=True))
+    return [_Axis(axis, int(scale * x.sizes[axis] + 0.5), scale) for axis in axes]
+
+
+def _ratio(new: Dim, old: Dim) -> float:
+    if not isinstance(new, int) or not isinstance(old, int) or min(new, old) < 1:
+        raise UnsupportedError(f"these options need fixed lengths, not {old} and {new}")
+    return new / old
+
+
+def _resized(b: Scope, x: Tensor, targets: list[_Axis], options: Sampling) -> Tensor:
+    filters = {
+        "nearest": None,
+        "linear": resampling.LINEAR,
+        "cubic": resampling.cubic(options.cubic_coeff_a),
+    }
+    kernel, dtype = choice("mode", options.mode, filters), x.dtype
+    for axis in targets:
+        n = x.shape[axis.index]
+        if (axis.count, axis.region) == (n, (0, 1)) and axis.scale in (None, 1):
+            continue
+        places = _places(b, n, axis, options.coordinate_transformation_mode)
+        if kernel is None:
+            rounding = choice("nearest_mode", options.nearest_mode, _ROUNDINGS)
+            x = resampling.nearest(b, x, axis.index, places, rounding)
+        else:
+            blur = max(1 / (axis.scale or _ratio(axis.count, n)), 1) if options.antialias else 1
+            x = resampling.interpolate(
+                b,
+                fn.cast(b, x, FLOAT32),
+                axis.index,
+                places,
+                kernel,
+                blur=blur,
+                inside_only=options.exclude_outside,
+            )
+        if axis.region != (0, 1):
+            inside = apply(b, "equal", places, resampling.clamped(b, places, n))
+            inside = compose.unsqueeze(b, inside, *range(1, x.rank - axis.index))
+            x = apply(b, "where", inside, x, options.extrapolation_value)
+    return fn.cast(b, x, dtype)
+
+
+def _places(b: Scope, n: Dim, axis: _Axis, mode: str) -> Tensor:
+    """Where in the old axis each element of the new one lies."""
+    alignment = choice("coordinate_transformation_mode", mode, _ALIGNMENTS)
+    places = resampling.sources(b, n, axis.count, alignment, axis.scale)
+    old, new = (positions.number(b, length, FLOAT32) for length in (n, axis.count))
+    ratio = axis.scale or apply(b, "divide", new, old)
+    single = apply(b, "equal", new, 1)
+    if mode == "pytorch_half_pixel":
+        return apply(b, "where", single, 0, places)
+    if mode == "tf_half_pixel_for_nn":
+        return apply(b, "add", places, apply(b, "divide", Tensor.of(0.5), ratio))
+    if mode == "half_pixel_symmetric":
+        unused = apply(b, "subtract", old, apply(b, "divide", new, ratio))
+        return fn.affine(b, unused, 0.5, places)
+    if mode == "tf_crop_and_resize":
+        (start, end), last = axis.region, apply(b, "subtract", old, 1)
+        spread = fn.affine(b, places, end - start, fn.affine(b, last, start))
+        return apply(b, "where", single, fn.affine(b, last, (start + end) / 2), spread)
+    return places

@@ -1,0 +1,109 @@
+"""Sequences of tensors, which exist only while a model is read."""
+
+from __future__ import annotations
+
+from ....errors import ModelError, UnsupportedError
+from ....graph import Dim, Tensor, compose, dims
+from ....graph.compose import axis_of
+from ..scope import Scope
+from ..table import Tensors, operator
+from .indexing import gather
+from .movement import parts
+
+
+def _length(sequence: Tensors) -> Dim:
+    return dims.total(run.shape[0] for run in sequence.runs)
+
+
+def _cut(b: Scope, sequence: Tensors, position: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """The runs before a position, and those from it on."""
+    index, length = b.dim(position, "the position"), _length(sequence)
+    if not isinstance(index, int) or not isinstance(length, int):
+        raise UnsupportedError("this sequence needs a fixed length and a fixed position")
+    if not -length <= index <= length:
+        raise ModelError(f"there is no position {index} in a sequence of {length}")
+    left = index + length * (index < 0)
+    before, after = [], []
+    for run in sequence.runs:
+        count = min(left, run.sizes[0])
+        left -= count
+        before += [compose.take_range(b, run, 0, None, count)] if count else []
+        after += [compose.take_range(b, run, 0, count)] if count < run.sizes[0] else []
+    return before, after
+
+
+def _cut_at_item(
+    b: Scope, sequence: Tensors, position: Tensor
+) -> tuple[list[Tensor], list[Tensor]]:
+    before, after = _cut(b, sequence, position)
+    if not after:
+        raise ModelError("the position is past the end of the sequence")
+    return before, after
+
+
+@operator("SequenceEmpty")
+def empty(b: Scope, *, dtype: int = 0) -> Tensors:
+    return Tensors()
+
+
+@operator("SequenceConstruct")
+def construct(b: Scope, *items: Tensor) -> Tensors:
+    return Tensors(tuple(compose.unsqueeze(b, item, 0) for item in items))
+
+
+@operator("SequenceLength")
+def length(b: Scope, sequence: Tensors) -> Tensor:
+    return b.lengths(_length(sequence))
+
+
+@operator("SequenceAt")
+def at(b: Scope, sequence: Tensors, position: Tensor) -> Tensor:
+    if len(sequence.runs) == 1:
+        return gather(b, sequence.runs[0], compose.reshape(b, position, ()))
+    return compose.take(b, _cut_at_item(b, sequence, position)[1][0], 0, 0)
+
+
+@operator("SequenceInsert")
+def insert(b: Scope, sequence: Tensors, item: Tensor, position: Tensor | None = None) -> Tensors:
+    before, after = _cut(b, sequence, position) if position else (list(sequence.runs), [])
+    return Tensors((*before, compose.unsqueeze(b, item, 0), *after))
+
+
+@operator("SequenceErase")
+def erase(b: Scope, sequence: Tensors, position: Tensor | None = None) -> Tensors:
+    before, (first, *after) = _cut_at_item(b, sequence, position or Tensor.of(-1))
+    rest = [compose.take_range(b, first, 0, 1)] if first.shape[0] != 1 else []
+    return Tensors((*before, *rest, *after))
+
+
+@operator("SplitToSequence")
+def split(
+    b: Scope, x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, keepdims: bool = True
+) -> Tensors:
+    axis = axis_of(axis, x.rank)
+    if sizes and sizes.rank:
+        return construct(b, *parts(b, x, axis, b.dims(sizes, "split")))
+    n, each = x.shape[axis], b.whole(sizes, "split") if sizes else 1
+    if each == 1:
+        run = compose.move_axis(b, x, axis, 0)
+        return Tensors((compose.unsqueeze(b, run, axis + 1) if keepdims or sizes else run,))
+    if each < 1 or not isinstance(n, int):
+        raise UnsupportedError(f"an axis of length {n} cannot be split into parts of {each}")
+    starts = range(0, n, each)
+    return construct(b, *(compose.take_range(b, x, axis, start, start + each) for start in starts))
+
+
+@operator("ConcatFromSequence")
+def concat(b: Scope, sequence: Tensors, *, axis: int, new_axis: bool = False) -> Tensor:
+    if not sequence.runs:
+        raise ModelError("the sequence is empty")
+    pieces = []
+    for run in sequence.runs:
+        place = axis_of(axis, run.rank - (not new_axis))
+        piece = compose.move_axis(b, run, 0, place)
+        if not new_axis:
+            joined = piece.shape[place] * piece.shape[place + 1]
+            shape = (*piece.shape[:place], joined, *piece.shape[place + 2 :])
+            piece = compose.reshape(b, piece, shape)
+        pieces.append(piece)
+    return compose.concat(b, pieces, axis)
