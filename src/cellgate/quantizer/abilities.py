@@ -1,0 +1,140 @@
+"""Which layers can be computed in integers, by the runtime that the result is meant for."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from ..graph import DType, Node, Quantization, Tensor
+from ..graph import layers as kinds
+from ..graph.layers import Convert, Elementwise, Lstm, Reduce, Softmax, Weighted
+from ..graph.tensor import FLOAT32, INT8, INT16
+from .storage import Storage
+
+Scheme: TypeAlias = Literal["int8", "uint8", "int16", "dynamic"]
+
+# These only pick or move elements, so they work in whatever type they are given.
+_PASSIVE = (
+    kinds.Reshape, kinds.Movement, kinds.Choose, kinds.Require, kinds.Gather, kinds.GatherElements,
+    kinds.ScatterElements, kinds.TopK, kinds.ArgMax, kinds.Pool,
+)  # fmt: skip
+_COMPARISONS = ("less", "less_equal", "greater", "greater_equal")
+_ONE_SCALE = ("minimum", "maximum", "where", *_COMPARISONS)
+_IN_MICRO = (
+    "identity", "abs", "add", "subtract", "multiply", "squared_difference", "rsqrt", "sigmoid",
+    "tanh", "minimum", "maximum", "where",
+)  # fmt: skip
+_FUNCTIONS = {INT16: _IN_MICRO, INT8: (*_IN_MICRO, "hard_swish", "prelu", "exp", *_COMPARISONS)}
+_FIXED = {
+    (INT8, "sigmoid"): Quantization(2**-8, -128),
+    (INT8, "softmax"): Quantization(2**-8, -128),
+    (INT8, "log_softmax"): Quantization(2**-4, 127),
+    (INT8, "tanh"): Quantization(2**-7),
+    **{(INT16, name): Quantization(2**-15) for name in ("sigmoid", "softmax", "tanh")},
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    scheme: Scheme
+    full_integer: bool
+
+    @property
+    def dtype(self) -> DType:
+        """Of the values between layers."""
+        return INT16 if self.scheme == "int16" else INT8
+
+
+def real_operands(node: Node) -> list[Tensor]:
+    return [x for x in node.operands if x.dtype == FLOAT32]
+
+
+def is_embedding(node: Node) -> bool:
+    return isinstance(node.layer, kinds.Gather) and node.operands[0].data is not None
+
+
+def is_passive(node: Node) -> bool:
+    if isinstance(node.layer, Reduce):
+        return node.layer.function in ("min", "max")
+    return isinstance(node.layer, _PASSIVE) and not is_embedding(node)
+
+
+def computes(node: Node) -> bool:
+    """Whether the node makes real numbers of its own, and so is either in float or in integers."""
+    return node.dtype == FLOAT32 and not is_passive(node) and not _dequantizes(node)
+
+
+def compares(node: Node) -> bool:
+    return function_of(node) in _COMPARISONS and bool(real_operands(node))
+
+
+def has_one_scale(node: Node) -> bool:
+    """Whether its real operands and its result all need the same storage."""
+    return is_passive(node) or is_embedding(node) or function_of(node) in _ONE_SCALE
+
+
+def rescales(node: Node) -> bool:
+    """Whether it is a conversion to or from integers that the model already had."""
+    return _dequantizes(node) or (
+        isinstance(node.layer, Convert)
+        and node.layer.output is not None
+        and node.operands[0].dtype == FLOAT32
+    )
+
+
+def _dequantizes(node: Node) -> bool:
+    return (
+        isinstance(node.layer, Convert)
+        and node.dtype == FLOAT32
+        and node.operands[0].quantization is not None
+    )
+
+
+def function_of(node: Node) -> str:
+    if isinstance(node.layer, Softmax):
+        return "log_softmax" if node.layer.log else "softmax"
+    return node.layer.function if isinstance(node.layer, Elementwise | Reduce) else node.kind
+
+
+def fixed_output(node: Node, dtype: DType) -> Storage | None:
+    """The one output scale that the runtimes have for some functions."""
+    scale = _FIXED.get((dtype, function_of(node)))
+    return scale and Storage(dtype, scale)
+
+
+def objection(node: Node, recipe: Recipe) -> str | None:
+    """Why a node that computes has to stay in float, whatever the samples are."""
+    layer, name = node.layer, function_of(node)
+    if isinstance(layer, Lstm):
+        return _lstm_objection(layer, recipe)
+    if isinstance(layer, kinds.Gru):
+        return "a GRU has no full-integer form; scheme 'dynamic' gives it int8 weights"
+    if isinstance(layer, Elementwise):
+        able = name in _FUNCTIONS[recipe.dtype]
+    elif isinstance(layer, Softmax):
+        able = fixed_output(node, recipe.dtype) is not None and 0 < layer.beta < math.inf
+    else:
+        able = isinstance(layer, Weighted) or is_embedding(node) or name in ("sum", "mean")
+    runtime = "TFLite Micro" if recipe.scheme == "int16" else "LiteRT"
+    return None if able else f"{runtime} has no {recipe.dtype} {name}"
+
+
+def _lstm_objection(layer: Lstm, recipe: Recipe) -> str | None:
+    used = (layer.activation, layer.output_activation or layer.activation, layer.gate_activation)
+    # An integer gate's sum saturates at 8, so a wider clip changes nothing.
+    if [f.name for f in used] != ["tanh", "tanh", "sigmoid"] or 0 < layer.gate_clip < 8:
+        return "an integer LSTM uses tanh and sigmoid, without a gate clip"
+    if recipe.scheme == "int16" and (extra := extras(layer)):
+        return f"TFLite Micro's 16x8 LSTM has no {extra}"
+    return None
+
+
+def extras(layer: Lstm) -> str:
+    """What the layer has that only the int8 and float LSTMs can do."""
+    parts = {
+        "peephole": layer.forget_gate.peephole,
+        "layer norm": layer.forget_gate.norm,
+        "projection": layer.projection,
+    }
+    return " and no ".join(name for name, part in parts.items() if part)

@@ -1,0 +1,37 @@
+"""What `quantize` has to say about its result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .abilities import Scheme
+
+
+@dataclass(frozen=True)
+class Report:
+    scheme: Scheme
+    samples: int  # how many were given
+    snr: Mapping[str, float]  # in dB for each output, on those samples; empty without any
+    target: float  # the least SNR that was asked for
+    float_layers: Mapping[str, str]  # why, for each layer that is left in float
+    notes: Mapping[str, str]  # anything else worth knowing, by layer
+
+    @property
+    def reached(self) -> bool:
+        return min(self.snr.values(), default=math.inf) >= self.target
+
+    def __str__(self) -> str:
+        """Names are quoted, so that none can pass for a terminal's control codes."""
+        lines = [
+            f"Quantized to {self.scheme}" + f" with {self.samples} samples" * bool(self.samples)
+        ]
+        for name, snr in self.snr.items():
+            short = f", below the target of {self.target:g}" * (snr < self.target)
+            lines.append(f"  output {name!r}: SNR {snr:.1f} dB{short}")
+        for reason in dict.fromkeys(self.float_layers.values()):
+            names = [repr(name) for name, why in self.float_layers.items() if why == reason]
+            lines.append(f"  in float ({reason}): {', '.join(names)}")
+        lines += [f"  {name!r}: {note}" for name, note in self.notes.items()]
+        return "\n".join(lines)

@@ -1,0 +1,75 @@
+"""How a real tensor is stored: a type and a scale."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..graph import Array, DType, Quantization, Tensor
+from ..graph.layers import Convert
+from ..graph.tensor import FLOAT32, INT8, INT16, UINT8
+
+# LiteRT has a tanh for these cell scales only: from 1 to 64 at full scale.
+_CELL_EXPONENTS = (-15, -9)
+LARGEST_CELL = 2.0 ** (15 + _CELL_EXPONENTS[1])
+
+
+@dataclass(frozen=True)
+class Storage:
+    dtype: DType
+    quantization: Quantization | None = None
+
+    @staticmethod
+    def of(x: Tensor) -> Storage:
+        return Storage(x.dtype, x.quantization)
+
+    @staticmethod
+    def spanning(low: float, high: float, dtype: DType, symmetric: bool = False) -> Storage:
+        """The finest scale that holds the interval and 0. int16 always has zero point 0."""
+        low, high, top = min(low, 0.0), max(high, 0.0), np.iinfo(dtype).max
+        if high - low < 1e-20:  # nothing but zeros was seen
+            low, high = -1.0, 1.0
+        if symmetric or dtype == INT16:
+            return Storage(dtype, Quantization(max(high, -low) / top))
+        step = (high - low) / 255
+        return Storage(dtype, Quantization(step, round(np.iinfo(dtype).min - low / step)))
+
+    @staticmethod
+    def for_cell(peak: float) -> Storage:
+        exponent = math.ceil(math.log2(max(peak, 1.0))) - 15
+        return Storage(INT16, Quantization(2.0 ** min(exponent, _CELL_EXPONENTS[1])))
+
+    @property
+    def scale(self) -> Quantization:
+        assert self.quantization
+        return self.quantization
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The lowest and highest real values."""
+        info, (step, zero) = np.iinfo(self.dtype), (self.scale.step, self.scale.zero_point)
+        return step * (info.min - zero), step * (info.max - zero)
+
+    @property
+    def converter(self) -> Convert:
+        return Convert(dtype=self.dtype, output=self.quantization)
+
+    def signed(self) -> Storage:
+        """uint8 as the int8 that holds the same numbers."""
+        if self.dtype != UINT8:
+            return self
+        return Storage(INT8, Quantization(self.scale.step, self.scale.zero_point - 128))
+
+    def constant(self, values: Array, name: str = "") -> Tensor:
+        if self.quantization is None:
+            return Tensor.of(values, name=name)
+        info = np.iinfo(self.dtype)
+        stored = np.rint(values.astype(np.float64) / self.scale.step) + self.scale.zero_point
+        return Tensor.of(
+            stored.clip(info.min, info.max).astype(self.dtype), self.quantization, name
+        )
+
+
+REAL = Storage(FLOAT32)

@@ -1,0 +1,73 @@
+"""The public names for quantizing a model, and for seeing what that cost."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, get_args
+
+from .errors import InputError
+from .model import Model
+from .quantizer import pipeline
+from .quantizer.abilities import Recipe, Scheme
+from .quantizer.outcome import Report
+from .quantizer.progress import silently, with_bar
+from .quantizer.samples import Samples
+
+DEFAULT_SNR = 25.0
+LOG = logging.getLogger("cellgate.quantize")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedModel(Model):
+    """A model, and in `report` its measured SNR and the layers that were left in float."""
+
+    report: Report
+
+
+def quantize(
+    model: Model,
+    samples: Any = None,
+    *,
+    scheme: Scheme = "int8",
+    full_integer: bool = False,
+    min_snr: float = DEFAULT_SNR,
+    carry: Mapping[str, str] | None = None,
+    stateful: bool | None = None,
+    backend: str = "cpu",
+    progress: bool = True,
+) -> QuantizedModel:
+    """The model in integers, with scales taken from `samples`.
+
+    `samples` is an iterable of what `Session.run` takes, or one array with all of them along its
+    first axis. With `carry` (as for `Session.stream`) or `stateful=True` they are the chunks of
+    one stream. A model with state variables is taken to be stateful.
+
+    `scheme` is "int8", "uint8" (the uint8 LSTM where its fixed ranges fit), "int16" (16x8, for
+    TFLite Micro) or "dynamic" (int8 weights only; needs no samples).
+
+    The result is measured on the samples, and as few layers as will bring every output to
+    `min_snr` dB are left in float. With `full_integer` none is, whatever the SNR. Either of the
+    two is logged as a warning.
+    """
+    _check_model(model)
+    if scheme not in get_args(Scheme):
+        raise InputError(f"scheme is {scheme!r}, but needs to be one of {list(get_args(Scheme))}")
+    if full_integer and scheme == "dynamic":
+        raise InputError("scheme 'dynamic' keeps values in float, so it cannot be full integer")
+    if not isinstance(min_snr, Real) or math.isnan(min_snr):
+        raise InputError(f"min_snr is {min_snr!r}, but needs to be a number of decibels")
+    given = None if samples is None else Samples(model.graph, samples, carry, stateful)
+    recipe, track = Recipe(scheme, full_integer), with_bar if progress else silently
+    graph, report = pipeline.quantize(model.graph, given, recipe, min_snr, backend, track)
+    if report.float_layers or report.notes or not report.reached:
+        LOG.warning("%s", report)
+    return QuantizedModel(graph, report)
+
+
+def _check_model(model: Model) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"a model from cellgate.load is needed, not {type(model).__name__}")
