@@ -1,0 +1,210 @@
+"""Matrices as tensor cores take them.
+
+One instruction multiplies a *tile* of 16 columns of weights by 8 rows of the batch, over 32 bytes of
+depth. Lane 4g + t of the warp holds the t-th 8 bytes of that depth for columns 2g and 2g + 1 (its
+*fragment*) and for row g. It gets the sums of those two columns for rows 2t and 2t + 1.
+
+A float32 number is the sum of two bfloat16 numbers to 17 bits. Three products of such halves give
+float32's range and nearly its precision, at several times the speed of float32 arithmetic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ....arithmetic.lanes import Value
+from ....graph import Array, DType
+from ....graph.tensor import FLOAT16, FLOAT32, INT8, INT32, UINT8
+from ....lowering.matrix import Matrix
+from ...kernels.code import Buffer, Symbolic
+from ..code import UINT32, held
+from ..product import fits_half, pieces
+from .ptx import NvidiaCode
+
+TILE_COLUMNS, TILE_ROWS = 16, 8
+FRAGMENT_WORDS = 4
+PADDED_COLUMNS = 256  # packed matrices have a multiple of this many
+
+
+@dataclass(frozen=True)
+class Operands:
+    """The number format of a product."""
+
+    kind: Literal["s8", "u8", "bf16", "f16"]  # of the rows; integer weights are always signed
+    weight_zero: int = 0
+
+    @staticmethod
+    def of(matrix: Matrix, float16: bool) -> Operands | None:
+        """None if tensor cores cannot do this product."""
+        form, zeros = matrix.form, np.unique(matrix.weight_zero)
+        if form.dynamic or len(zeros) > 1 or len(matrix.weights) > 4:
+            return None
+        if form.source == FLOAT32:
+            return Operands("f16" if float16 and fits_half(matrix) else "bf16")
+        if form.source not in (INT8, UINT8):
+            return None
+        return Operands("s8" if form.source == INT8 else "u8", int(zeros[0]))
+
+    @property
+    def integer(self) -> bool:
+        return self.kind in ("s8", "u8")
+
+    @property
+    def source(self) -> DType:
+        return {"s8": INT8, "u8": UINT8}.get(self.kind, FLOAT32)
+
+    @property
+    def result(self) -> DType:
+        return INT32 if self.integer else FLOAT32
+
+    @property
+    def depth(self) -> int:
+        """Of a tile, in elements."""
+        return 32 if self.integer else 16
+
+    @property
+    def planes(self) -> int:
+        """Fragments that hold one tile's weights."""
+        return 2 if self.kind == "bf16" else 1
+
+    def instructions(self, folded: bool = False) -> int:
+        """For one tile. `folded` rows have their lower halves in place of rows 4 to 7."""
+        return 1 if self.integer else self.planes + (not folded)
+
+    def split(self, code: NvidiaCode, values: str) -> list[str]:
+        """The upper and lower halves of a float4, as operands."""
+        parts = [f"{values}.{c}" for c in "xyzw"]
+        if self.kind == "bf16":  # infinity has no lower half, but saturates a gate all the same
+            parts = [
+                code.raw("float", f"min_or_nan(max_or_nan({p}, -0x1p120f), 0x1p120f)")
+                for p in parts
+            ]
+
+        def paired(numbers: Sequence[str]) -> str:
+            pairs = (f"pair_{self.kind}({numbers[i + 1]}, {numbers[i]})" for i in (0, 2))
+            return code.raw("uint2", f"(uint2)({', '.join(pairs)})")
+
+        upper = paired(parts)
+        words = (f"{upper}.x << 16", f"{upper}.x", f"{upper}.y << 16", f"{upper}.y")
+        return [
+            upper,
+            paired([f"{p} - upper_{self.kind}({w})" for p, w in zip(parts, words, strict=True)]),
+        ]
+
+    def halves(self, code: NvidiaCode, x: Symbolic) -> Symbolic:
+        """A float's upper half and lower half, in those halves of a word."""
+        pair = f"pair_{self.kind}"
+        lower = f"{x.text} - upper_{self.kind}({pair}({x.text}, 0.0f))"
+        return code.define(f"{pair}({x.text}, {lower})", UINT32, x)
+
+
+@dataclass(frozen=True, eq=False)
+class Fragments:
+    """A packed matrix. Column `spread * n + t` is element n of target t, so that a cell's gates lie
+    together. One copy serves every schedule."""
+
+    operands: Operands
+    weights: Array  # uint32 [depth tiles, planes, columns / 2, 4 lanes, 4 words]
+    bias: Array  # [columns], with the rows' zero point folded in
+    depth: int
+    spread: int  # the targets, rounded up to 1, 2 or 4
+
+    @staticmethod
+    def pack(matrix: Matrix, operands: Operands) -> Fragments:
+        targets, width, depth = matrix.weights.shape
+        spread, tiles = 1 << (targets - 1).bit_length(), pieces(depth, operands.depth)
+        cells = pieces(width * spread, PADDED_COLUMNS) * PADDED_COLUMNS // spread
+        padded = np.zeros((cells, spread, tiles * operands.depth), matrix.weights.dtype)
+        padded[:width, :targets, :depth] = matrix.weights.swapaxes(0, 1)
+        bias, folded = np.zeros((cells, spread), operands.result), matrix.bias
+        if operands.integer:
+            sums = matrix.weights.sum(-1, dtype=np.int64) - depth * operands.weight_zero
+            folded = (folded - sums * matrix.source_zero).astype(INT32)
+        bias[:width, :targets] = folded.T
+        planes = [padded.astype(FLOAT16)] if operands.kind == "f16" else [padded]
+        if operands.kind == "bf16":
+            upper = _nearest_bfloat16(padded)
+            planes = [
+                (p.view(UINT32) >> 16).astype(np.uint16)
+                for p in (upper, _nearest_bfloat16(padded - upper))
+            ]
+        words = np.stack(planes).view(UINT32).reshape(len(planes), -1, 2, tiles, 4, 2)
+        weights = np.ascontiguousarray(words.transpose(3, 0, 1, 4, 5, 2))
+        return Fragments(
+            operands, weights.reshape(*weights.shape[:4], 4), bias.ravel(), depth, spread
+        )
+
+
+def _nearest_bfloat16(x: Array) -> Array:
+    rounded: Array = ((x.view(UINT32) + 0x8000) & 0xFFFF0000).view(FLOAT32)
+    return np.where(np.isnan(x), np.float32("nan"), rounded)
+
+
+class Sums:
+    """One warp's accumulators, for some tiles of columns and 8 rows."""
+
+    def __init__(self, code: NvidiaCode, operands: Operands, tiles: int, chains: int = 1) -> None:
+        """Each instruction waits for the last one in its chain, so few tiles need several."""
+        self._code, self._operands, self._turn = code, operands, [0] * tiles
+        self._vector = f"{held(operands.result)}4"
+        self._chains = [[code.raw(self._vector, "0") for _ in range(chains)] for _ in range(tiles)]
+        self._row_sums = code.raw("int4", "0") if operands.weight_zero else None
+
+    def add(self, weights: Sequence[Sequence[str]], rows: Sequence[str]) -> None:
+        """One tile of depth: the planes of each tile's weights, and the rows or their halves."""
+        code, mma = self._code, f"mma_{self._operands.kind}"
+        terms = [(0, 0), (1, 0), (0, 1)]  # lower times lower is too small to matter
+        for plane, half in ((p, h) for p, h in terms if p < len(weights[0]) and h < len(rows)):
+            for tile, (chains, planes) in enumerate(zip(self._chains, weights, strict=True)):
+                total = chains[self._turn[tile] % len(chains)]
+                self._turn[tile] += 1
+                code.line(f"{total} = {mma}({planes[plane]}, {rows[half]}, {total});")
+        if self._row_sums:
+            code.line(
+                f"{self._row_sums} = {mma}((uint4)(0x01010101), {rows[0]}, {self._row_sums});"
+            )
+
+    def store(self, to: Buffer, pitch: int, rows: Value = TILE_ROWS, folded: bool = False) -> None:
+        """Write `rows` rows of `pitch` elements to local memory. `pitch` is 4 more than a multiple
+        of 16, so that the lanes meet different banks."""
+        code, pair = self._code, f"{held(self._operands.result)}2"
+        row, column = code.lane % 4 * 2, code.lane % 32 // 4 * 2
+        place = to + (row * pitch + column)
+        for tile, chains in enumerate(self._chains):
+            total = " + ".join(chains)
+            if self._row_sums:
+                total += f" - {self._row_sums} * {self._operands.weight_zero}"
+            total = code.raw(self._vector, total)
+            for odd, parts in enumerate(("xz", "yw")):
+                if isinstance(rows, int) and odd >= rows:
+                    continue
+                for part in parts if folded else ():
+                    code.line(
+                        f"{total}.{part} += as_float(swap_lanes(as_uint({total}.{part}), 2));"
+                    )
+                target = place + (odd * pitch + tile * TILE_COLUMNS)
+                wanted = row + odd < rows
+                code.line(f"if ({wanted.text}) *(local {pair} *){target.text} = {total}.{parts};")
+
+
+def gather(code: NvidiaCode, parts: Sequence[Buffer], count: int, bias: str) -> list[Symbolic]:
+    """`count` (1, 2 or 4) neighbouring results: the bias plus what each warp stored for them."""
+    dtype = parts[0].dtype
+    kind = vector_type("uint" if dtype == INT32 else "float", count)
+    terms = [f"as_{kind}({bias})", *(f"*(local {kind} *){part.text}" for part in parts)]
+    while len(terms) > 1:
+        terms = [code.raw(kind, " + ".join(terms[i : i + 2])) for i in range(0, len(terms), 2)]
+    return components(code, terms[0], dtype, count)
+
+
+def vector_type(scalar: str, count: int) -> str:
+    return scalar + str(count) * (count > 1)
+
+
+def components(code: NvidiaCode, vector: str, dtype: DType, count: int) -> list[Symbolic]:
+    parts = [f"{vector}.s{i}" for i in range(count)] if count > 1 else [vector]
+    return [code.define(part, dtype, code.lane) for part in parts]

@@ -1,0 +1,157 @@
+"""The instructions that OpenCL C lacks, and lanes that use them."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ....arithmetic.lanes import Value
+from ....graph.tensor import FLOAT32, INT16, INT32
+from ...kernels.code import Buffer, Symbolic
+from .. import tables
+from ..code import OpenclCode
+
+WARP = 32
+
+
+def _mma(name: str, depth: int, types: str, vector: str, constraint: str) -> str:
+    scalar, sums = vector[:-1], ", ".join(f'"+{constraint}"({c})' for c in "xyzw")
+    return f"""
+{vector} mma_{name}(uint4 a, uint2 b, {vector} c) {{
+    {scalar} x = c.x, y = c.y, z = c.z, w = c.w;
+    asm volatile("mma.sync.aligned.m16n8k{depth}.row.col.{types} "
+        "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+        : {sums} : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+    return ({vector})(x, y, z, w);
+}}"""
+
+
+def _pure(result: str, name: str, instruction: str, *operands: str) -> str:
+    constraints = {"float": "f", "uint": "r"}
+    parameters = ", ".join(f"{kind} a{i}" for i, kind in enumerate(operands))
+    places = ", ".join(f"%{i}" for i in range(len(operands) + 1))
+    inputs = ", ".join(f'"{constraints[kind]}"(a{i})' for i, kind in enumerate(operands))
+    return f"""
+{result} {name}({parameters}) {{
+    {result} r;
+    asm("{instruction} {places};" : "={constraints[result]}"(r) : {inputs});
+    return r;
+}}"""
+
+
+def _post(bits: int, kind: str, constraint: str) -> str:
+    return f"""
+void post{bits}(global void *to, {kind} x) {{
+    asm volatile("st.relaxed.gpu.global.b{bits} [%0], %1;" :: "l"(to), "{constraint}"(x) : "memory");
+}}"""
+
+
+def _copy(size: int, cache: str) -> str:
+    return f"""
+void copy{size}(local void *to, global const void *from, int wanted) {{
+    asm volatile("cp.async.{cache}.shared.global [%0], [%1], {size}, %2;"
+        :: "r"((uint)(size_t)to), "l"(from), "r"(wanted ? {size} : 0) : "memory");
+}}"""
+
+
+# `post` and `peek` go to the cache that all multiprocessors share. `copy` fills local memory in the
+# background, with zeros if the source is not wanted.
+PRELUDE = "".join(
+    [
+        _mma("s8", 32, "s32.s8.s8.s32", "int4", "r"),
+        _mma("u8", 32, "s32.s8.u8.s32", "int4", "r"),
+        _mma("bf16", 16, "f32.bf16.bf16.f32", "float4", "f"),
+        _mma("f16", 16, "f32.f16.f16.f32", "float4", "f"),
+        _pure("uint", "pair_bf16", "cvt.rn.bf16x2.f32", "float", "float"),
+        _pure("uint", "pair_f16", "cvt.rn.f16x2.f32", "float", "float"),
+        _pure("uint", "permute", "prmt.b32", "uint", "uint", "uint"),
+        _pure("float", "quick_exp2", "ex2.approx.ftz.f32", "float"),
+        _pure("float", "quick_inverse", "rcp.approx.ftz.f32", "float"),
+        _pure("float", "min_or_nan", "min.NaN.f32", "float", "float"),
+        _pure("float", "max_or_nan", "max.NaN.f32", "float", "float"),
+        _post(16, "ushort", "h"),
+        _post(32, "uint", "r"),
+        _post(64, "long", "l"),
+        _copy(4, "ca"),
+        _copy(16, "cg"),
+        """
+uint4 peek128(global const void *from) {
+    uint x, y, z, w;
+    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(from) : "memory");
+    return (uint4)(x, y, z, w);
+}
+long peek64(global const void *from) {
+    long x;
+    asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(x) : "l"(from) : "memory");
+    return x;
+}
+uint swap_lanes(uint x, int mask) {
+    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(x) : "r"(mask));
+    return x;
+}
+float upper_f16(uint pair) {
+    float r;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"((ushort)(pair >> 16)));
+    return r;
+}
+#define upper_bf16(pair) as_float((pair) & 0xffff0000u)
+#define converge() asm volatile("bar.warp.sync -1;")
+#define commit_copies() asm volatile("cp.async.commit_group;" ::: "memory")
+#define await_copies(left) asm volatile("cp.async.wait_group " #left ";" ::: "memory")
+""",
+    ]
+)
+
+
+class NvidiaCode(OpenclCode):
+    """Activation tables go to local memory as they are asked for, while `spare` bytes last. They
+    are there once the kernel has awaited its copies."""
+
+    index_type = INT32
+
+    def __init__(self, width: int, spare: int = 0) -> None:
+        super().__init__(width)
+        self._spare = spare
+        self._tables: dict[int | None, Buffer] = {}
+
+    def raw(self, kind: str, expression: str) -> str:
+        """A variable of a C type that has no dtype, by name."""
+        name = self.name()
+        self.line(f"{kind} {name} = {expression};")
+        return name
+
+    def swap_lanes(self, x: Symbolic, mask: int) -> Symbolic:
+        """The value of the lane whose number differs by these bits. The whole warp takes part."""
+        if x.dtype.itemsize == 4:
+            swapped = self.define(f"swap_lanes(as_uint({x.text}), {mask})", np.uint32, x)
+            return self.bitcast(swapped, x.dtype)
+        halves = (f"swap_lanes(as_uint2({x.text}).{half}, {mask})" for half in "xy")
+        return self.define(f"as_long((uint2)({', '.join(halves)}))", x.dtype, x)
+
+    def math(self, function: str, *operands: Value) -> Symbolic:
+        """The logistic function and tanh are within 3e-7 of the true ones."""
+        if function not in ("sigmoid", "tanh"):
+            return super().math(function, *operands)
+        scaled = operands[0] * (-math.log2(math.e) * (2 if function == "tanh" else 1))
+        logistic = f"quick_inverse(1.0f + quick_exp2({scaled.text}))"
+        text = f"fma({logistic}, 2.0f, -1.0f)" if function == "tanh" else logistic
+        return self.define(text, FLOAT32, scaled)
+
+    def _activation(self, a: Symbolic, integer_bits: int | None) -> Symbolic:
+        count = tables.distinct(integer_bits)
+        if integer_bits not in self._tables:
+            if 2 * count > self._spare:
+                return super()._activation(a, integer_bits)
+            self._spare -= 2 * count
+            table = self._tables[integer_bits] = self.local(INT16, count, "table")
+            self.declarations.append(
+                f"for (int i = 8 * get_local_id(0); i < {count}; i += {8 * self.width}) "
+                f"copy16({table.text} + i, activations + {tables.centre(integer_bits)} + i, 1);"
+            )
+        entry = f"{self._tables[integer_bits].text}[min(abs({a.text}), {count - 1}u)]"
+        upper = self.define(entry, INT16, a).text
+        # Below zero, tanh changes sign and the logistic function is 32767 less the upper value.
+        mirrored = f"{upper} ^ 32767" if integer_bits is None else f"-{upper}"
+        return self.define(f"{a.text} < 0 ? {mirrored} : {upper}", INT16, a)
