@@ -1,7 +1,23 @@
 """Reads and writes .tflite files."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from .reader import TRANSLATIONS, read
+
+if TYPE_CHECKING:
+    from .writer import objections, write
 
 OPERATORS = tuple(sorted(TRANSLATIONS))
 
-__all__ = ["OPERATORS", "read"]
+__all__ = ["OPERATORS", "objections", "read", "write"]
+
+
+def __getattr__(name: str) -> object:
+    """The writer is imported on first use, so that loading a model does not wait for it."""
+    if name not in ("objections", "write"):
+        raise AttributeError(name)
+    from . import writer
+
+    return getattr(writer, name)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...errors import ModelError, UnsupportedError
 from ...graph import Tensor, Variable, compose
 from ...graph.layers import Choose, Elementwise, Gather
-from .read_loops import scalar
+from ..loops import scalar
 from .read_movement import updated, zeros
 from .scope import Call, EmptyList, Handle, Scope, Translation, Value, tensor
 

@@ -6,7 +6,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ...graph import Tensor, compose
+import numpy as np
+
+from ...graph import Quantization, Tensor, compose
 from ...graph.layers import ArgMax, Bounds, Elementwise, Reduce, Softmax, TopK
 from ...graph.tensor import FLOAT32
 from . import schema
@@ -28,6 +30,30 @@ def _select(call: Call) -> Tensor:
     if test.rank == 1:
         test = compose.unsqueeze(call.builder, test, *range(1, yes.rank))
     return _apply(call, "where", [test, yes, no])
+
+
+def _leaky_relu(call: Call) -> Tensor:
+    """An integer slope is stored as 1, at a scale that is the slope."""
+    x, alpha = call.tensor(), call.options["alpha"]
+    if x.quantization is None:
+        return compose.apply(call.builder, "prelu", x, alpha)
+    zero = int(x.dtype.kind == "u")
+    stored = np.array(zero + (alpha > 0) - (alpha < 0), x.dtype)
+    return _apply(call, "prelu", [x, Tensor.of(stored, Quantization(abs(alpha) or 1, zero))])
+
+
+def _cast(call: Call) -> Tensor:
+    """It takes no notice of scales."""
+    x, builder = call.tensor(), call.builder
+    if x.quantization:
+        steps = compose.apply(builder, "divide", call.convert(x, FLOAT32), x.scale)
+        x = compose.apply(builder, "add", compose.apply(builder, "round", steps), x.zero_point)
+    if call.quantization is None:
+        return call.convert(x, call.dtype)
+    stored = call.convert(call.convert(x, call.dtype), FLOAT32)
+    steps = compose.apply(builder, "subtract", stored, call.quantization.zero_point)
+    real = compose.apply(builder, "multiply", steps, call.quantization.step)
+    return call.convert(real, call.dtype, call.quantization)
 
 
 def _dequantize(call: Call) -> Tensor:
@@ -73,7 +99,8 @@ OPERATORS: dict[str, Translation] = {
     "ADD_N": lambda call: functools.reduce(lambda *pair: _apply(call, "add", pair), call.tensors()),
     "SQUARE": lambda call: _apply(call, "multiply", [call.tensor()] * 2),
     "SELECT": _select,
-    "CAST": lambda call: call.convert(call.tensor(), call.dtype),
+    "CAST": _cast,
+    "LEAKY_RELU": _leaky_relu,
     "QUANTIZE": lambda call: call.convert(call.tensor(), call.dtype, call.quantization),
     "DEQUANTIZE": _dequantize,
     "ARG_MAX": _arg_max,

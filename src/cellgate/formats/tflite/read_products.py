@@ -11,6 +11,7 @@ from ...errors import ModelError, UnsupportedError
 from ...graph import Quantization, Tensor, compose
 from ...graph.layers import Conv, Dense, MatMul, OutputStage, Pool
 from ...graph.tensor import FLOAT32, INT8, INT32, INT64, UINT8
+from ..composites.products import conv_transpose
 from . import schema
 from .scope import Call, Translation
 
@@ -112,6 +113,20 @@ def _depthwise(call: Call) -> Tensor:
     return _convolve(call, Tensor.of(moved, weights.quantization, weights.name))
 
 
+def _transposed(call: Call) -> Tensor:
+    x, weights, wanted = call.tensor(2), call.parameter(1), call.dims(0, 4)
+    options = _window(call, x, weights.sizes[1:-1])
+    padding = []
+    for n, length, extent, stride in zip(
+        x.shape[1:3], wanted[1:3], weights.sizes[1:3], options["strides"], strict=True
+    ):
+        same = call.options["padding"] == schema.SAME
+        before = compose.same_padding(length, extent, stride)[0] if same else 0
+        padding.append((before, (n - 1) * stride + extent - before - length))
+    options |= {"padding": tuple(padding), "padding_rule": "other"}
+    return conv_transpose(call.builder, x, Conv(**_weighted(call, x, weights, 3), **options))
+
+
 def _pool(call: Call) -> Tensor:
     x, extents = call.tensor(), (call.options["window_h"], call.options["window_w"])
     options = {**_window(call, x, extents), "window": extents}
@@ -129,5 +144,6 @@ OPERATORS: dict[str, Translation] = {
     "CONV_2D": lambda call: _convolve(call, call.parameter(1)),
     "CONV_3D": lambda call: _convolve(call, call.parameter(1, 4), "dhw"),
     "DEPTHWISE_CONV_2D": _depthwise,
+    "TRANSPOSE_CONV": _transposed,
     **dict.fromkeys((*schema.POOLS, "L2_POOL_2D"), _pool),
 }

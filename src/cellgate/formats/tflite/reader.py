@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...errors import ModelError, UnsupportedError
 from ...graph import Graph, dims
 from ..shapes import ShapeBuilder, fixed_inputs
 from . import (
+    read_composites,
     read_control,
     read_functions,
     read_loops,
     read_movement,
     read_products,
     read_recurrent,
+    record,
     schema,
 )
 from .file import File, dtype_of, entry, quantization_of
@@ -25,14 +27,25 @@ TRANSLATIONS: dict[str, Translation] = {
     **read_products.OPERATORS,
     **read_functions.OPERATORS,
     **read_movement.OPERATORS,
+    **read_composites.OPERATORS,
     **read_loops.OPERATORS,
     **read_control.OPERATORS,
 }
 
 
-def read(data: bytes, fixed: Mapping[str, Any]) -> Graph:
-    """The file's first subgraph. `fixed` turns inputs into constants."""
+def read(
+    data: bytes, fixed: Mapping[str, Any], prepare: Callable[[Graph], Graph] = lambda graph: graph
+) -> Graph:
+    """`fixed` turns inputs into constants. A graph that is just as we saved it skips `prepare`."""
     file = File(data)
+    saved = record.restored(file, fixed)
+    if saved and not fixed:
+        return saved
+    return prepare(saved or _translated(file, fixed))
+
+
+def _translated(file: File, fixed: Mapping[str, Any]) -> Graph:
+    """The file's first subgraph."""
     names = {file.name(o) for subgraph in file.model.subgraphs for o in subgraph.operators}
     if missing := sorted(names - TRANSLATIONS.keys()):
         raise UnsupportedError(f"these operators are not supported: {', '.join(missing)}")

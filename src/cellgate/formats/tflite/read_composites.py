@@ -1,0 +1,103 @@
+"""Reads the operators that take several of our layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...errors import ModelError
+from ...graph import Tensor, compose
+from ...graph.tensor import FLOAT32
+from ..composites import functions, positions, rearranging, resampling
+from .read_movement import pad_widths
+from .scope import Call, Translation
+
+
+def _in_float(compute: Callable[[Call, Tensor], Tensor]) -> Translation:
+    """For a function of operand 0 that has no integer arithmetic here."""
+
+    def translate(call: Call) -> Tensor:
+        x = call.tensor()
+        y = compute(call, call.convert(x, FLOAT32) if x.quantization else x)
+        return call.convert(y, call.dtype, call.quantization) if x.quantization else y
+
+    return translate
+
+
+def _range(call: Call) -> Tensor:
+    builder = call.builder
+    start, stop, step = (compose.reshape(builder, call.tensor(i), ()) for i in range(3))
+    if call.dtype.kind != "f":
+        count = positions.range_length(*(call.dims(i, 1)[0] for i in range(3)))
+    else:
+        span = compose.apply(
+            builder, "divide", compose.apply(builder, "subtract", stop, start), step
+        )
+        length = compose.apply(builder, "ceil", span)
+        if length.data is None or not 0 <= length.data < 2**31:
+            raise ModelError("a range of floats needs constant ends, with the step between them")
+        count = int(length.data)
+    return functions.affine(builder, positions.counting(builder, count, call.dtype), step, start)
+
+
+def _one_hot(call: Call) -> Tensor:
+    (depth,), on, off = call.dims(1, 1), call.tensor(2), call.tensor(3)
+    return positions.one_hot(call.builder, call.tensor(), depth, call.options["axis"], on, off)
+
+
+def _mirror_pad(call: Call) -> Tensor:
+    x = call.tensor()
+    mode: rearranging.PadMode = "symmetric" if call.options["symmetric"] else "reflect"
+    return rearranging.pad_from_itself(call.builder, x, pad_widths(call, 1, x.rank), mode)
+
+
+def _resize(call: Call, x: Tensor) -> Tensor:
+    corners, halves = call.options["align_corners"], call.options["half_pixel"]
+    alignment: resampling.Alignment = (
+        "align_corners" if corners else "half_pixel" if halves else "asymmetric"
+    )
+    if x.rank != 4:
+        raise ModelError(f"the input has shape {list(x.shape)}, but needs four axes")
+    for axis, count in enumerate(call.dims(1, 2), 1):
+        if count == x.shape[axis]:
+            continue
+        places = resampling.sources(call.builder, x.shape[axis], count, alignment)
+        if call.name == "RESIZE_BILINEAR":
+            x = resampling.interpolate(call.builder, x, axis, places)
+        else:
+            rounding: resampling.Rounding = "round_prefer_ceil" if corners or halves else "floor"
+            x = resampling.nearest(call.builder, x, axis, places, rounding)
+    return x
+
+
+def _reverse_sequence(call: Call) -> Tensor:
+    axes = call.options["batch_axis"], call.options["time_axis"]
+    return positions.reverse_sequence(call.builder, call.tensor(), call.tensor(1), *axes)
+
+
+def _cumulative_sum(call: Call, x: Tensor) -> Tensor:
+    flags = call.options["exclusive"], call.options["reverse"]
+    return rearranging.cumulative_sum(call.builder, x, call.axis(1, x.rank), *flags)
+
+
+OPERATORS: dict[str, Translation] = {
+    "ELU": _in_float(lambda call, x: functions.elu(call.builder, x)),
+    "GELU": _in_float(lambda call, x: functions.gelu(call.builder, x, call.options["approximate"])),
+    "L2_NORMALIZATION": _in_float(
+        lambda call, x: call.activated(functions.l2_normalize(call.builder, x, -1, 1e-6))
+    ),
+    "CUMSUM": _in_float(_cumulative_sum),
+    "RESIZE_BILINEAR": _in_float(_resize),
+    "RESIZE_NEAREST_NEIGHBOR": lambda call: _resize(call, call.tensor()),
+    "RANGE": _range,
+    "ONE_HOT": _one_hot,
+    "MIRROR_PAD": _mirror_pad,
+    "REVERSE_SEQUENCE": _reverse_sequence,
+    "TILE": lambda call: rearranging.tile(call.builder, call.tensor(), call.dims(1)),
+    "GATHER_ND": lambda call: positions.gather_nd(call.builder, call.tensor(), call.tensor(1)),
+    "DEPTH_TO_SPACE": lambda call: rearranging.depth_to_space(
+        call.builder, call.tensor(), call.options["block"]
+    ),
+    "SPACE_TO_DEPTH": lambda call: rearranging.space_to_depth(
+        call.builder, call.tensor(), call.options["block"]
+    ),
+}

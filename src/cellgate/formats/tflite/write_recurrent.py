@@ -1,0 +1,109 @@
+"""Writes recurrent layers: layout, direction, masks and state around a plain forward run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...graph import Node, Tensor, compose
+from ...graph.layers import (
+    CumulativeSum,
+    Elementwise,
+    Gather,
+    Gru,
+    Layer,
+    Lstm,
+    Pad,
+    Recurrent,
+    Reduce,
+)
+from ...graph.tensor import BOOL, FLOAT32, INT32, UINT8
+from .emitter import Emitter, Translation, number
+from .write_fused import fused, fuses_in_float, read_variable, widened
+from .write_steps import unrolled
+
+
+def _recurrent(w: Emitter, layer: Recurrent, node: Node) -> Sequence[Tensor]:
+    source, (*given, valid) = node.operands[0], layer.operands(node.inputs)
+
+    def arranged(x: Tensor) -> Tensor:
+        """With batch first, and steps in the order that they are run."""
+        if source.rank == 2:
+            return compose.unsqueeze(w, x, 1)
+        x = compose.move_axis(w, x, 0, 1) if layer.time_major else x
+        return compose.take_range(w, x, 1, step=-1) if layer.reverse else x
+
+    x, mask = arranged(source), None
+    if valid is not None and valid.dtype == BOOL:
+        mask = arranged(valid)
+    elif valid is not None:
+        times = Tensor.of(np.arange(x.sizes[1], dtype=valid.dtype)[:: -1 if layer.reverse else 1])
+        mask = compose.apply(w, "less", times, compose.unsqueeze(w, valid, 1))
+    forward = layer.replace(time_major=False, reverse=False)
+    wanted = [y not in w.unread for y in node.outputs]
+    y, *ends = _forward(w, forward, x, given, mask, wanted)
+    if not wanted[0]:
+        return [node.outputs[0], *ends]
+    if mask and not layer.hold_output:
+        select = Elementwise(function="where", output=y.quantization)
+        y = w.one(select, compose.unsqueeze(w, mask, 2), y, number(y.zero_point, y))
+    if source.rank == 2:
+        return [compose.squeeze(w, y, 1), *ends]
+    y = compose.take_range(w, y, 1, step=-1) if layer.reverse else y
+    return [compose.move_axis(w, y, 0, 1) if layer.time_major else y, *ends]
+
+
+def _forward(
+    w: Emitter,
+    layer: Recurrent,
+    x: Tensor,
+    given: Sequence[Tensor | None],
+    mask: Tensor | None,
+    wanted: list[bool],
+) -> list[Tensor]:
+    """y, which holds the state at masked steps, and the final state."""
+    starts = [
+        start or Tensor.of(np.full(like.sizes, like.zero_point, like.dtype), like.quantization)
+        for start, like in zip(given, layer.states(x), strict=True)
+    ]
+    if not isinstance(layer, Lstm) or (
+        x.dtype == FLOAT32 and (not fuses_in_float(w, layer, x) or (mask and wanted[2]))
+    ):
+        return unrolled(w, layer, x, starts, mask)
+    if mask and wanted[2]:
+        raise w.lacks("integer LSTM that gives the cell state at each row's own length")
+    # LiteRT would start a uint8 state at -1, and masked steps would spoil what is carried.
+    carries = w.carries and not mask and x.dtype != UINT8
+    first: list[Tensor | None] = [*given] if carries else [*starts]
+    width, wide = layer.output_size, widened(w, layer)
+    if first[0] and wide is not layer:
+        idle = Pad(widths=((0, 0), (0, wide.output_size - width)))
+        first[0] = w.one(idle, first[0], number(first[0].zero_point, first[0]))
+    counts = mask and w.one(CumulativeSum(axis=1), w.convert(mask, FLOAT32))
+    y, h, c = fused(w, wide, _compacted(w, x, counts) if counts else x, first)
+    y = compose.take_run(w, y, 2, 0, width)
+    if counts:
+        before = compose.unsqueeze(w, w.convert(starts[0], y.dtype, y.quantization), 1)
+        y = _by_row(w, compose.concat(w, [before, y], 1), counts)
+    if wanted[1] and y.quantization == h.quantization:
+        h = compose.take(w, y, 1, -1)
+    elif wanted[1]:
+        h = read_variable(w, h)
+    return [y, h, read_variable(w, c) if wanted[2] else c]
+
+
+def _compacted(w: Emitter, x: Tensor, counts: Tensor) -> Tensor:
+    """Each row's valid steps first. `counts` [batch, steps] is how many there are up to each."""
+    places = Tensor.of(np.arange(x.sizes[1], dtype=FLOAT32)[:, None])
+    earlier = compose.apply(w, "less_equal", compose.unsqueeze(w, counts, 1), places)
+    sources = w.one(Reduce(function="sum", axes=(2,)), w.convert(earlier, FLOAT32))
+    inside = compose.apply(w, "minimum", compose.squeeze(w, sources, 2), x.sizes[1] - 1)
+    return _by_row(w, x, inside)
+
+
+def _by_row(w: Emitter, x: Tensor, steps: Tensor) -> Tensor:
+    return w.one(Gather(axis=1, batch_axes=1, from_end=False), x, w.convert(steps, INT32))
+
+
+TRANSLATIONS: dict[type[Layer], Translation] = {Lstm: _recurrent, Gru: _recurrent}

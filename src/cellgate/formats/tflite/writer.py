@@ -1,0 +1,193 @@
+"""From a graph to a .tflite file that a target runs correctly."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from ...errors import InputError, ModelError, UnsupportedError
+from ...graph import Graph, Node, Size, Tensor, binding, dims
+from ...graph.graph import labelled
+from ...graph.layers import Recurrent
+from ...graph.tensor import INT32
+from . import (
+    record,
+    schema,
+    write_functions,
+    write_movement,
+    write_products,
+    write_recurrent,
+    write_reductions,
+)
+from .assembly import Assembly
+from .emitter import Emitter, Operator
+from .kernels import RUNTIMES, Target
+
+Shapes: TypeAlias = Mapping[str, Sequence[int]] | None
+
+_TRANSLATIONS = {
+    **write_recurrent.TRANSLATIONS,
+    **write_products.TRANSLATIONS,
+    **write_functions.TRANSLATIONS,
+    **write_reductions.TRANSLATIONS,
+    **write_movement.TRANSLATIONS,
+}
+
+
+def write(graph: Graph, target: Target = "litert", shapes: Shapes = None) -> bytes:
+    """`shapes` gives the inputs' shapes by name; see `sized` for those that it leaves out."""
+    file = _Writing(graph, target, shapes)
+    if file.objections and target != "cellgate":
+        reasons = "".join(f"\n  {objection}" for objection in file.objections)
+        raise UnsupportedError(
+            f"the model cannot be saved for {RUNTIMES[target]}:{reasons}\n"
+            'target="cellgate" saves any model, for cellgate to load'
+        )
+    assembly = Assembly()
+    signature = file.assemble(assembly)
+    return record.sealed(graph, assembly, signature)
+
+
+def objections(graph: Graph, target: Target = "litert", shapes: Shapes = None) -> list[str]:
+    """Every reason why `write` would refuse. Those about a layer start `layer 'name': `."""
+    return [] if target == "cellgate" else _Writing(graph, target, shapes).objections
+
+
+def sized(graph: Graph, shapes: Shapes) -> dict[str, int]:
+    """A length for each free axis: as given, else 1 for a batch, else as exported, else 1."""
+    named, given = {x.name: x for x in graph.inputs}, shapes or {}
+    try:
+        lengths = {name: tuple(map(operator.index, shape)) for name, shape in given.items()}
+    except (AttributeError, TypeError):
+        raise InputError(f"shapes need to be whole numbers by input name, not {shapes}") from None
+    for name, shape in lengths.items():
+        if name not in named:
+            raise InputError(f"shapes names {name!r}, but the model's inputs are {list(named)}")
+        if min(shape, default=1) < 1:
+            raise InputError(f"input {name!r} cannot be saved with shape {list(shape)}")
+    batches = {
+        node.layer.batch(node.operands[0])
+        for node in graph.nodes
+        if isinstance(node.layer, Recurrent)
+    } or {x.shape[0] for x in graph.inputs if x.shape}
+    free = (n for x in graph.inputs for n in x.shape if isinstance(n, Size))
+    defaults = {repr(n): 1 if n in batches else dims.usual(n) or 1 for n in free}
+    return defaults | binding.lengths([named[name] for name in lengths], list(lengths.values()))
+
+
+class _Writing:
+    """Translates each node, or notes why not and writes a custom operator in its place."""
+
+    def __init__(self, graph: Graph, target: Target, shapes: Shapes) -> None:
+        if target not in RUNTIMES:
+            raise InputError(f"target is {target!r}, but needs to be one of {', '.join(RUNTIMES)}")
+        if problems := list(graph.problems()):
+            raise ModelError("\n".join(problems))
+        self.objections: list[str] = []
+        bound = self._bound(graph, shapes)
+        self.graph = graph = bound or graph
+        self.main, self.start = (Emitter(target, _TRANSLATIONS if bound else {}) for _ in range(2))
+        self.main.carries = not any(getattr(node.layer, "reverse", 0) for node in graph.nodes)
+        results = set(graph.results)
+        self.main.unread = {y for y in graph.producers if not graph.consumers[y]} - results
+        self.values: dict[Tensor, Tensor] = {}
+        handles = self._read_variables()
+        for node in graph.nodes if bound or target == "cellgate" else ():
+            self._node(node)
+        for variable, handle in zip(graph.variables, handles, strict=True):
+            written = self._result(variable.written, f"variable {variable.name!r}")
+            self.main.operators.append(Operator("ASSIGN_VARIABLE", [handle, written], []))
+        self.outputs: list[Tensor] = []
+        for name, y in zip(graph.output_names, graph.outputs, strict=True):
+            self.outputs.append(self._own(self._result(y, f"output {name!r}")))
+
+    def _bound(self, graph: Graph, shapes: Shapes) -> Graph | None:
+        lengths = sized(graph, shapes)
+        if steering := [graph.inputs[i].name for i in binding.controls(graph)]:
+            self.objections += [
+                f"input {name!r} chooses shapes or branches; give its value with load(fixed=...)"
+                for name in steering
+            ]
+            return None
+        try:
+            return binding.bind(graph, lengths)
+        except InputError as error:
+            if shapes:
+                raise
+            self.objections.append(f"{error}; give the inputs' shapes with shapes=")
+            return None
+
+    def _read_variables(self) -> list[Tensor]:
+        """Resource variables, which a subgraph of their own sets at the first call."""
+        if self.graph.variables:
+            self.main.operators.append(Operator("CALL_ONCE", [], [], {"subgraph": 1}))
+        handles = []
+        for i, variable in enumerate(self.graph.variables):
+            first, handle = (_handle(w, f"{variable.name}:{i}") for w in (self.start, self.main))
+            initial = Tensor.of(variable.initial, variable.read.quantization)
+            self.start.operators.append(Operator("ASSIGN_VARIABLE", [first, initial], []))
+            self.main.operators.append(Operator("READ_VARIABLE", [handle], [variable.read]))
+            handles.append(handle)
+        return handles
+
+    def _node(self, node: Node) -> None:
+        w, mark = self.main, len(self.main.operators)
+        inputs = tuple(x and self.values.get(x, x) for x in node.inputs)
+        try:
+            made = w.translate(dataclasses.replace(node, inputs=inputs))
+        except (UnsupportedError, ModelError) as error:
+            self.objections += labelled(node.name, [str(error)])
+            w.operators[mark:] = [Operator(f"cellgate.{node.kind}", inputs, node.outputs)]
+            made = node.outputs
+            for x in inputs:
+                self._reveal(x, mark)
+        self.values.update(zip(node.outputs, made, strict=True))
+
+    def _reveal(self, x: Tensor | None, position: int) -> None:
+        """A result that only a built-in reader could have absorbed gets a custom operator."""
+        w = self.main
+        if x in w.withheld:
+            del w.withheld[x]
+            node = w.producers[x]
+            w.operators.insert(position, Operator(f"cellgate.{node.kind}", node.inputs, [x]))
+
+    def _result(self, y: Tensor, label: str) -> Tensor:
+        y = self.values.get(y, y)
+        try:
+            self.main.check(y)
+        except UnsupportedError as error:
+            self.objections.append(f"{label}: {error}")
+            self._reveal(y, len(self.main.operators))
+        return y
+
+    def _own(self, y: Tensor) -> Tensor:
+        """A tensor that is nothing but this output, so that it can bear its name."""
+        if y.data is None and y not in (*self.graph.inputs, *self.outputs):
+            return y
+        shape = Tensor.of([n if isinstance(n, int) else -1 for n in y.shape]).array.astype(INT32)
+        self.main.operators.append(Operator("RESHAPE", [y, Tensor.of(shape)], [y.like(y.shape)]))
+        return self.main.operators[-1].outputs[0]
+
+    def assemble(self, assembly: Assembly) -> schema.Signature:
+        inputs, output_names = self.graph.inputs, self.graph.output_names
+        names = {
+            y: node.name for node in self.graph.nodes if (y := self.values.get(node.outputs[0]))
+        }
+        names |= {x: x.name for x in inputs} | dict(zip(self.outputs, output_names, strict=True))
+        main = assembly.subgraph("main", self.main, inputs, self.outputs, names)
+        if self.start.operators:
+            assembly.subgraph("start", self.start)
+        return schema.Signature(
+            list(map(schema.Named, (x.name for x in inputs), main.inputs)),
+            list(map(schema.Named, output_names, main.outputs)),
+            "serving_default",
+        )
+
+
+def _handle(w: Emitter, name: str) -> Tensor:
+    handle = Tensor((), INT32)
+    w.handles.add(handle)
+    w.operators.append(Operator("VAR_HANDLE", [], [handle], {"name": name}))
+    return handle
