@@ -1,4 +1,4 @@
-"""Everyday operations in terms of layers, for readers and passes. Negative axes count from the end."""
+"""Everyday operations in terms of layers. Negative axes count from the end."""
 
 from __future__ import annotations
 
@@ -37,14 +37,22 @@ def reshape(builder: GraphBuilder, x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 def squeeze(builder: GraphBuilder, x: Tensor, *axes: int) -> Tensor:
     gone = {axis_of(axis, x.rank) for axis in axes}
-    return reshape(builder, x, [n for axis, n in enumerate(x.shape) if axis not in gone])
+    return keep_axes(builder, x, [axis for axis in range(x.rank) if axis not in gone])
 
 
 def unsqueeze(builder: GraphBuilder, x: Tensor, *axes: int) -> Tensor:
-    shape = list(x.shape)
+    origins: list[int | None] = list(range(x.rank))
     for axis in sorted(axis_of(axis, x.rank + len(axes)) for axis in axes):
-        shape.insert(axis, 1)
-    return reshape(builder, x, shape)
+        origins.insert(axis, None)
+    return keep_axes(builder, x, origins)
+
+
+def keep_axes(builder: GraphBuilder, x: Tensor, origins: Sequence[int | None]) -> Tensor:
+    """A reshape to these axes of x, with None for a new one. Only unit axes come, go or move."""
+    if list(origins) == list(range(x.rank)):
+        return x
+    shape = tuple(1 if axis is None else x.shape[axis] for axis in origins)
+    return builder.one(Reshape(shape=shape, origins=tuple(origins)), x)
 
 
 def transpose(builder: GraphBuilder, x: Tensor, order: Sequence[int]) -> Tensor:
@@ -74,12 +82,14 @@ def take_range(
     low, high = (0, n) if step > 0 else (-1, n - 1)
 
     def position(index: Dim | None, default: Dim) -> Dim:
-        if index is None:
-            return default
+        if index is None or (index == 0 and step > 0):
+            return default if index is None else 0
         return dims.minimum(dims.maximum(index + dims.less(index, 0) * n, low), high)
 
     first = position(start, low if step > 0 else high)
     distance = position(stop, high if step > 0 else low) - first
+    if distance == n and step == 1:
+        return x
     count = dims.maximum((distance + step + (-1 if step > 0 else 1)) // step, 0)
     return take_run(builder, x, axis, first, count, step)
 
@@ -101,6 +111,10 @@ def take(builder: GraphBuilder, x: Tensor, axis: int, index: Dim) -> Tensor:
     """One element of an axis, without that axis."""
     start = index + dims.less(index, 0) * x.shape[axis_of(axis, x.rank)]
     return squeeze(builder, take_run(builder, x, axis, start, 1), axis)
+
+
+def flip(builder: GraphBuilder, x: Tensor, axis: int) -> Tensor:
+    return take_run(builder, x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
 def concat(builder: GraphBuilder, parts: Sequence[Tensor], axis: int) -> Tensor:

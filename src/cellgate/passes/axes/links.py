@@ -1,0 +1,172 @@
+"""For each layer, the ways in which an axis of any length can pass through it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ...graph import Array, Node, Tensor, dims
+from ...graph import layers as ly
+from ...graph.tensor import BOOL
+
+# For each of a node's operands and then its outputs, where the axis lies; None if it has none.
+Way: TypeAlias = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The batch, whose rows never meet, or time, along which a layer may compute.
+
+    In a tensor the batch may be the outer part of a longer axis, as after a flattening.
+    """
+
+    length: int
+    time: bool
+
+    @property
+    def mixes(self) -> bool:
+        """A single step cannot show whether a layer was meant to work along time."""
+        return self.time and self.length > 1
+
+
+def ways(node: Node, axis: Axis) -> list[Way]:
+    """The first is that of an axis that is not here at all."""
+    inputs = node.operands
+
+    def possible(way: Way) -> bool:
+        having = [(x, a) for x, a in zip(inputs, way, strict=False) if a is not None]
+        varying = any(x.data is None for x, _ in having) or isinstance(node.layer, ly.Broadcast)
+        return varying and all(uniform(x.data, a) for x, a in having if x.data is not None)
+
+    return [(None,) * (len(inputs) + len(node.outputs)), *filter(possible, _ways(node, axis))]
+
+
+def uniform(data: Array, axis: int) -> bool:
+    return bool(data.size and (data == data.take([0], axis)).all())
+
+
+def _ways(node: Node, axis: Axis) -> Iterator[Way]:
+    if not node.operands:
+        return
+    layer, x, y = node.layer, node.operands[0], node.outputs[0]
+
+    def all_but(*axes: int) -> Iterator[Way]:
+        count = len(node.operands) + len(node.outputs)
+        return ((a,) * count for a in range(x.rank) if a not in axes)
+
+    match layer:
+        case ly.Elementwise():
+            yield from _broadcasting(node.operands, y, y.rank)
+        case ly.Convert() | ly.Require() | ly.Choose():
+            yield from all_but()
+        case ly.Dense() | ly.LayerNorm() | ly.OutputStage():
+            yield from all_but(x.rank - 1)
+        case ly.Softmax():
+            yield from all_but() if axis.mixes else all_but(x.rank - 1)
+        case ly.CumulativeSum():
+            yield from all_but() if axis.time else all_but(layer.axis)
+        case ly.Concat() | ly.TopK() | ly.GatherElements() | ly.ScatterElements():
+            yield from all_but(layer.axis)
+        case ly.Reduce() | ly.ArgMax():
+            reduced = layer.axes if isinstance(layer, ly.Reduce) else (layer.axis,)
+            yield from all_but(*reduced)
+            yield from ((a, None) for a in reduced if axis.mixes)
+        case ly.Transpose():
+            yield from ((a, i) for i, a in enumerate(layer.order))
+        case ly.Broadcast():
+            yield from _broadcasting([x], y, y.rank, repeats=not axis.time)
+        case ly.Pad():
+            widths = enumerate(layer.widths)
+            yield from ((a, None, a) for a, pair in widths if pair == (0, 0) or axis.mixes)
+        case ly.Reshape():
+            yield from _reshape(x, y, axis)
+        case ly.Slice():
+            yield from _slice(layer, x, axis)
+        case ly.Conv() | ly.Pool():
+            yield from _windowed(layer, y, axis)
+        case ly.Gather():
+            yield from _gather(layer, *node.operands)
+        case ly.MatMul():
+            yield from _matmul(x, node.operands[1], y, axis)
+        case ly.Recurrent():
+            yield recurrent_way(node, layer, time=False)
+            lengths = layer.operands(node.inputs)[-1]
+            if (
+                axis.time
+                and x.rank == 3
+                and not (lengths and lengths.dtype != BOOL and lengths.data is not None)
+            ):
+                yield recurrent_way(node, layer, time=True)
+
+
+def _broadcasting(
+    inputs: Sequence[Tensor], y: Tensor, count: int, repeats: bool = False
+) -> Iterator[Way]:
+    """Along the first `count` axes. With `repeats`, an axis may also start here."""
+    for a in range(count):
+        choices: list[list[int | None]] = []
+        for x in inputs:
+            own = a - y.rank + x.rank
+            spans = own >= 0 and (x.shape[own] != 1 or (y.shape[a] == 1 and x.data is None))
+            choices.append([own] * spans + [None] * (own < 0 or x.shape[own] == 1))
+        for choice in itertools.product(*choices):
+            if repeats or any(own is not None for own in choice):
+                yield (*choice, a)
+
+
+def _reshape(x: Tensor, y: Tensor, axis: Axis) -> Iterator[Way]:
+    if axis.time and not axis.mixes and y.rank < min(x.rank, 3):
+        return  # taking the only step cannot be told from taking the last
+    for a, b in itertools.product(range(x.rank), range(y.rank)):
+        m, n = x.shape[a], y.shape[b]
+        in_place = dims.product(x.shape[:a]) == dims.product(y.shape[:b])
+        fits = m == n if axis.time else m % axis.length == 0 == n % axis.length
+        if (in_place and fits) or m == n == axis.length == 1:
+            yield a, b
+
+
+def _slice(layer: ly.Slice, x: Tensor, axis: Axis) -> Iterator[Way]:
+    """Any other part of the steps could be counted from either end, so it fixes their number."""
+    cuts = zip(x.shape, layer.starts, layer.counts, layer.steps, strict=True)
+    for a, (n, start, count, step) in enumerate(cuts):
+        if count == n and (step > 0 or axis.time):
+            yield a, a
+        elif axis.mixes and count == 1 and start in (0, n - 1):
+            yield a, None
+
+
+def _windowed(layer: ly.Conv | ly.Pool, y: Tensor, axis: Axis) -> Iterator[Way]:
+    yield 0, 0
+    for a, window in enumerate(zip(layer.extents, layer.strides, layer.padding, strict=True), 1):
+        # A window that leaves one position is as likely to mean "all the steps".
+        slides = axis.mixes and y.shape[a] != 1 and layer.padding_rule != "other"
+        if slides or window == (1, 1, (0, 0)):
+            yield a, a
+
+
+def _gather(layer: ly.Gather, *operands: Tensor) -> Iterator[Way]:
+    (data, indices), shared = operands, layer.batch_axes
+    yield from ((a, a, a) for a in range(shared))
+    yield from ((a, None, a) for a in range(shared, layer.axis))
+    yield from ((None, a, layer.axis + a - shared) for a in range(shared, indices.rank))
+    yield from ((a, None, a + indices.rank - shared - 1) for a in range(layer.axis + 1, data.rank))
+
+
+def _matmul(a: Tensor, b: Tensor, y: Tensor, axis: Axis) -> Iterator[Way]:
+    yield from _broadcasting([a, b], y, y.rank - 2)
+    yield a.rank - 2, None, y.rank - 2
+    yield None, b.rank - 1, y.rank - 1
+    if axis.mixes and a.data is None and b.data is None:
+        yield a.rank - 1, b.rank - 2, None
+
+
+def recurrent_way(node: Node, layer: ly.Recurrent, time: bool) -> Way:
+    """Along the layer's steps, or along its batch."""
+    x, (*states, valid) = node.operands[0], layer.operands(node.inputs)
+    along, state = int(x.rank == 3 and layer.time_major != time), None if time else 0
+    given = [state for start in states if start]
+    if valid:
+        given.append(along if valid.dtype == BOOL else state)
+    return (along, *given, along, *[state] * len(states))

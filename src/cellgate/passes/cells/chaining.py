@@ -1,0 +1,84 @@
+"""Joins steps that share their weights, and hand on their state, into one sequence layer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ...graph import Graph, Node, Tensor, compose
+from ...graph.layers import Recurrent
+from ...graph.tensor import BOOL
+from ..editing import Editor, readers
+from ..identity import Identities
+
+
+@dataclass
+class _Chain:
+    """A chain reads only chains of lower levels, so joining each into one layer makes no cycle."""
+
+    layer: Recurrent
+    nodes: list[Node]
+    level: int
+
+
+def chain_steps(graph: Graph) -> Graph:
+    b = Editor(graph)
+    new: dict[Tensor, Tensor] = {}
+    for chain in _chains(b, graph):
+        if len(chain.nodes) > 1:
+            new |= _joined(b, chain)
+    return b.spliced(graph, new)
+
+
+def _chains(b: Editor, graph: Graph) -> list[_Chain]:
+    identities, chains = Identities(), []
+    levels: defaultdict[Tensor, int] = defaultdict(int)
+    ends: dict[Node | None, _Chain] = {}
+    for node in graph.nodes:
+        layer, level = node.layer, max((levels[x] for x in node.operands), default=0)
+        if isinstance(layer, Recurrent) and node.operands[0].rank == 2:
+            h, *_, valid = layer.operands(node.inputs)
+            before = b.producers.get(h) if h else None
+            chain = ends.get(before)
+            if (
+                before
+                and chain
+                and identities.key(layer) == identities.key(chain.layer)
+                and all(levels[x] < chain.level for x in (node.operands[0], valid) if x)
+                and _follows(graph, layer, node, before)
+            ):
+                del ends[before]
+                chain.nodes.append(node)
+            else:
+                chains.append(chain := _Chain(layer, [node], level + 1))
+            ends[node], level = chain, chain.level
+        levels.update(dict.fromkeys(node.outputs, level))
+    return chains
+
+
+def _follows(graph: Graph, layer: Recurrent, node: Node, before: Node) -> bool:
+    """Whether a step takes the state of the one before, and the rest of the graph only its y."""
+    (h, *rest, valid), (y, new_h, *new_rest) = layer.operands(node.inputs), before.outputs
+    earlier_valid = layer.operands(before.inputs)[-1]
+    same_h = (not valid or layer.hold_output) and y.quantization == new_h.quantization
+    hidden = new_rest if same_h else [new_h, *new_rest]
+    return (
+        (h is new_h or (h is y and same_h))
+        and rest == new_rest
+        and all(readers(graph, state) == [node] for state in hidden)
+        and [v and v.dtype for v in (valid, earlier_valid)] in ([None, None], [BOOL, BOOL])
+        and node.operands[0].quantization == before.operands[0].quantization
+    )
+
+
+def _joined(b: Editor, chain: _Chain) -> dict[Tensor, Tensor]:
+    layer, (first, *_, last) = chain.layer, chain.nodes
+    x = compose.stack(b, [node.operands[0] for node in chain.nodes], 1)
+    masks = [mask for node in chain.nodes if (mask := layer.operands(node.inputs)[-1])]
+    valid = compose.stack(b, masks, 1) if masks else None
+    forward = layer.replace(time_major=False, reverse=False)
+    y, *ends = b.add(forward, x, *layer.operands(first.inputs)[:-1], valid, name=first.name)
+    new = {}
+    for step, node in enumerate(chain.nodes):
+        new |= dict.fromkeys(node.outputs[:2], compose.take(b, y, 1, step))
+    return new | dict(zip(last.outputs[1:], ends, strict=True))

@@ -1,0 +1,203 @@
+"""A view of a graph as formulas on one row of the batch, with slices and reshapes seen through."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ...graph import Array, Dim, Node, Tensor, compose, dims
+from ...graph.layers import (
+    UNBOUNDED,
+    Bounds,
+    Concat,
+    Dense,
+    Elementwise,
+    Reshape,
+    Slice,
+    Transpose,
+)
+from ...graph.tensor import FLOAT32
+from ..editing import Editor
+from ..rules.shapes import with_axis
+
+
+class NoMatch(Exception):
+    """A formula is not of the form that was looked for."""
+
+
+def row_axes(x: Tensor, rows: Dim) -> int | None:
+    """How many leading axes of x make up the rows, if the others have known lengths."""
+    for count in range(x.rank + 1):
+        if dims.product(x.shape[:count]) == rows:
+            return count if all(isinstance(n, int) for n in x.shape[count:]) else None
+    return None
+
+
+def width(x: Tensor, rows: Dim) -> int:
+    if (count := row_axes(x, rows)) is None:
+        raise NoMatch
+    return dims.known(dims.product(x.shape[count:]))
+
+
+def hoisted(b: Editor, x: Tensor) -> tuple[Node, list[Node]] | None:
+    """The float dense layer whose rows x holds, and the layers that moved them, in order."""
+    moves = []
+    while (node := b.producers.get(x)) and not isinstance(node.layer, Dense):
+        layer, x = node.layer, node.operands[0] if node.operands else x
+        keeps_rows = (
+            isinstance(layer, Slice)
+            or (isinstance(layer, Transpose) and layer.order[-1] == x.rank - 1)
+            or (isinstance(layer, Reshape) and layer.shape[-1:] == x.shape[-1:])
+        )
+        if not keeps_rows or (isinstance(layer, Slice) and not isinstance(layer.starts[-1], int)):
+            return None
+        moves.append(node)
+    return (node, moves[::-1]) if node and x.dtype == FLOAT32 else None
+
+
+def moved_first(b: Editor, product: Node, moves: list[Node]) -> tuple[Tensor, Array]:
+    """The dense layer's input, moved as its output was, and which of its outputs are left."""
+    x, columns = product.operands[0], np.arange(product.outputs[0].sizes[-1])
+    for move in moves:
+        layer, last = move.layer, move.outputs[0].rank - 1
+        if isinstance(layer, Slice):
+            columns = columns[layer.starts[-1] :: layer.steps[-1]][: layer.counts[-1]]  # type: ignore[misc]
+            layer = Slice(
+                starts=with_axis(layer.starts, last, 0),
+                counts=with_axis(layer.counts, last, x.shape[-1]),
+                steps=(*layer.steps[:-1], 1),
+            )
+        elif isinstance(layer, Reshape):
+            layer = layer.replace(shape=with_axis(layer.shape, last, x.shape[-1]))
+        x = b.one(layer, x)
+    return x, columns
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """Some `columns` of each of the `rows` of a float tensor."""
+
+    b: Editor
+    rows: Dim
+    tensor: Tensor
+    columns: Array
+    clamped: bool = True  # False is the value before its layer's bounds
+
+    @staticmethod
+    def of(b: Editor, x: Tensor, rows: Dim) -> Expression:
+        return Expression(b, rows, x, np.arange(width(x, rows)))
+
+    @cached_property
+    def origin(self) -> Expression:
+        """The same values, where they were computed."""
+        step = self._before_movement()
+        return step.origin if step else self
+
+    @property
+    def node(self) -> Node | None:
+        return self.b.producers.get(self.origin.tensor)
+
+    @property
+    def bounds(self) -> Bounds:
+        layer = self.node.layer if self.node and self.origin.clamped else None
+        return layer.bounds if isinstance(layer, Dense | Elementwise) else UNBOUNDED
+
+    @property
+    def function(self) -> str:
+        """The last thing done: an elementwise function's name, "clamp", or a layer's kind."""
+        if self.bounds != UNBOUNDED:
+            return "clamp"
+        layer = self.node.layer if self.node else None
+        return layer.function if isinstance(layer, Elementwise) else layer.kind if layer else ""
+
+    @cached_property
+    def arguments(self) -> tuple[Expression, ...]:
+        """Of a clamp or an elementwise function."""
+        origin, node = self.origin, self.node
+        assert node
+        if self.function == "clamp":
+            inner = Expression(self.b, self.rows, origin.tensor, origin.columns, clamped=False)
+            return inner.arguments if inner.function == "identity" else (inner,)
+        return tuple(origin._operand(x) for x in node.operands)
+
+    def arguments_of(self, function: str) -> tuple[Expression, ...]:
+        return self.arguments if self.function == function else ()
+
+    def either_way(self, function: str) -> list[tuple[Expression, Expression]]:
+        arguments = self.arguments_of(function)
+        return list(zip(arguments, reversed(arguments), strict=True))
+
+    @cached_property
+    def constant(self) -> Array | None:
+        """The value in each column, if it is known and the same in every row."""
+        if (value := self.b.fill(self.tensor)) is not None:
+            return np.full(len(self.columns), value)
+        if self.tensor.data is None:
+            return None
+        rows = self.tensor.data.reshape(-1, width(self.tensor, self.rows))[:, self.columns]
+        return rows[0] if (rows == rows[0]).all() else None
+
+    @property
+    def number(self) -> float | None:
+        values = self.constant
+        return float(values[0]) if values is not None and (values == values[0]).all() else None
+
+    @property
+    def whole(self) -> Tensor:
+        """The tensor that holds exactly these values."""
+        if not np.array_equal(self.columns, np.arange(width(self.tensor, self.rows))):
+            raise NoMatch
+        return self.b.unreshaped(self.tensor)
+
+    def same(self, other: Expression) -> bool:
+        mine, theirs = self.origin, other.origin
+        alike = mine.tensor is theirs.tensor and self.bounds == other.bounds
+        return alike and np.array_equal(mine.columns, theirs.columns)
+
+    def _at(self, x: Tensor, columns: Array) -> Expression:
+        return Expression(self.b, self.rows, x, columns)
+
+    def _operand(self, x: Tensor) -> Expression:
+        if x.shape == self.tensor.shape or x.size == self.tensor.size:
+            return self._at(x, self.columns)
+        count = row_axes(self.tensor, self.rows)
+        outer = x.shape[: max(x.rank - self.tensor.rank + (count or 0), 0)]
+        if x.data is None or count is None or dims.product(outer) != 1:
+            raise NoMatch
+        row = np.broadcast_to(x.data.reshape(x.sizes[len(outer) :]), self.tensor.sizes[count:])
+        return Expression(self.b, 1, Tensor.of(row), self.columns)
+
+    def _before_movement(self) -> Expression | None:
+        node = self.b.producers.get(self.tensor)
+        if not node or not isinstance(layer := node.layer, Reshape | Slice | Concat):
+            return None
+        x, count = node.operands[0], row_axes(self.tensor, self.rows)
+        if count is None or row_axes(x, self.rows) is None:
+            return None
+        if isinstance(layer, Reshape):
+            return self._at(x, self.columns)
+        if x.shape[:count] != self.tensor.shape[:count] or count == x.rank:
+            return None
+        at = list(np.unravel_index(self.columns, self.tensor.sizes[count:]))
+        if isinstance(layer, Slice):
+            found = hoisted(self.b, x)
+            if any(start != 0 for start in layer.starts[:count]) or (
+                found and dims.product(found[0].outputs[0].shape[:-1]) != self.rows
+            ):
+                return None
+            cuts = zip(layer.starts[count:], layer.steps[count:], at, strict=True)
+            moved = [dims.known(start) + step * i for start, step, i in cuts]
+            return self._at(x, np.ravel_multi_index(moved, x.sizes[count:]))
+        for part in node.operands if layer.axis >= count else ():
+            along, n = at[layer.axis - count], part.sizes[layer.axis]
+            if along.min() >= 0 and along.max() < n:
+                return self._at(part, np.ravel_multi_index(at, part.sizes[count:]))
+            at[layer.axis - count] = along - n
+        return None
+
+
+def as_rows(b: Editor, x: Tensor, rows: Dim) -> Tensor:
+    """x as [rows, width]."""
+    return compose.reshape(b, x, (rows, x.size // rows))

@@ -1,0 +1,238 @@
+"""Reads the formulas behind a tensor as one step of an LSTM or of a GRU."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...arithmetic.functions import Activation
+from ...graph import Dim, Graph, Node, Tensor, dims
+from ...graph.layers import (
+    UNBOUNDED,
+    Dense,
+    Elementwise,
+    Gate,
+    Gru,
+    Lstm,
+    Movement,
+    Projection,
+    Recurrent,
+    Reshape,
+)
+from ..editing import readers
+from ..rules.simplifier import Simplifier
+from .affine import Affine, Matrices, Term, affine, source_width
+from .expressions import Expression, NoMatch
+from .gates import Activated, Blend, Scaled, activated, activations, blends, unclipped
+
+_NEAR = 8  # layers, at most, between a step's c and its h
+
+
+@dataclass(frozen=True)
+class Step:
+    """The layer, on `sources` side by side and from `states`, gives `results` as its new state."""
+
+    layer: Recurrent
+    rows: Dim
+    sources: Sequence[Tensor]
+    states: Sequence[Tensor]
+    results: Sequence[Tensor | None]  # None is a value that no tensor holds
+    leaves: Sequence[Tensor]  # from which all of the above are computed
+
+
+class Matcher:
+    """`carried` maps what a loop or a variable remembers to its next value."""
+
+    def __init__(self, b: Simplifier, graph: Graph, carried: Mapping[Tensor, Tensor]) -> None:
+        self.b, self.graph, self.carried = b, graph, carried
+        self.matrices = Matrices(b)
+
+    def steps(self, y: Tensor) -> Iterator[Step]:
+        """The readings of y as a step's new h, or as what is projected to it."""
+        rows = dims.product(y.shape[:-1])
+        with contextlib.suppress(NoMatch):
+            e = Expression.of(self.b, y, rows)
+            for blend in blends(e):
+                with contextlib.suppress(NoMatch):
+                    yield self._gru(e, blend)
+            for gate, squashed in e.either_way("multiply"):
+                for activation, cell in activations(squashed):
+                    with contextlib.suppress(NoMatch):
+                        yield from self._lstms(e, gate, activation, cell)
+
+    def _lstms(
+        self, hidden: Expression, gate: Expression, activation: Activation, cell: Expression
+    ) -> Iterator[Step]:
+        total, clip = unclipped(cell)
+        for blend in blends(total):
+            with contextlib.suppress(NoMatch):
+                gates = {
+                    "forget": activated(blend.keep, blend.old),
+                    "cell": activated(Scaled(blend.new)),
+                    "output": activated(Scaled.of(gate), cell),
+                }
+                if not blend.coupled:
+                    gates["input"] = activated(blend.admit, blend.old)
+                options = _shared_options(gates, "cell") | {"cell_clip": clip}
+                if activation != options["activation"]:
+                    options["output_activation"] = activation
+                yield self._lstm(hidden, cell, blend.old.whole, gates, options)
+
+    def _lstm(
+        self,
+        hidden: Expression,
+        cell: Expression,
+        c: Tensor,
+        gates: Mapping[str, Activated],
+        options: dict[str, Any],
+    ) -> Step:
+        forms = {name: gate.form for name, gate in gates.items()}
+        terms, rows = _common_terms(list(forms.values())), hidden.rows
+        h, projector = self._previous_h([t.source for t in terms], hidden, c)
+        if projector and isinstance(dense := projector.layer, Dense):
+            options["projection"] = Projection(weights=dense.weights, bias=dense.bias)
+            options["projection_clip"] = 0.0 if dense.bounds == UNBOUNDED else dense.bounds[1]
+        sources = [term.source for term in terms if term.source is not h]
+        peeps = any(form.peephole is not None for form in forms.values())
+        if any(form.products for form in forms.values()) or not sources:
+            raise NoMatch
+        if len({form.norm is None for form in forms.values()}) > 1:
+            raise NoMatch
+
+        def gate(name: str, form: Affine) -> Gate:
+            peephole = np.zeros_like(form.bias) if form.peephole is None else form.peephole
+            return self._gate(form, sources, form, h).replace(
+                peephole=peephole if peeps and name != "cell" else None, norm=form.norm
+            )
+
+        layer = Lstm.from_gates({n: gate(n, form) for n, form in forms.items()}, **options)
+        new_h = projector.outputs[0] if projector else hidden.tensor
+        results = (new_h, cell.origin.whole if cell.origin.clamped else None)
+        return Step(layer, rows, sources, (h, c), results, [c, *(term.leaf for term in terms)])
+
+    def _previous_h(
+        self, sources: Sequence[Tensor], hidden: Expression, c: Tensor
+    ) -> tuple[Tensor, Node | None]:
+        """Which source is the state, and the dense layer that projects to it, if any.
+
+        The sums are the same whichever is chosen, but only the right one lets steps be joined.
+        """
+        cells, after = len(hidden.columns), readers(self.graph, hidden.tensor)
+        projector = after[0] if len(after) == 1 else None
+        dense = projector.layer if projector and isinstance(projector.layer, Dense) else None
+        symmetric = dense and dense.bounds[0] == -dense.bounds[1] < 0
+        outputs = dense.weights.shape[0] if dense and symmetric else cells
+        fitting = [x for x in sources if source_width(x, hidden.rows) in (cells, outputs)]
+        if not fitting:
+            raise NoMatch
+        h = min(reversed(fitting), key=lambda x: self._distance(x, c))
+        if dense and projector and source_width(h, hidden.rows) == outputs:
+            earlier, later = self.b.made_by(h, Dense), self.carried.get(h)
+            key = self.b.identities.key
+            repeated = earlier and key(earlier) == key(dense)
+            if (
+                outputs != cells
+                or repeated
+                or (later and self.b.unreshaped(later) in projector.outputs)
+            ):
+                return h, projector
+        return h, None
+
+    def _distance(self, h: Tensor, c: Tensor) -> tuple[int, int]:
+        """How unlikely it is that these are the two halves of one state."""
+        level = [h]
+        for distance in range(_NEAR):
+            if c in level:
+                return 0, distance
+            nodes = {self.b.producers[x] for x in level if x in self.b.producers}
+            kinds = Elementwise | Dense | Reshape | Recurrent
+            level = [x for n in nodes if isinstance(n.layer, kinds) for x in n.operands]
+            if c in self.b.producers and self.b.producers[c] in nodes and not distance:
+                return 0, 0
+        h, c = self._store(h), self._store(c)
+        if h is c or (self.b.fill(h) is not None and self.b.fill(c) is not None):
+            return 1, 0
+        if h in self.carried:
+            return 2, 0
+        inputs = self.graph.inputs
+        if h in inputs and c in inputs:
+            return 3, abs(inputs.index(c) - 1 - inputs.index(h))
+        return 4, 0
+
+    def _store(self, x: Tensor) -> Tensor:
+        """The tensor that x was cut from."""
+        while x in self.b.producers and isinstance(self.b.producers[x].layer, Movement | Reshape):
+            x = self.b.source(x)
+        return x
+
+    def _gru(self, e: Expression, blend: Blend) -> Step:
+        if not blend.coupled:
+            raise NoMatch
+        h, update, candidate = blend.old.whole, activated(blend.keep), activated(Scaled(blend.new))
+        reset, recurrent, bias = self._reset(candidate.form, blend.old)
+        terms = _common_terms([update.form, reset.form])
+        sources = [term.source for term in terms if term.source is not h]
+        forms = (update.form, reset.form, candidate.form, recurrent)
+        if not sources or any(form.norm is not None for form in forms):
+            raise NoMatch
+        own = [t for t in candidate.form.terms if t.source in sources]
+        if len(candidate.form.terms) != len(own) + (bias is None) or len(recurrent.terms) != 1:
+            raise NoMatch
+        if update.form.products or reset.form.products or recurrent.products:
+            raise NoMatch
+        layer = Gru(
+            update_gate=self._gate(update.form, sources, update.form, h),
+            reset_gate=self._gate(reset.form, sources, reset.form, h),
+            candidate_gate=self._gate(candidate.form, sources, recurrent, h),
+            candidate_bias=bias,
+            **_shared_options({"update": update, "reset": reset, "new": candidate}, "new"),
+        )
+        return Step(layer, e.rows, sources, (h,), (e.tensor,), [term.leaf for term in terms])
+
+    def _reset(self, form: Affine, h: Expression) -> tuple[Activated, Affine, Tensor | None]:
+        """From a GRU's candidate: the reset gate, the product with h and any bias it scales."""
+        for gate, scaled in (
+            form.products[0].either_way("multiply") if len(form.products) == 1 else ()
+        ):
+            with contextlib.suppress(NoMatch):
+                recurrent = affine(scaled)
+                return activated(Scaled.of(gate)), recurrent, Tensor.of(recurrent.bias)
+        for term in () if form.products else form.terms:
+            for gate, state in Expression.of(self.b, term.source, h.rows).either_way("multiply"):
+                if state.same(h):
+                    product = dataclasses.replace(term, source=h.whole)
+                    return activated(Scaled.of(gate)), Affine(form.bias, (product,)), None
+        raise NoMatch
+
+    def _gate(self, form: Affine, sources: Sequence[Tensor], recurrent: Affine, h: Tensor) -> Gate:
+        return Gate(
+            input=self.matrices.of(form, sources),
+            recurrent=self.matrices.of(recurrent, [h]),
+            bias=Tensor.of(form.bias),
+        )
+
+
+def _common_terms(forms: Sequence[Affine]) -> Sequence[Term]:
+    """The first form's terms, if all the forms have the same sources."""
+    if len({frozenset(term.source for term in form.terms) for form in forms}) > 1:
+        raise NoMatch
+    return forms[0].terms
+
+
+def _shared_options(gates: Mapping[str, Activated], candidate: str) -> dict[str, Any]:
+    """What a recurrent layer has once for all of its gates."""
+    functions = {gate.activation for name, gate in gates.items() if name != candidate}
+    clips = {gate.clip for gate in gates.values()}
+    if len(functions) > 1 or len(clips) > 1:
+        raise NoMatch
+    return {
+        "activation": gates[candidate].activation,
+        "gate_activation": functions.pop(),
+        "gate_clip": clips.pop(),
+        "symmetric": any(t.layer.symmetric for gate in gates.values() for t in gate.form.terms),
+    }

@@ -1,0 +1,125 @@
+"""Replaces the layers that compute one step of a cell by one recurrent layer."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+
+from ...graph import Graph, Node, Tensor, compose
+from ...graph.layers import Dense, Elementwise, LayerNorm, Lstm, Movement, Recurrent, Reshape
+from ...graph.tensor import FLOAT32
+from ..editing import joined_parts, like
+from ..rules.simplifier import Simplifier
+from .checking import agree
+from .expressions import as_rows, hoisted, moved_first
+from .matching import Matcher, Step
+
+_STEP_LAYERS = 100  # far more than any cell has
+
+
+def recognise_steps(graph: Graph, carried: Mapping[Tensor, Tensor]) -> Graph:
+    b = Simplifier(graph=graph)
+    matcher = Matcher(b, graph, carried)
+    trusted: set[Hashable] = set()
+    new: dict[Tensor, Tensor] = {}
+    for node in graph.nodes:
+        y = node.outputs[0]
+        if (
+            not isinstance(node.layer, Elementwise)
+            or y.dtype != FLOAT32
+            or not y.rank
+            or y.size == 0
+        ):
+            continue
+        for step in matcher.steps(y):
+            if any(result in new for result in step.results):
+                continue
+            # The steps of a run are matched alike, so one numerical check serves them all.
+            pairs, key = _replacement(b, step, _name(b, step)), b.identities.key(step.layer)
+            if key in trusted or agree(b.producers, step.leaves, pairs):
+                trusted.add(key)
+                new |= pairs
+                break
+    return b.spliced(graph, new)
+
+
+def _replacement(b: Simplifier, step: Step, name: str) -> dict[Tensor, Tensor]:
+    x = compose.concat(b, [as_rows(b, source, step.rows) for source in step.sources], 1)
+    states = (as_rows(b, state, step.rows) for state in step.states)
+    _, *ends = b.add(step.layer, x, *states, name=name)
+    return {old: like(b, end, old) for old, end in zip(step.results, ends, strict=True) if old}
+
+
+def _name(b: Simplifier, step: Step) -> str:
+    """The scope that the step's last layers share, as in `model/lstm_1/lstm_cell`."""
+    node = b.producers[next(filter(None, step.results))]
+    names = [node.name, *(b.producers[x].name for x in node.operands if x in b.producers)]
+    levels = zip(*(name.split(";")[0].split("/")[:-1] for name in names), strict=False)
+    shared = itertools.takewhile(lambda level: len(set(level)) == 1, levels)
+    return "/".join(level[0] for level in shared).strip("/") or step.layer.kind
+
+
+def recognise_first_steps(graph: Graph) -> Graph:
+    """Exporters fold a first step's zero state away, leaving too little to recognise by itself.
+
+    So where a step's state comes from plain layers, see whether they compute that step from zero.
+    """
+    b = Simplifier(graph=graph)
+    new: dict[Tensor, Tensor] = {}
+    tried: set[Hashable] = set()
+    for node in graph.nodes:
+        layer, x = node.layer, node.inputs[0] if node.inputs else None
+        if not isinstance(layer, Recurrent) or not x or x.rank != 2 or x.dtype != FLOAT32:
+            continue
+        states = [_unmasked(b, state) for state in layer.operands(node.inputs)[:-1] if state]
+        projects = isinstance(layer, Lstm) and layer.projection is not None
+        if len(states) < len(layer.state_names) or b.identities.key(layer) in tried:
+            continue
+        sources = _first_sources(b, states, projects)
+        if sum(source.size for source in sources) == x.size and new.keys().isdisjoint(states):
+            tried.add(b.identities.key(layer))
+            step = Step(layer, x.shape[0], list(sources), (), states, list(sources.values()))
+            pairs = _replacement(b, step, node.name)
+            new |= pairs if agree(b.producers, step.leaves, pairs) else {}
+    return b.spliced(graph, new)
+
+
+def _unmasked(b: Simplifier, x: Tensor) -> Tensor:
+    choice = b.arguments(x := b.unreshaped(x), "where")
+    return b.unreshaped(choice[1]) if choice and b.is_zero(choice[2]) else x
+
+
+def _first_sources(b: Simplifier, states: Sequence[Tensor], projects: bool) -> dict[Tensor, Tensor]:
+    """What is multiplied by matrices to make these states, each with its leaf; or nothing."""
+    sources: dict[Tensor, Tensor] = {}
+    pending, seen = list(states), set[Tensor]()
+    if projects and b.made_by(states[0], Dense):
+        pending[0] = b.source(states[0])
+    while pending:
+        x = pending.pop()
+        if x in seen or x.data is not None or b.fill(x) is not None:
+            continue
+        seen.add(x)
+        node = b.producers.get(x)
+        if found := hoisted(b, x):
+            sources |= _multiplied(b, *found)
+        elif (
+            len(seen) < _STEP_LAYERS
+            and node
+            and isinstance(node.layer, Elementwise | LayerNorm | Movement | Reshape)
+        ):
+            pending += reversed(node.operands)
+        else:
+            return {}
+    return sources
+
+
+def _multiplied(b: Simplifier, product: Node, moves: list[Node]) -> dict[Tensor, Tensor]:
+    x, _ = moved_first(b, product, moves)
+    if x.size != product.operands[0].size:
+        return {x: product.operands[0]}
+    return {
+        b.unreshaped(part): b.unreshaped(part)
+        for part in joined_parts(b, product.operands[0])
+        if not any(map(b.is_zero, b.arguments(part, "multiply") or [part]))
+    }

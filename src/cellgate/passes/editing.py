@@ -1,0 +1,144 @@
+"""Looking into a graph and replacing parts of it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from ..graph import Array, Graph, GraphBuilder, Node, Tensor, compose
+from ..graph.layers import UNBOUNDED, Broadcast, Concat, Elementwise, Layer, Reshape
+from ..graph.tensor import FLOAT32
+from .folding import FoldingBuilder
+
+L = TypeVar("L", bound=Layer)
+
+
+class Editor(FoldingBuilder):
+    """A builder that knows how each tensor was made. Names are made unique only at the end."""
+
+    def __init__(self, graph: Graph | None = None) -> None:
+        super().__init__()
+        if graph:
+            self.producers.update(graph.producers)
+
+    def made_by(self, x: Tensor, kind: type[L]) -> L | None:
+        node = self.producers.get(x)
+        return node.layer if node and isinstance(node.layer, kind) else None
+
+    def source(self, x: Tensor) -> Tensor:
+        """The first input of the layer that made x."""
+        return self.producers[x].operands[0]
+
+    def unreshaped(self, x: Tensor) -> Tensor:
+        while self.made_by(x, Reshape):
+            x = self.source(x)
+        return x
+
+    def arguments(self, x: Tensor, function: str) -> tuple[Tensor, ...]:
+        """Those from which this unbounded, unquantized function made x; else none."""
+        layer = self.made_by(x, Elementwise)
+        if layer and (layer.function, layer.bounds, layer.output) == (function, UNBOUNDED, None):
+            return self.producers[x].operands
+        return ()
+
+    def fill(self, x: Tensor) -> Array | None:
+        """The one stored value that all of x is known to hold."""
+        data = (self.source(x) if self.made_by(x, Broadcast) else x).data
+        if data is None or not data.size or (data != data.flat[0]).any():
+            return None
+        return np.asarray(data.flat[0])
+
+    def is_zero(self, x: Tensor) -> bool:
+        return bool(self.fill(x) == x.zero_point)
+
+    def spliced(self, graph: Graph, new: Mapping[Tensor, Tensor]) -> Graph:
+        """The graph with some tensors replaced by others of their shape, made here or there."""
+        if not new:
+            return graph
+
+        def current(x: Tensor) -> Tensor:
+            while x in new:
+                x = new[x]
+            return x
+
+        nodes = {
+            y: dataclasses.replace(node, inputs=tuple(x and current(x) for x in node.inputs))
+            for node in (*graph.nodes, *self.nodes)
+            for y in node.outputs[:1]
+        }
+        wanted = [current(y) for node in graph.nodes for y in node.outputs]
+        result = dataclasses.replace(
+            graph,
+            outputs=tuple(map(current, graph.outputs)),
+            variables=tuple(
+                dataclasses.replace(v, written=current(v.written)) for v in graph.variables
+            ),
+        )
+        producers = {y: node for node in nodes.values() for y in node.outputs}
+        ordered = ancestors([*wanted, *result.results], producers)
+        return dataclasses.replace(result, nodes=ordered).pruned()
+
+    def _unique(self, name: str) -> str:
+        return name
+
+
+def with_unique_names(graph: Graph) -> Graph:
+    """The first node of a name keeps it."""
+    names, seen = GraphBuilder(), set()
+    names.reserve({node.name for node in graph.nodes})
+    nodes = []
+    for node in graph.nodes:
+        name = names._unique(node.name) if node.name in seen else node.name
+        nodes.append(dataclasses.replace(node, name=name))
+        seen.add(name)
+    return dataclasses.replace(graph, nodes=tuple(nodes))
+
+
+def ancestors(
+    results: Sequence[Tensor], producers: Mapping[Tensor, Node], given: Iterable[Tensor] = ()
+) -> tuple[Node, ...]:
+    """In running order, the nodes that compute the results from the `given` tensors."""
+    ordered: dict[Node, None] = {}
+    seen = set(given)
+    pending: list[Tensor | Node] = list(reversed(results))
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Node):
+            ordered[item] = None
+        elif item not in seen and (node := producers.get(item)):
+            seen.update(node.outputs)
+            pending += (node, *reversed(node.operands))
+    return tuple(ordered)
+
+
+def like(builder: GraphBuilder, x: Tensor, other: Tensor) -> Tensor:
+    """x in the other's shape."""
+    return compose.reshape(builder, x, other.shape)
+
+
+def channel_values(x: Tensor) -> Array | None:
+    """The last axis of a float constant that is the same along all the others."""
+    if x.data is None or x.dtype != FLOAT32 or not x.size:
+        return None
+    rows = x.data.reshape(-1, *x.sizes[-1:] or (1,))
+    return rows[0] if (rows == rows[0]).all() else None
+
+
+def readers(graph: Graph, x: Tensor) -> list[Node | None]:
+    """The nodes that read x or a reshape of it, and None if that is one of the graph's results."""
+    found: list[Node | None] = [None] if x in graph.results else []
+    for node in graph.consumers[x]:
+        found += readers(graph, node.outputs[0]) if isinstance(node.layer, Reshape) else [node]
+    return found
+
+
+def joined_parts(b: Editor, x: Tensor) -> list[Tensor]:
+    """The tensors that were joined on the last axis to make x; else x itself."""
+    joined = b.unreshaped(x)
+    join = b.made_by(joined, Concat)
+    if not join or join.axis != joined.rank - 1 or joined.shape[-1] != x.shape[-1]:
+        return [x]
+    return [piece for part in b.producers[joined].operands for piece in joined_parts(b, part)]

@@ -1,0 +1,145 @@
+"""Folds float arithmetic with constants, clamps and padding into the layer beside them."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ...graph import Array, Tensor, compose
+from ...graph.layers import (
+    UNBOUNDED,
+    Broadcast,
+    Conv,
+    Dense,
+    Elementwise,
+    LayerNorm,
+    MatMul,
+    Pad,
+    Pool,
+    Reshape,
+    Weighted,
+)
+from ...graph.layers.base import broadcast
+from ...graph.tensor import FLOAT32
+from ..editing import channel_values
+from .simplifier import Rules, Simplifier
+
+
+def _constant_matrix(b: Simplifier, layer: MatMul, x: Tensor, matrix: Tensor) -> Tensor | None:
+    if x.dtype != FLOAT32 or matrix.data is None or matrix.rank != 2 or not matrix.size:
+        return None
+    return b.again(Dense(weights=compose.transpose(b, matrix, (1, 0))), x)
+
+
+def _implied_shape(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor | None:
+    """An input need not be repeated, or lose leading unit axes, for the layer to broadcast it."""
+    shape = broadcast(*(x.shape for x in inputs))
+    for i, x in enumerate(inputs):
+        squeezed = b.made_by(x, Reshape) and b.source(x).rank > x.rank
+        if b.made_by(x, Broadcast) or (
+            squeezed and broadcast(x.shape, (1,) * b.source(x).rank) == b.source(x).shape
+        ):
+            plain = (*inputs[:i], b.source(x), *inputs[i + 1 :])
+            if broadcast(*(x.shape for x in plain)) == shape:
+                return b.again(layer, *plain)
+    return None
+
+
+def _with_constant(layer: Elementwise, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Array] | None:
+    """For float `x op constant` of x's shape: x, and the constant's value in each channel."""
+    if len(inputs) != 2 or inputs[0].dtype != FLOAT32:
+        return None
+    x, constant = inputs
+    if x.data is not None and layer.function in ("add", "multiply", "minimum", "maximum"):
+        x, constant = constant, x
+    values = channel_values(constant)
+    fits = x.data is None and broadcast(x.shape, constant.shape) == x.shape
+    return (x, values) if fits and values is not None else None
+
+
+def _limit(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor | None:
+    """A maximum or minimum with a number is a clamp."""
+    if layer.function not in ("minimum", "maximum") or layer.bounds != UNBOUNDED:
+        return None
+    if not (found := _with_constant(layer, inputs)) or (found[1] != found[1][0]).any():
+        return None
+    x, limit = found[0], float(found[1][0])
+    bounds = (limit, math.inf) if layer.function == "maximum" else (-math.inf, limit)
+    return b.again(Elementwise(function="identity", bounds=bounds), x)
+
+
+def _clamp(b: Simplifier, layer: Elementwise, x: Tensor, *rest: Tensor) -> Tensor | None:
+    if layer.function != "identity" or x.quantization:
+        return None
+    if layer.bounds == UNBOUNDED:
+        return x
+    inner = b.made_by(x, Weighted) or b.made_by(x, Elementwise) or b.made_by(x, Pool)  # type: ignore[type-abstract]
+    if not inner or x.dtype != FLOAT32 or not b.sole(x):
+        return None
+    low, high = max(inner.bounds[0], layer.bounds[0]), min(inner.bounds[1], layer.bounds[1])
+    return b.remake(x, bounds=(low, high)) if low <= high else None
+
+
+def _scale_and_shift(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor | None:
+    """A bias, a scale or batch norm goes into the weights that came before."""
+    function = layer.function
+    if function not in ("add", "subtract", "multiply", "divide"):
+        return None
+    if not (found := _with_constant(layer, inputs)):
+        return None
+    x, values = found
+    with np.errstate(all="ignore"):
+        scale = {"multiply": values, "divide": 1 / values}.get(function, np.float32(1))
+    shift = {"add": values, "subtract": -values}.get(function, np.float32(0))
+    scales = bool((scale != 1).any())
+    if scales or shift.any():
+        inner = b.producers[x].layer if x in b.producers else None
+        if not isinstance(inner, Weighted | LayerNorm) or not b.sole(x):
+            return None
+        if getattr(inner, "bounds", UNBOUNDED) != UNBOUNDED or not np.isfinite(scale).all():
+            return None
+        weights = inner.weights
+        if scales:
+            if weights.dtype != FLOAT32:
+                return None
+            weights = Tensor.of((weights.array.T * scale).T)
+        bias = inner.bias.real() if inner.bias else np.zeros(weights.sizes[0], FLOAT32)
+        x = b.remake(x, weights=weights, bias=Tensor.of(bias * scale + shift))
+    return b.again(Elementwise(function="identity", bounds=layer.bounds), x)
+
+
+def _hard_swish(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor | None:
+    """x * clamp(x + 3, 0, 6) / 6."""
+    sixth = {"divide": 6, "multiply": np.float32(1 / 6)}.get(layer.function)
+    if not sixth or not (found := _with_constant(layer, inputs)) or (found[1] != sixth).any():
+        return None
+    factors = b.arguments(found[0], "multiply")
+    for x, ramp in zip(factors, reversed(factors), strict=True):
+        step = b.made_by(ramp, Elementwise)
+        if step and (step.function, step.bounds) == ("add", (0, 6)):
+            shifted = _with_constant(step, b.producers[ramp].operands)
+            if shifted and shifted[0] is x and (shifted[1] == 3).all():
+                return b.again(layer.replace(function="hard_swish"), x)
+    return None
+
+
+def _padded_conv(b: Simplifier, layer: Conv, x: Tensor) -> Tensor | None:
+    if not (pad := b.made_by(x, Pad)) or layer.padding_rule != "fixed":
+        return None
+    (rows, *space, channels), (source, fill) = pad.widths, b.producers[x].operands
+    if rows != (0, 0) or channels != (0, 0) or not b.is_zero(fill):
+        return None
+    padding = [(p + q, r + s) for (p, r), (q, s) in zip(layer.padding, space, strict=True)]
+    return b.again(layer.replace(padding=padding), source)
+
+
+RULES: Rules = (
+    (MatMul, _constant_matrix),
+    (Elementwise, _implied_shape),
+    (Elementwise, _limit),
+    (Elementwise, _clamp),
+    (Elementwise, _scale_and_shift),
+    (Elementwise, _hard_swish),
+    (Conv, _padded_conv),
+)

@@ -1,0 +1,92 @@
+"""Turns a layer that is applied at each step into one that is applied to all steps at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...graph import Dim, Node, Tensor, compose
+from ...graph.layers import (
+    Broadcast,
+    Concat,
+    Conv,
+    Convert,
+    Dense,
+    Elementwise,
+    Gather,
+    LayerNorm,
+    Pool,
+    Reduce,
+    Reshape,
+    Slice,
+    Softmax,
+    Transpose,
+)
+from .simplifier import Rules, Simplifier
+
+
+def for_all_steps(
+    b: Simplifier, node: Node, inputs: Sequence[Tensor], stacked: Sequence[bool]
+) -> Tensor | None:
+    """The node's result with a first axis of steps, which the `stacked` inputs have already."""
+    layer, shape = node.layer, node.outputs[0].shape
+    steps: Dim = inputs[stacked.index(True)].shape[0]
+    pairs = list(zip(inputs, stacked, strict=True))
+    match layer:
+        case Convert() | Dense() | LayerNorm() | Softmax():
+            pass
+        case Elementwise() | Broadcast():
+            inputs = [
+                compose.unsqueeze(b, x, *range(1, len(shape) + 2 - x.rank)) if each else x
+                for x, each in pairs
+            ]
+            if isinstance(layer, Broadcast):
+                layer = layer.replace(shape=(steps, *shape))
+        case Concat():
+            layer = layer.replace(axis=layer.axis + 1)
+            inputs = [
+                x if each else compose.broadcast_to(b, x, (steps, *x.shape)) for x, each in pairs
+            ]
+        case Reshape():
+            layer = Reshape(shape=(steps, *shape))
+        case Slice():
+            layer = Slice(
+                starts=(0, *layer.starts), counts=(steps, *shape), steps=(1, *layer.steps)
+            )
+        case Transpose():
+            layer = layer.replace(order=(0, *(axis + 1 for axis in layer.order)))
+        case Reduce():
+            layer = layer.replace(axes=tuple(axis + 1 for axis in layer.axes))
+        case Conv() | Pool():
+            images = compose.reshape(b, inputs[0], (steps * shape[0], *inputs[0].shape[2:]))
+            return compose.reshape(b, b.one(layer, images, name=node.name), (steps, *shape))
+        case Gather() if not stacked[0] and not layer.batch_axes:
+            return compose.move_axis(b, b.one(layer, *inputs, name=node.name), layer.axis, 0)
+        case _:
+            return None
+    return b.one(layer, *inputs, name=node.name)
+
+
+def _stacked_results(b: Simplifier, layer: Concat, *parts: Tensor) -> Tensor | None:
+    """A stack of the results of one layer is that layer's result for the stack of its inputs."""
+    results = [b.unreshaped(part) for part in parts]
+    nodes = [b.producers[y] for y in results if y in b.producers and b.sole(y)]
+    nodes = [node for node in nodes if not isinstance(node.layer, Slice)]  # those copy less as is
+    if len(nodes) < len(parts) or any(part.shape[layer.axis] != 1 for part in parts):
+        return None
+    forms = {(b.identities.key(n.layer), *(x.shape for x in n.operands)) for n in nodes}
+    columns = list(zip(*(node.operands for node in nodes), strict=False))
+    stacked = [len(set(column)) > 1 for column in columns]
+    alike = all(len({(x.dtype, x.quantization) for x in column}) == 1 for column in columns)
+    if len(forms) > 1 or not alike or not any(stacked) or len(nodes[0].outputs) > 1:
+        return None
+    inputs = [
+        compose.stack(b, column, 0) if each else column[0]
+        for column, each in zip(columns, stacked, strict=True)
+    ]
+    if not (y := for_all_steps(b, nodes[0], inputs, stacked)):
+        return None
+    rest = [n for axis, n in enumerate(parts[0].shape) if axis != layer.axis]
+    return compose.move_axis(b, compose.reshape(b, y, [len(parts), *rest]), 0, layer.axis)
+
+
+RULES: Rules = ((Concat, _stacked_results),)
