@@ -10,6 +10,7 @@ from .graph import Quantization, Tensor
 from .model import Builder, Model, TensorInfo, from_keras, from_torch, load
 from .running import Session, backends, support
 from .session.stream import Stream
+from .tracing import trace
 
 if TYPE_CHECKING:
     from .exporting import export
@@ -39,6 +40,7 @@ __all__ = [
     "load",
     "quantize",
     "support",
+    "trace",
 ]
 
 _ON_FIRST_USE = {"compare": "quantizing", "export": "exporting", "quantize": "quantizing"}

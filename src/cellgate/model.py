@@ -109,7 +109,7 @@ def load(
     if data[4:8] == b"TFL3":
         from .formats import tflite
 
-        return Model(passes.prepare(tflite.read(data, fixed or {})))
+        return Model(tflite.read(data, fixed or {}, passes.prepare))
     from .formats import onnx
 
     return Model(passes.prepare(onnx.read(data, fixed or {}, folder)))

@@ -2,6 +2,8 @@
 
 import itertools
 
+import numpy as np
+
 import cellgate
 from cellgate import Quantization, Tensor
 from cellgate.layers import Gate, Lstm, LstmScales, Projection
@@ -81,3 +83,28 @@ def to_model(layer, *, step=False, state=False, valid=None, **options):
     dtype = layer.kind if layer.kind in ("int8", "uint8") else "float32"
     lstm, scale = to_lstm(layer, **options), quantization(layer, "input")
     return recurrent_model(lstm, dtype, scale, step=step, state=state, valid=valid)
+
+
+def assert_same(found, wanted, tolerance=1e-5):
+    """Lists of arrays: integers bit for bit, floats to the tolerance."""
+    for a, b in zip(found, wanted, strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        if a.dtype.kind == "f":
+            np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance)
+        else:
+            np.testing.assert_array_equal(a, b)
+
+
+def reference(model, inputs, **options):
+    return cellgate.Session(model, backend="reference", raw=True, **options).run(inputs)
+
+
+def random_state(layer, batch, seed=0):
+    """(h, c) for a `random_layers.Layer`, over the whole range of an integer one."""
+    rng, (_, cells, outputs) = np.random.default_rng(seed), layer.sizes
+    h, c = rng.uniform(-1, 1, (batch, outputs)), rng.uniform(-1, 1, (batch, cells))
+    if layer.kind in ("float", "hybrid"):
+        return h.astype(np.float32), c.astype(np.float32)
+    return (h * 128 + 128 * (layer.kind == "uint8")).astype(layer.kind), (c * 32768).astype(
+        np.int16
+    )

@@ -41,8 +41,7 @@ class ShortMultiplier(Multiplier):
 
 def is_short(by: Multiplier, largest: int) -> bool:
     """Whether a multiplier, applied to magnitudes up to `largest`, may be a `ShortMultiplier`."""
-    exact = by.mantissa % 128 == 0 and by.right <= 22 and largest <= 2**24
-    return bool(exact and largest << by.left < 2**30)
+    return bool(by.mantissa % 128 == 0 and by.right <= 22 and largest << by.left <= 2**24)
 
 
 def wider(dtype: DTypeLike) -> np.dtype[Any]:
@@ -148,6 +147,16 @@ class Lanes(ABC):
         product = self.cast(x, np.int64) * self.cast(by.mantissa, np.int64)
         half = (self.cast(1, np.int64) << bits) >> 1
         return self.saturate((product + half) >> bits, np.int32)
+
+    def translate(self, table: Value, x: Value) -> Value:
+        """The entry for an 8-bit or 16-bit value, in a table that has one for each bit pattern."""
+        return self.lookup(table, self.cast(self.cast(x, f"uint{8 * x.dtype.itemsize}"), np.int32))
+
+    def estimated(
+        self, estimate: Callable[[], tuple[Value, Value]], exact: Callable[[], Value]
+    ) -> Value:
+        """`exact()`. A cheaper `estimate()` gives a value and the lanes in which it may differ."""
+        return exact()
 
     def together(self, *computations: Callable[[], Value]) -> list[Value]:
         """The results of independent computations without effects, which may be interleaved."""

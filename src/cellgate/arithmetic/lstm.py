@@ -204,7 +204,8 @@ class Int8Lstm(LstmCell):
         return "y" if self.separate_output else "h"
 
     def input_term(self, row: Row, gate: str, product: Value) -> Value:
-        return row.lanes.saturate(row.lanes.rescale(product, row.multiplier(f"{gate}.input")), I16)
+        scaled = row.lanes.rescale(product, row.multiplier(f"{gate}.input"))
+        return row.lanes.cast(row.lanes.clamp(scaled, -32768, 32767), I16)
 
     def _sum(self, row: Row, gate: str) -> Value:
         lanes = row.lanes

@@ -50,9 +50,9 @@ class _Rows(Row):
 def run(
     node: Node,
     arrays: Sequence[Array | None],
-    watch: Callable[[int, dict[str, Array]], None] | None = None,
+    watch: Callable[[dict[str, Array]], None] | None = None,
 ) -> list[Array]:
-    """`watch` is given each step's time and every value that the step computed, by name."""
+    """`watch` is given every value that a step computed, by name."""
     layer, x, source = node.layer, arrays[0], node.operands[0]
     assert isinstance(layer, Recurrent)
     assert x is not None
@@ -95,5 +95,5 @@ def run(
         by_step(y)[t] = np.where(keep, rows.get(recurrence.cell.result), idle)
         state = {name: np.where(keep, rows.get(name), old) for name, old in state.items()}
         if watch:
-            watch(t, rows.values)
+            watch(rows.values | state)
     return [y, *state.values()]

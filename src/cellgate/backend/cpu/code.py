@@ -164,11 +164,6 @@ class LlvmCode(VectorValues):
     def lanes_below(self, count: Symbolic, width: int) -> Symbolic:
         return self.constant_vector(range(width), INT32) < self.cast(count, INT32)
 
-    def prefetch(self, buffer: Buffer, level: int) -> None:
-        """Ask for a line in cache level 1 or 2. Any address will do."""
-        operands = f"ptr {buffer.text}", "i32 0", f"i32 {4 - level}", "i32 1"
-        self.writer.call("void", "llvm.prefetch.p0", *operands)
-
     # Control
 
     def variable(self, first: Symbolic) -> Variable:
@@ -303,7 +298,11 @@ class _Span(Span):
             return code.load(
                 first, code.constant_vector(range(self.width), code.index_type) * stride
             )
-        return code.load_each(first, self.width, self.count, stride)
+        lanes = [code.minimum(self.count - 1, i) * stride for i in range(self.width)]
+        result = code.spread(code.load(first), self.width)
+        for i in range(1, self.width):
+            result = code.with_lane(result, i, code.load(first, lanes[i]))
+        return result
 
     def store(self, buffer: Buffer, value: Value, stride: Value = 1) -> None:
         code, first = self.code, buffer + self.start * stride

@@ -52,7 +52,8 @@ def _exp(code: VectorValues, x: Value) -> Value:
 def _sigmoid(code: VectorValues, x: Value) -> Value:
     x = code.clamp(x, -87.0, 87.0)
     shifted = code.fma(x, -1 / math.log(2), _ROUNDER + 127)
-    rest = code.fma(shifted - (_ROUNDER + 127), math.log(2), x)  # exp(-x) = 2**whole * exp(-rest)
+    whole = shifted - (_ROUNDER + 127)  # exp(-x) = 2**whole * exp(-rest)
+    rest = code.fma(whole, math.log(2) - _LN2_HIGH, code.fma(whole, _LN2_HIGH, x))
     scale = code.bitcast(code.bitcast(shifted, np.int32) << 23, np.float32)
     mirrored = [c * (-1) ** i for i, c in enumerate(_EXP)]
     return 1.0 / code.fma(_polynomial(code, rest, mirrored), scale, 1.0)

@@ -31,6 +31,7 @@ from .code import LlvmCode
 from .isa import InstructionSet
 
 THREAD_WORK = 100_000  # the fewest vector instructions that are worth waking a thread for
+_NEAR_BYTES = 96 << 10  # weights that mostly stay in the first-level cache
 _HUGE_PAGE = 2 << 20
 _ROW_SUM, _ROW_ZERO, _ROW_SCALE = range(3)  # the words after a staged row
 
@@ -212,10 +213,14 @@ class Products:
                         result,
                     )
 
-        # One row has too few sums to hide the latency of adding to them, so it takes several panels.
+        # One row has too few sums to hide the latency of adding to them, so it takes several
+        # panels; unless memory is the limit, which feeds one stream faster than two.
         turn, breadth = code.variable(first), min(8 // self.isa.tile_vectors, tall)
         if breadth > 1:
-            with code.repeat(lambda: (count == 1) & (turn.get() + breadth <= last)):
+            broad = count == 1
+            if breadth == 2:
+                broad &= (last - first) * self.panel_bytes(depth) <= _NEAR_BYTES
+            with code.repeat(lambda: broad & (turn.get() + breadth <= last)):
                 tile(1, code.index(0), turn.get(), breadth)
                 turn.set(turn.get() + breadth)
         with code.loop(last, turn.get()) as panel:

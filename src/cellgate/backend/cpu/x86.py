@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...arithmetic.lanes import Multiplier, ShortMultiplier, Value
 from ...graph.tensor import FLOAT32, INT8, INT16, INT32, INT64, UINT8
@@ -22,6 +24,31 @@ class X86Code(LlvmCode):
         name = _BY_SIZE["pmaddwd"][self.isa.bytes]
         return sums + self.call(name, INT32, sums.width, self.bitcast(rows, INT16), weights)
 
+    def translate(self, table: Value, x: Value) -> Value:
+        """Fetches the word of the table that holds the entry, and shifts the entry down."""
+        lanes, size = self.isa.lanes, table.dtype.itemsize
+        if x.width != lanes or size * x.dtype.itemsize != 1:
+            return super().translate(table, x)
+        index, words = self.cast(self.cast(x, UINT8), INT32), self.view(table, INT32)
+        if lanes == 16:
+            a, b, c, d = (self.load_vector(words + 16 * i, 16) for i in range(4))
+            permute = partial(self.call, "llvm.x86.avx512.vpermi2var.d.512", INT32, 16)
+            word = self.where(index > 127, permute(c, index >> 2, d), permute(a, index >> 2, b))
+        else:
+            every = self.spread(self.literal(-1, INT32), lanes)
+            operands = every, f"ptr {words.text}", index >> 2, every, "i8 4"
+            word = self.call("llvm.x86.avx2.gather.d.d.256", INT32, lanes, *operands)
+        return self.cast(word >> ((index & 3) << 3), table.dtype)
+
+    def estimated(
+        self, estimate: Callable[[], tuple[Value, Value]], exact: Callable[[], Value]
+    ) -> Value:
+        value, doubt = estimate()
+        result = self.variable(value)
+        with self.when(self.intrinsic("expect", self.across("max", doubt), False)):
+            result.set(exact())
+        return result.get()
+
     def high_product(self, a: Value, b: Value) -> Value:
         x, y = self.alike(a, b)
         size = min(x.width * x.dtype.itemsize, self.isa.bytes)
@@ -32,6 +59,22 @@ class X86Code(LlvmCode):
             uniform = not isinstance(b, Symbolic) or b.width == 1
             return self.by_register(size // 4, partial(self._high_product32, uniform), x, y)
         return super().high_product(a, b)
+
+    def saturate(self, x: Value, dtype: DTypeLike) -> Value:
+        lanes = self.isa.lanes
+        if x.dtype != INT32 or dtype != INT16 or x.width % (2 * lanes):
+            return super().saturate(x, dtype)
+
+        def packed(pair: Symbolic) -> Symbolic:
+            mixed = self.call(
+                _BY_SIZE["packssdw"][self.isa.bytes], INT16, 2 * lanes, *self.split(pair, lanes)
+            )
+            quads = self.bitcast(mixed, INT64)  # they come from the two halves in turn
+            order = [*range(0, quads.width, 2), *range(1, quads.width, 2)]
+            result: Symbolic = self.bitcast(self.shuffle(quads, quads, order), INT16)
+            return result
+
+        return self.by_register(2 * lanes, packed, x)
 
     def scaled_product(self, gate: Value, x: Value, bits: int) -> Value:
         """On magnitudes, where ties go up, and without leaving 16 bits."""
@@ -73,8 +116,11 @@ class X86Code(LlvmCode):
 
         real = self.cast(by.mantissa, FLOAT32) * power(by.left - by.right - 31)
         carry = self.where(by.right > 0, power(-1 - by.right), 0.0)
-        nudge = self.where(x < 0, 0.5 - carry, 0.5 + carry) if away else 0.5 + carry
-        return self.by_register(16, floored, self.cast(x, FLOAT32), real, nudge)
+        whole, nudge = self.cast(x, FLOAT32), 0.5 + carry
+        if away:  # a whole number lies outside both nudges, so clamping its bits picks one
+            bits = (self.bitcast(v, INT32) for v in (whole, 0.5 - carry, nudge))
+            nudge = self.bitcast(self.clamp(*bits), FLOAT32)
+        return self.by_register(16, floored, whole, real, nudge)
 
     def _high_product32(self, uniform: bool, a: Symbolic, b: Symbolic) -> Symbolic:
         """vpmuldq multiplies the even lanes; bits 31 to 62 of each product are wanted."""
@@ -102,6 +148,7 @@ _BY_SIZE = {
         32: "llvm.x86.avx2.pmadd.wd",
         64: "llvm.x86.avx512.pmaddw.d.512",
     },
+    "packssdw": {32: "llvm.x86.avx2.packssdw", 64: "llvm.x86.avx512.packssdw.512"},
     "pmulhrsw": {
         16: "llvm.x86.ssse3.pmul.hr.sw.128",
         32: "llvm.x86.avx2.pmul.hr.sw",
@@ -111,7 +158,7 @@ _BY_SIZE = {
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _narrow = partial(InstructionSet, code=X86Code, bytes=32, masks_from=4, tile_rows=6, tile_vectors=2)
-_wide = partial(_narrow, bytes=64, masks_from=1, tile_vectors=4, stage_vectors=2)
+_wide = partial(_narrow, bytes=64, masks_from=1, tile_vectors=4, stage_vectors=4)
 
 # Best first.
 SETS = (

@@ -1,0 +1,36 @@
+"""The `cellgate` command."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from ..errors import Error
+from . import benching, exporting, inspecting, quantizing, running
+from .terminal import plain
+
+app = typer.Typer(
+    help="Run and quantize LSTM networks.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    running.run,
+    inspecting.inspect,
+    benching.bench,
+    quantizing.quantize,
+    quantizing.compare,
+    exporting.export,
+    inspecting.backends,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="cellgate")
+    except (Error, MemoryError) as error:
+        lines = str(error).split("\n") if str(error) else ["out of memory"]
+        sys.exit("error: " + "\n  ".join(map(plain, lines)))

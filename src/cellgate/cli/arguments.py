@@ -1,0 +1,121 @@
+"""What several commands take: models, arrays and session options."""
+
+from __future__ import annotations
+
+import json
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from ..errors import FileError, InputError
+from ..graph import Array
+from ..model import Model, load
+from ..running import Session
+
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A .tflite or .onnx file.")]
+Fixed = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="Turn an input into a constant.")
+]
+Backends = Annotated[
+    str, typer.Option("--backend", help="reference, cpu or opencl; several, with commas, in order.")
+]
+Device = Annotated[
+    str | None, typer.Option(help="An OpenCL device: its number or part of its name.")
+]
+Threads = Annotated[int | None, typer.Option(help="Automatic unless given.")]
+MatchName = Annotated[
+    str | None,
+    typer.Option("--match", help="litert or micro: that runtime's bits, faults included."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape", metavar="NAME=1,50,8", help="An input's shape; NAME= is optional for one."
+    ),
+]
+
+
+def pairs(texts: Sequence[str] | None, option: str) -> dict[str, str]:
+    found = [text.rpartition("=") for text in texts or ()]
+    if any(not name for name, _, _ in found):
+        raise InputError(f"{option} takes NAME=VALUE")
+    return {name: value for name, _, value in found}
+
+
+def open_model(path: Path, fixed: Sequence[str] | None = None) -> Model:
+    try:
+        values = {name: json.loads(value) for name, value in pairs(fixed, "--fixed").items()}
+    except ValueError:
+        raise InputError("--fixed takes a number or a list of numbers, as in sr=16000") from None
+    return load(path, fixed=values)
+
+
+def open_session(model: Model, backend: str, device: str | None, **options: Any) -> Session:
+    choice = int(device) if device and device.isdecimal() else device
+    return Session(model, backend=backend.split(","), device=choice, **options)
+
+
+def parse_shapes(texts: Sequence[str] | None, model: Model) -> dict[str, tuple[int, ...]]:
+    names = [x.name for x in model.inputs]
+    named = [text if "=" in text or not names else f"{names[0]}={text}" for text in texts or ()]
+    shapes = {}
+    for name, value in pairs(named, "--shape").items():
+        lengths = value.replace(",", " ").replace("x", " ").split()
+        if name not in names or not all(n.isdecimal() for n in lengths):
+            raise InputError(f"--shape takes NAME=1,50,8 with a name from {names}")
+        shapes[name] = tuple(map(int, lengths))
+    return shapes
+
+
+def read_arrays(path: Path) -> Array | dict[str, Array]:
+    """A .npy file's array, or a .npz file's by name."""
+    try:
+        with path.open("rb") as file:
+            if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
+                raise FileError(f"{str(path)!r} is not a .npy or .npz file")
+            file.seek(0)
+            loaded = np.load(file, allow_pickle=False)
+            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    except OSError as error:
+        raise FileError(f"cannot read {str(path)!r}: {error.strerror or error}") from None
+    except (
+        ValueError,
+        EOFError,
+        RuntimeError,
+        zipfile.BadZipFile,
+        zlib.error,
+        tokenize.TokenError,
+    ) as error:
+        raise FileError(f"cannot read {str(path)!r}: {error}") from None
+
+
+def read_inputs(paths: Sequence[Path], names: Sequence[str]) -> dict[str, Array]:
+    """An array for each name. A .npz file gives arrays by name; the others fill in, in order."""
+    named: dict[str, Array] = {}
+    unnamed: list[Array] = []
+    for path in paths:
+        content = read_arrays(path)
+        if not isinstance(content, dict):
+            unnamed.append(content)
+        elif matches := content.keys() & set(names):
+            if twice := matches & named.keys():
+                raise InputError(f"input {min(twice)!r} is given twice")
+            named |= {name: content[name] for name in matches}
+        elif len(content) == 1 or list(content) == [f"arr_{i}" for i in range(len(content))]:
+            unnamed += content.values()
+        else:
+            raise InputError(
+                f"{str(path)!r} holds {list(content)}, but the inputs are {list(names)}"
+            )
+    missing = [name for name in names if name not in named]
+    if len(unnamed) != len(missing):
+        raise InputError(
+            f"the inputs are {list(names)}, but {len(named) + len(unnamed)} arrays were given"
+        )
+    return named | dict(zip(missing, unnamed, strict=True))

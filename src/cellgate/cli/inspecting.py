@@ -1,0 +1,95 @@
+"""`cellgate inspect` and `cellgate backends`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .. import running
+from ..formats import tflite
+from ..graph import Node
+from ..graph.layers import Lstm, Recurrent, Weighted
+from ..lowering.int8_lstm import litert_faults
+from . import arguments
+from .terminal import shape_text, show, show_table
+
+
+def inspect(model: arguments.ModelPath, fixed: arguments.Fixed = None) -> None:
+    """Show a model's inputs, outputs and layers, and where other runtimes will go wrong."""
+    loaded = arguments.open_model(model, fixed)
+    show_table(
+        ("", "name", "type", "shape", "scale", "zero point"),
+        (
+            (
+                role,
+                t.name,
+                t.dtype,
+                shape_text(t.shape),
+                *((f"{t.scale:.8g}", t.zero_point) if t.scale else ("", "")),
+            )
+            for role, tensors in (("input", loaded.inputs), ("output", loaded.outputs))
+            for t in tensors
+        ),
+    )
+    show()
+    show_table(
+        ("layer", "kind", "type", "output", "weight bytes", "details"),
+        (
+            (
+                n.name,
+                n.kind,
+                n.dtype,
+                shape_text(n.outputs[0].shape),
+                _bytes(n) or "",
+                ", ".join(_details(n)),
+            )
+            for n in loaded.layers
+        ),
+    )
+    show()
+    for node in loaded.layers:
+        for fault in litert_faults(node.layer) if isinstance(node.layer, Lstm) else ():
+            show(f"warning: LiteRT gives wrong results for layer {node.name!r}: {fault}")
+    for target, runtime in (("litert", "LiteRT"), ("micro", "TFLite Micro")):
+        objections = tflite.objections(loaded.graph, target)
+        show(
+            f"{runtime} {'cannot' if objections else 'can'} run this model as cellgate saves it{':' * bool(objections)}"
+        )
+        for objection in objections:
+            show(f"  {objection}")
+
+
+def backends() -> None:
+    """Show which backends this machine has, and why the others are missing."""
+    found = running.backends().values()
+    show_table(
+        ("backend", "available", ""), ((b.name, "yes" if b else "no", b.detail) for b in found)
+    )
+
+
+def _bytes(node: Node) -> int:
+    tensors = (*(tensor for _, tensor in node.layer.parameters()), *node.operands)
+    return sum(tensor.data.nbytes for tensor in tensors if tensor.data is not None)
+
+
+def _details(node: Node) -> Iterator[str]:
+    layer = node.layer
+    if function := getattr(layer, "function", None):
+        yield function
+    weights = None
+    if isinstance(layer, Weighted):
+        weights = layer.weights
+    if isinstance(layer, Recurrent):
+        weights = next(iter(layer.gates.values())).input
+        yield f"{layer.input_size} inputs, {layer.cells} cells"
+        flags = {"backward": layer.reverse, "masked": layer.operands(node.inputs)[-1]}
+        if isinstance(layer, Lstm):
+            flags |= {
+                "CIFG": not layer.input_gate,
+                "peephole": layer.forget_gate.peephole,
+                "layer norm": layer.forget_gate.norm,
+                f"projection to {layer.output_size}": layer.projection,
+                f"cell clip {layer.cell_clip:g}": layer.cell_clip > 0,
+            }
+        yield from (name for name, on in flags.items() if on)
+    if weights and weights.dtype != node.dtype:
+        yield f"{weights.dtype} weights"
