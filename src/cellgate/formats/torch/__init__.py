@@ -1,0 +1,6 @@
+"""Reads PyTorch modules."""
+
+from .reader import read
+from .tracer import OPERATORS
+
+__all__ = ["OPERATORS", "read"]

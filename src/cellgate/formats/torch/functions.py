@@ -1,0 +1,213 @@
+"""PyTorch's arithmetic, activations and reductions. Parameters have PyTorch's names."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...errors import UnsupportedError
+from ...graph import layers as ly
+from ...graph.layers.reductions import Reduction
+from ...graph.tensor import BOOL, FLOAT32, INT64
+from ..composites import functions as fn
+from ..composites import rearranging
+from ..eager import mathematics as mt
+from ..eager.values import Axes, Value, apply, where
+
+_SYNONYMS = {
+    "negative": "neg",
+    "multiply": "mul",
+    "sign": "sgn",
+    "equal": "eq __eq__",
+    "not_equal": "ne __ne__",
+    "less": "lt __lt__",
+    "less_equal": "le __le__",
+    "greater": "gt __gt__",
+    "greater_equal": "ge __ge__",
+    "bitwise_not": "__invert__",
+    "bitwise_and": "__and__ __rand__ __iand__",
+    "bitwise_or": "__or__ __ror__ __ior__",
+    "bitwise_xor": "__xor__ __rxor__ __ixor__",
+    "sigmoid": "special_expit",
+    "erf": "special_erf",
+    "trunc": "fix",
+}
+
+
+def _with_other(function: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda x, other=None: function(x) if other is None else function(x, other)
+
+
+def _add(x: Any, other: Any, alpha: float = 1) -> Value:
+    return apply("add", x, other if alpha == 1 else other * alpha)
+
+
+def _subtract(x: Any, other: Any, alpha: float = 1) -> Value:
+    return apply("subtract", x, other if alpha == 1 else other * alpha)
+
+
+def _divide(x: Value, other: Any, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor":
+        return apply("floor_divide", x, other)
+    if rounding_mode == "trunc":
+        return mt.ELEMENTWISE["trunc"](apply("divide", x, other))
+    return x / other
+
+
+def _round(x: Value, decimals: int = 0) -> Value:
+    nearest = mt.ELEMENTWISE["round"]
+    return nearest(x * 10.0**decimals) / 10.0**decimals if decimals else nearest(x)
+
+
+def _logit(x: Value, eps: float | None = None) -> Value:
+    x = x if eps is None else x.clip(eps, 1 - eps)
+    return apply("log", x / (1 - x))
+
+
+def _nan_to_num(x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
+    largest = float(np.finfo(FLOAT32).max)
+    x = where(apply("equal", x, math.inf), largest if posinf is None else posinf, x)
+    x = where(apply("equal", x, -math.inf), -largest if neginf is None else neginf, x)
+    return where(apply("not_equal", x, x), nan or 0.0, x)
+
+
+def _softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
+    scaled = x.composed(fn.affine, beta)
+    smooth = apply("softplus", scaled).composed(fn.affine, 1 / beta)
+    # From the usual threshold on, the two are the same float32.
+    return smooth if threshold >= 20 else where(apply("greater", scaled, threshold), x, smooth)
+
+
+def _prelu(x: Value, weight: Value) -> Value:
+    return apply("prelu", x, weight.reshape((-1, *[1] * (x.rank - 2))))
+
+
+def _dropout(x: Value, p: float, train: bool) -> Value:
+    return x  # one that draws random numbers is refused before tracing
+
+
+def _axes(dim: Axes) -> Axes:
+    return None if dim in ((), []) else dim
+
+
+def _reduction(function: Reduction, dtype: Any = None) -> Callable[..., Value]:
+    return lambda x, dim=None, keepdim=False: x.cast(dtype or x.dtype).reduce(
+        function, _axes(dim), keepdim
+    )
+
+
+def _extreme(function: Reduction, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
+    """`max` and `min`: of all elements, along an axis with the indices, or of two tensors."""
+    if isinstance(dim, Value):
+        return apply(f"{function}imum", x, dim)
+    y = x.reduce(function, dim, keepdim)
+    return y if dim is None else (y, mt.arg_extreme(x, dim, keepdim, function == "min"))
+
+
+def _variance(
+    x: Value, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None
+) -> Value:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    return mt.variance(x, _axes(dim), keepdim, int(unbiased) if correction is None else correction)
+
+
+def _vector_norm(x: Value, ord: Any = 2, dim: Axes = None, keepdim: bool = False) -> Value:
+    return mt.norm(x, ord, _axes(dim), keepdim)
+
+
+def _norm(x: Value, ord: Any = None, dim: Axes = None, keepdim: bool = False) -> Value:
+    if ord not in (None, "fro") and len(x.axes(dim)) > 1:
+        raise UnsupportedError(f"matrix norm {ord!r}")
+    return mt.norm(x, 2 if ord in (None, "fro") else ord, dim, keepdim)
+
+
+def _cosine_similarity(x1: Value, x2: Value, dim: int = 1, eps: float = 1e-8) -> Value:
+    rank = max(x1.rank, x2.rank)
+    a, b = (
+        x.unsqueeze(*range(rank - x.rank)).composed(fn.l2_normalize, dim, eps) for x in (x1, x2)
+    )
+    return (a * b).reduce("sum", dim)
+
+
+def _top(x: Value, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Value]:
+    layer = ly.TopK(axis=x.axis(dim), count=k, largest=largest)
+    return list(map(x.lift, x.builder.add(layer, x.tensor)))
+
+
+def _sort(x: Value, dim: int = -1, descending: bool = False, stable: bool = False) -> list[Value]:
+    return _top(x, x.shape[dim], dim, descending)
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    # `torch.equal` compares whole tensors, and gives a Python bool.
+    **{name: _with_other(f) for name, f in mt.ELEMENTWISE.items() if name != "equal"},
+    **{n: _with_other(mt.ELEMENTWISE[f]) for f, names in _SYNONYMS.items() for n in names.split()},
+    **mt.ACTIVATIONS,
+    "add": _add,
+    **dict.fromkeys(("sub", "subtract"), _subtract),
+    **dict.fromkeys(("div", "divide"), _divide),
+    **dict.fromkeys(("clamp", "clip"), lambda x, min=None, max=None: x.clip(min, max)),
+    **dict.fromkeys(
+        ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"), _dropout
+    ),
+    "rsub": lambda x, other, alpha=1: _subtract(other, x, alpha),
+    "remainder": lambda x, other: apply("modulo", x, other),
+    "fmod": lambda x, other: apply("remainder", x, other),
+    "pow": lambda x, exponent: mt.power(x, exponent),
+    "round": _round,
+    "frac": lambda x: x - apply("trunc", x),
+    "logit": _logit,
+    "nan_to_num": _nan_to_num,
+    "clamp_min": lambda x, min: x.clip(min),
+    "clamp_max": lambda x, max: x.clip(None, max),
+    "lerp": lambda x, end, weight: x + weight * (end - x),
+    "addcmul": lambda x, tensor1, tensor2, value=1: _add(x, tensor1 * tensor2, value),
+    "addcdiv": lambda x, tensor1, tensor2, value=1: _add(x, tensor1 / tensor2, value),
+    "where": lambda condition, input, other: where(condition, input, other),
+    "masked_fill": lambda x, mask, value: where(mask, x.lift(value).cast(x.dtype), x),
+    # Activations
+    "leaky_relu": lambda x, negative_slope=0.01: mt.leaky_relu(x, negative_slope),
+    "rrelu": lambda x, lower, upper, training: mt.leaky_relu(x, (lower + upper) / 2),
+    "prelu": _prelu,
+    "gelu": lambda x, approximate="none": mt.gelu(x, approximate == "tanh"),
+    "glu": lambda x, dim=-1: mt.glu(x, dim),
+    "hardtanh": lambda x, min_val=-1.0, max_val=1.0: x.clip(min_val, max_val),
+    "hardsigmoid": lambda x: x.composed(fn.hard_sigmoid, 1 / 6, 0.5),
+    "hardswish": functools.partial(apply, "hard_swish"),
+    "hardshrink": lambda x, lambd=0.5: mt.hard_shrink(x, lambd),
+    "softshrink": lambda x, lambd=0.5: mt.soft_shrink(x, lambd),
+    "softplus": _softplus,
+    "threshold": lambda x, threshold, value: where(apply("less_equal", x, threshold), value, x),
+    "softmax": lambda x, dim: mt.softmax(x, dim),
+    "log_softmax": lambda x, dim: mt.softmax(x, dim, log=True),
+    # Reductions
+    "sum": _reduction("sum"),
+    "mean": _reduction("mean"),
+    "prod": _reduction("product"),
+    "amax": _reduction("max"),
+    "amin": _reduction("min"),
+    "any": _reduction("max", BOOL),
+    "all": _reduction("min", BOOL),
+    "count_nonzero": _reduction("sum", BOOL),
+    "max": functools.partial(_extreme, "max"),
+    "min": functools.partial(_extreme, "min"),
+    "argmax": lambda x, dim=None, keepdim=False: mt.arg_extreme(x, dim, keepdim, False),
+    "argmin": lambda x, dim=None, keepdim=False: mt.arg_extreme(x, dim, keepdim, True),
+    "var": _variance,
+    "std": lambda *args, **options: apply("sqrt", _variance(*args, **options)),
+    "logsumexp": lambda x, dim, keepdim=False: mt.log_sum_exp(x, _axes(dim), keepdim),
+    "linalg_vector_norm": _vector_norm,
+    "linalg_norm": _norm,
+    "cosine_similarity": _cosine_similarity,
+    "cumsum": lambda x, dim: x.cast(np.result_type(x.dtype, INT64)).composed(
+        rearranging.cumulative_sum, dim
+    ),
+    "topk": _top,
+    "sort": _sort,
+    "argsort": lambda *args, **options: _sort(*args, **options)[1],
+}

@@ -1,0 +1,239 @@
+"""PyTorch's products, convolutions, pooling, norms and attention."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from ...errors import UnsupportedError
+from ...graph import Dim, dims
+from ...graph.tensor import BOOL, FLOAT32
+from ..composites import functions as fn
+from ..composites import resampling
+from ..eager import mathematics as mt
+from ..eager import windows
+from ..eager.values import Value, apply, concat, where
+from ..eager.windows import each
+from .lengths import axes_of
+
+Pooling = Literal["max", "mean"]
+
+
+def _channels_last(function: Callable[..., Value], space: int) -> Callable[..., Value]:
+    """Gives a function [batch, *space, channels], where PyTorch has [(batch), channels, *space]."""
+
+    def wrapped(x: Value, *arguments: Any, **options: Any) -> Value:
+        batched = x if x.rank == space + 2 else x.unsqueeze(0)
+        y = function(batched.move_axis(1, -1), *arguments, **options).move_axis(-1, 1)
+        return y if batched is x else y.squeeze(0)
+
+    return wrapped
+
+
+def _conv(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Value:
+    if not isinstance(padding, str):
+        padding = [(n, n) for n in each(padding, x.rank - 2)]
+    weights, offsets = np.moveaxis(weight.array, 1, -1), None if bias is None else bias.array
+    return windows.conv(x, weights, offsets, stride, dilation, padding, groups)
+
+
+def _conv_transpose(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Value:
+    weights = np.concatenate([np.moveaxis(w, 0, -1) for w in np.split(weight.array, groups)])
+    margins = zip(each(padding, x.rank - 2), each(output_padding, x.rank - 2), strict=True)
+    cut, offsets = [(n, n - extra) for n, extra in margins], None if bias is None else bias.array
+    return windows.conv(x, weights, offsets, stride, dilation, cut, groups, transposed=True)
+
+
+def _pool(
+    function: Pooling,
+    x: Value,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+) -> Value:
+    options = (kernel_size, stride or kernel_size, padding, dilation)
+    window, strides, margins, dilations = (each(option, x.rank - 2) for option in options)
+    if window == x.shape[1:-1] and not any(margins):
+        return x.reduce(function, range(1, x.rank - 1), keep=True)
+    window, strides = (tuple(map(axes_of(x).pin, option)) for option in (window, strides))
+    pairs = []
+    for axis, (extent, step, margin, gap) in enumerate(
+        zip(window, strides, margins, dilations, strict=True), 1
+    ):
+        extra: Dim = 0
+        if ceil_mode:  # a last window counts if it starts before the right margin
+            slack = x.shape[axis] + 2 * margin - (extent - 1) * gap - 1
+            last = dims.minimum(-(-slack // step), (x.shape[axis] + margin - 1) // step)
+            extra = dims.maximum(last * step - slack, 0)
+        if count_include_pad:
+            x, margin = windows.pad(x, {axis: (margin, margin)}), 0
+        pairs.append((margin, margin + extra))
+    return windows.pool(x, function, window, strides, pairs, dilations)
+
+
+def _average_pool(
+    x: Value,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    if divisor_override:
+        raise UnsupportedError("divisor_override")
+    return _pool("mean", x, kernel_size, stride, padding, 1, ceil_mode, count_include_pad)
+
+
+def _adaptive_pool(function: Pooling, space: int, x: Value, output_size: Any) -> Any:
+    for axis, count in enumerate(each(output_size, space), x.rank - space):
+        if count == 1:
+            x = x.reduce(function, axis, keep=True)
+        elif count not in (None, x.shape[axis]):
+            n = x.shape[axis]
+            ends = [(i * n // count, -(-(i + 1) * n // count)) for i in range(count)]
+            runs = [x.take_run(axis, start, stop - start) for start, stop in ends]
+            x = concat([run.reduce(function, axis, keep=True) for run in runs], axis)
+    return x if function == "mean" else (x, None)  # without the indices
+
+
+def _upsample(linear: bool, x: Value, output_size: Any, *rest: Any) -> Value:
+    corners, factors = rest if linear else (False, *rest)
+    for axis in range(2, x.rank):
+        n, scale = x.shape[axis], factors and factors[axis - 2]
+        if scale is None:
+            count = output_size[axis - 2]
+        else:
+            count = n * int(scale) if scale == int(scale) else int(axes_of(x).pin(n) * scale)
+        if linear:
+            alignment: resampling.Alignment = "align_corners" if corners else "half_pixel"
+            places = resampling.sources(x.builder, n, count, alignment, None if corners else scale)
+            x = x.composed(resampling.interpolate, axis, places)
+        elif scale is None:
+            x = x.gather(axis, apply("floor_divide", x.positions(count) * n, count))
+        else:
+            x = x.composed(resampling.nearest, axis, x.positions(count) * (1 / scale), "floor")
+    return x
+
+
+def _batch_norm(x: Value, *arguments: Any) -> Value:
+    weight, bias, mean, variance, own_statistics, _, epsilon, _ = arguments
+    if not own_statistics:
+        return mt.batch_norm(x, 1, (weight, bias, mean, variance), epsilon)
+    y = x.composed(fn.standardize, [0, *range(2, x.rank)], epsilon)
+    return mt.per_channel(y, 1, weight, bias)
+
+
+def _instance_norm(x: Value, *arguments: Any) -> Value:
+    weight, bias, _, _, own_statistics, _, epsilon, _ = arguments
+    if not own_statistics:
+        return _batch_norm(x, *arguments)
+    return mt.per_channel(x.composed(fn.standardize, range(2, x.rank), epsilon), 1, weight, bias)
+
+
+def _group_norm(x: Value, groups: int, weight: Any, bias: Any, eps: float, *_: Any) -> Value:
+    axes_of(x).pin(x.shape[1])
+    return mt.per_channel(mt.group_norm(x, 1, groups, eps), 1, weight, bias)
+
+
+def _layer_norm(
+    x: Value, shape: Sequence[Dim], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Value:
+    for given, wanted in zip(x.shape[::-1], shape[::-1], strict=False):
+        axes_of(x).equate(given, wanted)
+    return mt.layer_norm(
+        x, range(-len(shape), 0), weight and weight.array, bias and bias.array, eps
+    )
+
+
+def _rms_norm(x: Value, shape: Sequence[Dim], weight: Any = None, eps: Any = None) -> Value:
+    y = mt.rms_norm(x, range(-len(shape), 0), float(np.finfo(FLOAT32).eps) if eps is None else eps)
+    return y if weight is None else y * weight
+
+
+def _attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if enable_gqa:
+        key, value = (x.repeat(-3, query.shape[-3] // x.shape[-3]) for x in (key, value))
+    scale = axes_of(query).pin(query.shape[-1]) ** -0.5 if scale is None else scale
+    scores = mt.matmul(query * scale, key.swap_axes(-1, -2))
+    if is_causal:
+        scores = where(mt.lower_triangle(scores), scores, -math.inf)
+    if attn_mask is None:
+        return mt.matmul(mt.softmax(scores), value)
+    scores = where(attn_mask, scores, -math.inf) if attn_mask.dtype == BOOL else scores + attn_mask
+    hidden = apply("equal", scores.reduce("max", -1, keep=True), -math.inf)  # such rows give zeros
+    return mt.matmul(where(hidden, 0.0, mt.softmax(scores)), value)
+
+
+def _add_product(x: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+    product = mt.matmul(a, b).composed(fn.affine, alpha)
+    return product + x.composed(fn.affine, beta) if beta else product
+
+
+def _bilinear(a: Value, b: Value, weight: Value, bias: Value | None = None) -> Value:
+    y = mt.einsum("...i,oij,...j->...o", a, weight, b)
+    return y if bias is None else y + bias
+
+
+def _einsum(equation: str, operands: Sequence[Value]) -> Value:
+    return mt.einsum(equation, *operands)
+
+
+NETWORKS: dict[str, Callable[..., Any]] = {
+    "linear": lambda x, weight, bias=None: mt.dense(x, weight, bias),
+    **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), mt.matmul),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), _add_product),
+    "outer": lambda a, b: a.unsqueeze(1) * b,
+    "bilinear": _bilinear,
+    "einsum": _einsum,
+    "scaled_dot_product_attention": _attention,
+    "batch_norm": _batch_norm,
+    "instance_norm": _instance_norm,
+    "group_norm": _group_norm,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+}
+for _space, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    NETWORKS |= {
+        f"conv{_space}d": _channels_last(_conv, _space),
+        f"conv_transpose{_space}d": _channels_last(_conv_transpose, _space),
+        f"max_pool{_space}d": _channels_last(functools.partial(_pool, "max"), _space),
+        f"avg_pool{_space}d": _channels_last(_average_pool, _space),
+        f"adaptive_max_pool{_space}d": functools.partial(_adaptive_pool, "max", _space),
+        f"adaptive_avg_pool{_space}d": functools.partial(_adaptive_pool, "mean", _space),
+        f"upsample_nearest{_space}d": functools.partial(_upsample, False),
+        f"upsample_{_linear}{_space}d": functools.partial(_upsample, True),
+    }

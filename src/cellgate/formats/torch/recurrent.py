@@ -1,0 +1,176 @@
+"""PyTorch's recurrent functions, which `nn.LSTM` and its relatives call, and packed sequences."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import InputError
+from ...graph import Dim, Graph, Tensor
+from ...graph.layers import Projection, Recurrent
+from ...graph.tensor import FLOAT32, INT64
+from ..eager import cells
+from ..eager.values import Value, apply, concat, stack, where
+from ..eager.windows import pad
+from ..shapes import ShapeBuilder
+
+KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_GRU_ORDER = ("reset", "update", "candidate")
+
+# A cell that is called at every step of a loop is one layer, and so is packed once.
+_LAYERS: weakref.WeakKeyDictionary[Tensor, dict[Any, Recurrent]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Stands for the `data` and the `batch_sizes` of a `PackedSequence`."""
+
+    padded: Value  # [steps, batch, ...]
+    lengths: Value  # [batch]
+
+
+def _layer(kind: str, weights: Sequence[Value], **options: Any) -> Recurrent:
+    """`weights` has the input and recurrent matrices, perhaps two biases, perhaps a projection."""
+    made = _LAYERS.setdefault(weights[0].tensor, {})
+    key = (kind, *(w.tensor for w in weights[1:]), *options.items())
+    if key not in made:
+        w, u, *rest = (weight.array for weight in weights)
+        if len(rest) % 2:
+            options["projection"] = Projection(weights=Tensor.of(rest.pop()))
+        bias, recurrent_bias = rest or np.zeros((2, len(w)), FLOAT32)
+        if kind == "lstm":
+            made[key] = cells.lstm(w, u, bias + recurrent_bias, **options)
+        elif kind == "gru":
+            made[key] = cells.gru(_GRU_ORDER, w, u, bias, recurrent_bias, **options)
+        else:
+            activation = kind.removeprefix("rnn_")
+            made[key] = cells.plain(w, u, bias + recurrent_bias, activation=activation, **options)
+    return made[key]
+
+
+def _add(layer: Recurrent, x: Value, *rest: Value | None) -> list[Value]:
+    return list(map(x.lift, x.builder.add(layer, x.tensor, *(v and v.tensor for v in rest))))
+
+
+def step(
+    kind: str, x: Value, state: Sequence[Value | None], weights: Sequence[Value]
+) -> list[Value]:
+    """The state after one step of a cell."""
+    return _add(_layer(kind, weights), x, *state)[1:]
+
+
+def stacked(
+    kind: str,
+    x: Value,
+    state: Sequence[Value | None],
+    weights: Sequence[Value],
+    depth: int,
+    bidirectional: bool,
+    batch_first: bool,
+    lengths: Value | None = None,
+) -> list[Value]:
+    """The output and the final state. Each state is [layers * directions, batch, width]."""
+    directions = 1 + bidirectional
+    count, ends = len(weights) // (depth * directions), []
+    for level in range(depth):
+        outputs = []
+        for direction in range(directions):
+            i = level * directions + direction
+            own = weights[i * count : (i + 1) * count]
+            layer = _layer(kind, own, time_major=not batch_first, reverse=bool(direction))
+            y, *end = _add(layer, x, *(part and part.take(0, i) for part in state), lengths)
+            outputs.append(y)
+            ends.append(end)
+        x = concat(outputs, -1)
+    return [x, *(stack(parts, 0) for parts in zip(*ends, strict=True))]
+
+
+class Layout(NamedTuple):
+    """One form of call to a recurrent module."""
+
+    kind: str
+    rank: int  # of the input
+    given_state: bool
+    depth: int = 0  # 0 for a cell
+    bidirectional: bool = False
+    batch_first: bool = False
+    lengths: bool = False
+
+
+def graph(layout: Layout, weights: Sequence[Tensor]) -> Graph:
+    """From the input, any state and any lengths to what the module returns."""
+    builder, is_sequence = ShapeBuilder(), layout.depth > 0
+    batched = layout.rank == 2 + is_sequence
+    if not batched and layout.rank != 1 + is_sequence:
+        raise InputError(f"the input has {layout.rank} axes")
+
+    def declare(name: str, shape: list[Any], batch_axis: int) -> Value:
+        shape[batch_axis:batch_axis] = ["batch"] * batched
+        x = Value(builder, builder.input(name, shape))
+        return x if batched else x.unsqueeze(batch_axis)
+
+    rows, state_rows = int(is_sequence and not layout.batch_first), int(is_sequence)
+    (gates, inputs), (_, outputs) = weights[0].sizes, weights[1].sizes
+    x = declare("input", ["steps"] * is_sequence + [inputs], rows)
+    widths = {"h": outputs, "c": gates // 4} if layout.kind == "lstm" else {"h": outputs}
+    count = [layout.depth * (1 + layout.bidirectional)] * is_sequence
+    state = [
+        declare(name, [*count, width], state_rows) if layout.given_state else None
+        for name, width in widths.items()
+    ]
+    values = list(map(x.lift, weights))
+    if is_sequence:
+        lengths = x.lift(builder.input("lengths", ["batch"], INT64)) if layout.lengths else None
+        options = (layout.depth, layout.bidirectional, layout.batch_first, lengths)
+        y, *end = stacked(layout.kind, x, state, values, *options)
+        results = {"output": y if batched else y.squeeze(rows)}
+    else:
+        results, end = {}, step(layout.kind, x, state, values)
+    for name, part in zip(widths, end, strict=True):
+        results[f"{name}_n"] = part if batched else part.squeeze(state_rows)
+    return builder.graph([y.tensor for y in results.values()], list(results))
+
+
+def _parts(state: Value | Sequence[Value]) -> Sequence[Value]:
+    return [state] if isinstance(state, Value) else state
+
+
+def _sequence(kind: str, x: Value | Packed, *arguments: Any) -> list[Any]:
+    if isinstance(x, Value):
+        state, weights, _, depth, _, _, bidirectional, batch_first = arguments
+        return stacked(kind, x, _parts(state), weights, depth, bidirectional, batch_first)
+    _, state, weights, _, depth, _, _, bidirectional = arguments
+    y, *end = stacked(
+        kind, x.padded, _parts(state), weights, depth, bidirectional, False, x.lengths
+    )
+    return [Packed(y, x.lengths), *end]
+
+
+def _cell(kind: str, x: Value, state: Any, *weights: Value | None) -> list[Value]:
+    return step(kind, x, _parts(state), [w for w in weights if w is not None])
+
+
+def _pack(x: Value, lengths: Value, batch_first: bool) -> tuple[Packed, Packed]:
+    packed = Packed(x.swap_axes(0, 1) if batch_first else x, lengths)
+    return packed, packed
+
+
+def _unpack(x: Packed, _: Packed, batch_first: bool, fill: float, steps: Dim) -> list[Value]:
+    y = x.padded.take_range(0, None, steps)
+    y = pad(y, {0: (0, steps - y.shape[0])})
+    live = apply("less", y.positions(steps).unsqueeze(1), x.lengths)
+    y = where(live.unsqueeze(*range(2, y.rank)), y, y.lift(fill).cast(y.dtype))
+    return [y.swap_axes(0, 1) if batch_first else y, x.lengths]
+
+
+RECURRENT: dict[str, Callable[..., Any]] = {
+    **{kind: functools.partial(_sequence, kind) for kind in KINDS},
+    **{f"{kind}_cell": functools.partial(_cell, kind) for kind in KINDS},
+    "_pack_padded_sequence": _pack,
+    "_pad_packed_sequence": _unpack,
+}

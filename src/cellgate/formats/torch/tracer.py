@@ -1,0 +1,261 @@
+"""Follows a module's calls into PyTorch while it runs on an example, and adds layers for them.
+
+PyTorch computes every result as usual. A tensor is *traced* if it depends on an input or on a
+free length; any other is a constant, whatever computed it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from ...errors import Error, UnsupportedError
+from ...graph import DType, Tensor
+from ..eager import indexing
+from ..eager.values import Value
+from .functions import FUNCTIONS
+from .lengths import Axes, Length, Restart, TracingBuilder, length
+from .modules import constant
+from .movement import FACTORIES, MOVEMENT
+from .networks import NETWORKS
+from .recurrent import RECURRENT, Packed
+
+OPERATORS: dict[str, Callable[..., Any]] = FUNCTIONS | MOVEMENT | FACTORIES | NETWORKS | RECURRENT
+
+# Questions whose answers hold for every input.
+_QUESTIONS = {
+    *("dim", "ndim", "ndimension", "dtype", "device", "layout", "get_device", "element_size"),
+    *("requires_grad", "grad_fn", "grad", "__repr__", "__format__", "__hash__", "__dir__"),
+    *("is_floating_point", "is_complex", "is_contiguous", "is_leaf", "is_nested", "is_sparse"),
+    *("is_quantized", "is_cuda", "is_cpu", "is_meta", "is_mps", "is_mkldnn", "is_inference"),
+}
+_LENGTHS = {"shape", "size", "numel", "nelement"}
+_READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__array__", "__contains__"}
+_READS |= {"__bool__", "__int__", "__float__", "__index__"}
+_WRITES = {"__setitem__", "__iand__", "__ior__", "__ixor__"}
+_IGNORED = {"dtype", "device", "layout", "memory_format", "requires_grad", "pin_memory", "out"}
+_RENAMED = {"axis": "dim", "keepdims": "keepdim"}
+_PACKED = "it is applied to the data of a packed sequence"
+
+
+class _Longest(Length):
+    """Where `pad_packed_sequence` pads to if it has no `total_length`."""
+
+
+@dataclass
+class _Traced:
+    tensor: torch.Tensor  # keeps its id and its memory from being reused
+    value: Value | Packed | None  # None is a result that was left out
+    writes: int  # to its memory, when it had that value
+    view_of: tuple[torch.Tensor, Any] | None = None  # a tensor, and the index that gave this
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, dict | slice):
+        tree = [*tree.values()] if isinstance(tree, dict) else [tree.start, tree.stop, tree.step]
+    if isinstance(tree, list | tuple):
+        for branch in tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _mapped(function, branch) for key, branch in tree.items()}
+    if isinstance(tree, slice):
+        return slice(*map(function, (tree.start, tree.stop, tree.step)))
+    if isinstance(tree, list | tuple):
+        return (list if isinstance(tree, list) else tuple)(_mapped(function, b) for b in tree)
+    return function(tree)
+
+
+def _memory(x: torch.Tensor) -> int:
+    return x.untyped_storage().data_ptr() if x.layout == torch.strided else 0
+
+
+def _dtype(x: torch.Tensor) -> DType:
+    return constant(x.new_empty(0)).dtype
+
+
+class Tracer(TorchFunctionMode):
+    """What cannot be translated goes into `problems`, and the run goes on to find the rest."""
+
+    def __init__(self, axes: Axes) -> None:
+        super().__init__()
+        self.axes, self.builder = axes, TracingBuilder(axes)
+        self.problems: dict[str, str] = {}  # the reason, by the function's name
+        self.constants: dict[tuple[int, int], tuple[torch.Tensor, Tensor]] = {}
+        self.padded_to_longest: list[Packed] = []
+        self._traced: dict[int, _Traced] = {}
+        self._writes: Counter[int] = Counter()  # of traced values, by memory
+        self._scope = Value(self.builder, Tensor.of(0))
+
+    def input(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        shape = [self.axes.axis(f"{name}[{axis}]", n) for axis, n in enumerate(x.shape)]
+        self._bind(x, self._scope.lift(self.builder.input(name, shape, _dtype(x))))
+        return x
+
+    def output(self, y: Any) -> Value:
+        value = self.value(y)
+        if isinstance(value, Packed | np.ndarray):
+            raise UnsupportedError("it returns an array or the data of a packed sequence")
+        return self._scope.lift(value)
+
+    def value(self, x: Any) -> Any:
+        """What stands for an argument in the graph."""
+        if isinstance(x, Length):
+            return x.dim
+        if isinstance(x, np.generic):
+            return x.item()
+        if not isinstance(x, torch.Tensor):
+            return x
+        traced, writes = self._traced.get(id(x)), self._writes[_memory(x)]
+        if traced and traced.writes == writes:
+            if traced.value is None:
+                raise UnsupportedError("the indices of a pooling layer")
+            return traced.value
+        if traced and traced.view_of:
+            return indexing.subscript(*_mapped(self.value, traced.view_of))
+        if writes:
+            raise UnsupportedError("its input was changed in place through another view")
+        key = (id(x), 0 if x.is_inference() else x._version)
+        if key not in self.constants:
+            self.constants[key] = (x, constant(x))
+        return self._scope.lift(self.constants[key][1])
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if self.axes.changed:
+            raise Restart
+        kwargs = kwargs or {}
+        name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
+        if name in _QUESTIONS or not any(map(self._is_traced, leaves((args, kwargs)))):
+            return func(*args, **kwargs)
+        if name in _LENGTHS:
+            return self._lengths(name, *args, **kwargs)
+        listed = name in OPERATORS or name in _READS
+        if inspect.isfunction(func) and not (listed and func.__qualname__.startswith("Tensor.")):
+            with self:  # it is written in terms of others
+                return redispatch_function(func, types, args, kwargs)
+        packed = name == "__getitem__" and self._standing_for(args[0])
+        if isinstance(packed, Packed) and args[0].dim() == 1 and args[1] == 0:  # batch_sizes[0]
+            return length(self.builder, packed.lengths.shape[0])
+        if name == "where" and func is torch.Tensor.where:
+            return self.__torch_function__(
+                torch.where, types, (args[1], args[0], *args[2:]), kwargs
+            )
+        return self._call(func, name, args, kwargs)
+
+    def _is_traced(self, x: Any) -> bool:
+        if isinstance(x, torch.Tensor):
+            return id(x) in self._traced or _memory(x) in self._writes
+        return isinstance(x, Length)
+
+    def _standing_for(self, x: torch.Tensor) -> Value | Packed | None:
+        traced = self._traced.get(id(x))
+        return traced.value if traced else None
+
+    def _lengths(self, name: str, x: torch.Tensor, dim: int | None = None) -> Any:
+        value = self._standing_for(x)
+        if isinstance(value, Packed):
+            if x.dim() == 1 and dim == 0:  # len(batch_sizes), as if some row had every step
+                return _Longest(self.builder, value.padded.shape[0])
+            self.problems.setdefault(name, _PACKED)
+        shape = value.shape if isinstance(value, Value) else tuple(x.shape)
+        if name in ("numel", "nelement"):
+            return length(self.builder, Tensor(shape, bool).size)
+        size = torch.Size([length(self.builder, n) for n in shape])  # type: ignore[misc]
+        return size if dim is None else size[dim]
+
+    def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+        name = name.removesuffix("_") if in_place and name not in _WRITES else name
+        values = self._guarded(name, lambda: self._translate(name, args, kwargs))
+        given, options = _mapped(self._concrete, (args, kwargs))
+        result = func(*given, **options)
+        target = args[0] if in_place else kwargs.get("out")
+        tensors = [y for y in leaves(result if target is None else target) if torch.is_tensor(y)]
+        found = values and self._guarded(name, lambda: self._checked(values, tensors))
+        if not found:  # go on with stand-ins
+            found = [self._scope.lift(Tensor(y.shape, "float32")) for y in tensors]
+        for y, value in zip(tensors, found, strict=True):
+            if target is not None:
+                self._guarded(name, lambda y=y, value=value: self._write(y, value))  # type: ignore[misc]
+            else:
+                viewed = name == "__getitem__" and _memory(y) == _memory(args[0])
+                self._bind(y, value, args if viewed and y is not args[0] else None)
+        return result
+
+    def _concrete(self, x: Any) -> Any:
+        return self.axes.hint(x.dim) if isinstance(x, Length) else x
+
+    def _guarded(self, name: str, translate: Callable[[], Any]) -> Any:
+        try:
+            return translate()
+        except Error as error:
+            if self.axes.changed:
+                raise Restart from None
+            # After the first problem, stand-ins may cause others that are not real.
+            if isinstance(error, UnsupportedError) or not self.problems:
+                self.problems.setdefault(name, str(error))
+            return None
+
+    def _translate(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        if name in _READS:
+            raise UnsupportedError("Python reads a tensor's values, so they may steer the code")
+        if name not in OPERATORS:
+            raise UnsupportedError("")
+        options = {_RENAMED.get(k, k): v for k, v in kwargs.items() if k not in _IGNORED}
+        if not args and "input" in options:
+            args = (options.pop("input"),)
+        given, options = _mapped(self.value, (args, options))
+        if name not in RECURRENT and any(isinstance(x, Packed) for x in leaves((given, options))):
+            raise UnsupportedError(_PACKED)
+        if name == "_pad_packed_sequence" and isinstance(args[-1], _Longest):
+            self.padded_to_longest.append(given[0])
+        if name in FACTORIES:
+            given = (self._scope, *given)
+        elif (dtype := kwargs.get("dtype")) and isinstance(given[0], Value):
+            given = (given[0].cast(_dtype(torch.empty(0, dtype=dtype))), *given[1:])
+        try:
+            return list(leaves(OPERATORS[name](*given, **options)))
+        except (TypeError, AttributeError) as error:
+            for x in leaves((args, kwargs)):  # it may do with numbers in place of free lengths
+                if isinstance(x, Length):
+                    self.axes.pin(x.dim)
+            raise UnsupportedError("not with these arguments") from error
+
+    def _checked(self, values: list[Any], tensors: list[torch.Tensor]) -> list[Any]:
+        """The values in PyTorch's types, if they have its shapes."""
+        if len(values) != len(tensors) or any(
+            isinstance(value, Value) and tuple(map(self.axes.hint, value.shape)) != y.shape
+            for value, y in zip(values, tensors, strict=True)
+        ):
+            raise UnsupportedError("not with these arguments")
+        pairs = zip(values, tensors, strict=True)
+        return [v.cast(_dtype(y)) if isinstance(v, Value) else v for v, y in pairs]
+
+    def _bind(self, x: torch.Tensor, value: Any, view_of: Any = None) -> None:
+        old = self._traced.get(id(x))
+        view_of = view_of or (old and old.view_of)
+        self._traced[id(x)] = _Traced(x, value, self._writes[_memory(x)], view_of)
+
+    def _write(self, x: torch.Tensor, value: Value) -> None:
+        """x was changed in place, and so was each tensor that it was indexed from."""
+        changed = [(x, value)]
+        while (traced := self._traced.get(id(x))) and traced.view_of:
+            x, index = traced.view_of
+            value = indexing.assigned(self.value(x), _mapped(self.value, index), value)
+            changed.append((x, value))
+        self._writes[_memory(x)] += 1
+        for x, value in changed:
+            self._bind(x, value)

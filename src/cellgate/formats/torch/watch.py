@@ -1,0 +1,47 @@
+"""Notices any change to a module's weights, in well under a microsecond for each.
+
+A tensor's version counter misses writes through `.data`. Copy-on-write memory misses none: PyTorch
+clears that mark whenever it hands out a pointer that could be written through. So marked memory at
+the same address is unchanged, and in every other case the values are compared.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from .modules import constant
+
+_is_marked = torch._C._is_cow_tensor
+_address = torch._C._data_address
+
+
+class Snapshot:
+    # Changes when memory is marked again: tied weights are watched by more than one snapshot.
+    _marking = object()
+
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        self.values = [constant(w) for w in weights]
+        self._watch(weights)
+
+    def matches(self, weights: Sequence[torch.Tensor]) -> bool:
+        unmoved = (Snapshot._marking, *map(_address, weights)) == self._seen
+        if unmoved and all(map(_is_marked, weights)):
+            return True
+        pairs = zip(weights, self.values, strict=True)
+        if not all(np.array_equal(constant(w).array, old.array) for w, old in pairs):
+            return False
+        self._watch(weights)
+        return True
+
+    def _watch(self, weights: Sequence[torch.Tensor]) -> None:
+        for w in weights:
+            memory = w.untyped_storage()
+            # NumPy or another process may write to memory that is shared or cannot be resized.
+            private = memory.resizable() and not memory.is_shared()
+            if isinstance(w, torch.nn.Parameter) and private and not _is_marked(w):
+                torch._lazy_clone(w)  # dropped at once, so that the next write copies nothing
+                Snapshot._marking = object()
+        self._seen = (Snapshot._marking, *map(_address, weights))

@@ -1,0 +1,199 @@
+"""Runs the recurrent layers of a PyTorch module in cellgate, and the rest in PyTorch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from . import passes
+from .errors import InputError
+from .formats.torch import recurrent
+from .formats.torch.modules import inference_copy
+from .formats.torch.watch import Snapshot
+from .graph import Graph
+from .session.runner import Runner
+
+__all__ = ["accelerate"]
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def accelerate(module: M, **options: Any) -> M:
+    """A frozen copy in eval mode whose LSTM, GRU and RNN layers and cells run in cellgate.
+
+    The layers keep their attributes, parameters and call signatures, and follow any change to
+    their weights. `options` are those of `Session`. A call that needs what only PyTorch can do
+    (gradients, dropout, tracing, another device or type) is left to PyTorch.
+    """
+    Runner(Graph((), (), (), ()), **options)  # a wrong option is an error now
+    copy = inference_copy(module).requires_grad_(False)
+    for layer in copy.modules():
+        if isinstance(layer, tuple(_ACCELERATED)):
+            layer.__class__ = _accelerated(type(layer))
+            vars(layer)["_engine"] = _Engine(options)
+    return copy
+
+
+class _Engine:
+    """A layer's sessions, one for each form of call, for as long as its weights stay the same."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._current: tuple[Snapshot, dict[Any, Runner]] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Engine, (self._options,)
+
+    def run(
+        self, layout: recurrent.Layout, weights: Sequence[torch.Tensor], arrays: tuple[Any, ...]
+    ) -> list[Any]:
+        current = self._current
+        if current is None or not current[0].matches(weights):
+            current = self._current = (Snapshot(weights), {})
+        snapshot, sessions = current
+        if (session := sessions.get(layout)) is None:
+            graph = passes.prepare(recurrent.graph(layout, snapshot.values))
+            session = sessions[layout] = Runner(graph, **self._options)
+        return session.run(arrays)
+
+
+def _is_plain_inference(tensors: Sequence[Any]) -> bool:
+    if torch.overrides.has_torch_function(tensors) or torch._C._get_tracing_state():
+        return False
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    learning = torch.is_grad_enabled()
+    for x in tensors:
+        if x.dtype is not torch.float32 or not x.is_cpu or (learning and x.requires_grad):
+            return False
+    return not torch.is_autocast_enabled("cpu") and torch.autograd.forward_ad._current_level < 0
+
+
+def _array(x: torch.Tensor) -> Any:
+    return x.numpy(force=True) if x.requires_grad else x.numpy()
+
+
+class _Accelerated(nn.Module):
+    _engine: _Engine
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A class that was made for a user's subclass cannot be found by name."""
+        return _blank, (vars(type(self)).get("_original", type(self)),), self.__getstate__()
+
+    def _weights(self, names: Sequence[str]) -> list[Any]:
+        own = self._parameters
+        return [own[name] if name in own else getattr(self, name) for name in names]
+
+    def _state(self, hx: Any) -> tuple[Any, ...]:
+        return () if hx is None else tuple(hx) if isinstance(hx, tuple | list) else (hx,)
+
+
+class _Sequences(_Accelerated, nn.RNNBase):
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        weights, state = self._weights(self._flat_weights_names), self._state(hx)
+        packed = isinstance(input, PackedSequence)
+        x = input.data if packed else input
+        dropping = self.training and self.dropout
+        if dropping or not _is_plain_inference((x, *state, *weights)) or not x.numel():
+            return super().forward(input, hx)
+        layout = recurrent.Layout(
+            self.mode.lower(),
+            3 if packed else x.dim(),
+            bool(state),
+            self.num_layers,
+            self.bidirectional,
+            self.batch_first and not packed,
+            packed,
+        )
+        try:
+            if packed:
+                return self._forward_packed(layout, weights, input, hx)
+            y, *end = map(
+                torch.from_numpy, self._engine.run(layout, weights, tuple(map(_array, (x, *state))))
+            )
+        except InputError:
+            return super().forward(input, hx)  # which says what is wrong as the user expects
+        return y, end[0] if len(end) == 1 else tuple(end)
+
+    def _forward_packed(
+        self, layout: recurrent.Layout, weights: list[Any], x: PackedSequence, hx: Any
+    ) -> tuple[PackedSequence, Any]:
+        state = () if hx is None else self._state(self.permute_hidden(hx, x.sorted_indices))
+        rows, data = x.batch_sizes.numpy(), _array(x.data)
+        live = np.arange(rows[0]) < rows[:, None]
+        padded = np.zeros((*live.shape, *data.shape[1:]), data.dtype)
+        padded[live] = data
+        y, *ends = self._engine.run(layout, weights, (padded, *map(_array, state), live.sum(0)))
+        end: Any = tuple(map(torch.from_numpy, ends))
+        return (
+            x._replace(data=torch.from_numpy(y[live])),
+            self.permute_hidden(end[0] if len(end) == 1 else end, x.unsorted_indices),
+        )
+
+
+class _Steps(_Accelerated, nn.RNNCellBase):
+    _kind: str
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        weights, state = self._weights(names if self.bias else names[:2]), self._state(hx)
+        if not _is_plain_inference((input, *state, *weights)):
+            return super().forward(input, hx)
+        layout = recurrent.Layout(self._kind, input.dim(), bool(state))
+        try:
+            end = self._engine.run(layout, weights, tuple(map(_array, (input, *state))))
+        except InputError:
+            return super().forward(input, hx)
+        return torch.from_numpy(end[0]) if len(end) == 1 else tuple(map(torch.from_numpy, end))
+
+
+class LSTM(_Sequences, nn.LSTM):
+    pass
+
+
+class GRU(_Sequences, nn.GRU):
+    pass
+
+
+class RNN(_Sequences, nn.RNN):
+    pass
+
+
+class LSTMCell(_Steps, nn.LSTMCell):
+    _kind = "lstm"
+
+
+class GRUCell(_Steps, nn.GRUCell):
+    _kind = "gru"
+
+
+class RNNCell(_Steps, nn.RNNCell):
+    @property
+    def _kind(self) -> str:  # type: ignore[override]
+        return f"rnn_{self.nonlinearity}"
+
+
+_ACCELERATED: dict[type, type] = {
+    ours.__bases__[1]: ours for ours in (LSTM, GRU, RNN, LSTMCell, GRUCell, RNNCell)
+}
+
+
+@functools.cache
+def _accelerated(original: type) -> Any:
+    """A user's subclass stays on top, so that its `super().forward` reaches cellgate."""
+    if issubclass(original, _Accelerated):
+        return original
+    ours = next(ours for base, ours in _ACCELERATED.items() if issubclass(original, base))
+    if original in _ACCELERATED:
+        return ours
+    return type(original.__name__, (original, ours), {"_original": original})
+
+
+def _blank(original: type) -> object:
+    return object.__new__(_accelerated(original))
