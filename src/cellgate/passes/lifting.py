@@ -34,6 +34,8 @@ class _Lifter:
     def lift(self, node: Node) -> bool:
         if isinstance(node.layer, Recurrent):
             return self._cell(node, node.layer)
+        if self._known(node.outputs[0]):
+            return True
         if not all(map(self._known, node.operands)):
             return isinstance(node.layer, Reshape) or self._held_output(node)
         stacked = [x in self.stacked for x in node.operands]
@@ -76,20 +78,38 @@ class _Lifter:
         if valid and (valid.dtype != BOOL or not self._known(valid)):
             return False
         starts = [like(b, self.initial[s], end) for s, end in zip(carried, ends, strict=True)]
-        steps = self._steps(x)
+        steps, zeroed = self._steps(x), self._zeroed(node, valid) if valid else []
         # Converters drop the swap of two unit axes, so without one the batch still comes first.
         swap = b.made_by(steps, Reshape)
         time_major = steps.shape[:2] != (1, 1) or bool(swap and swap.origins[:2] == (1, 0))
         ys, *finals = b.add(
-            layer.replace(time_major=time_major, reverse=False),
+            layer.replace(
+                time_major=time_major, reverse=False, hold_output=layer.hold_output and not zeroed
+            ),
             steps,
             *starts,
             valid and self._steps(valid),
-            name=node.name if node.name != layer.kind else self.name,
+            name=self.name if node.name == layer.kind and self.name != Scan.kind else node.name,
         )
-        self.stacked |= dict.fromkeys((y, ends[0]) if h_is_y else (y,), ys)
+        self.stacked |= dict.fromkeys(zeroed or ([y, ends[0]] if h_is_y else [y]), ys)
         self.final.update(zip(carried, finals, strict=True))
         return True
+
+    def _zeroed(self, cell: Node, valid: Tensor) -> list[Tensor]:
+        """Each where(mask, h, 0), if the loop has no other use for a cell's h at each step."""
+        body, (y, h, *_) = self.scan.body, cell.outputs
+        if body.consumers[y] or y in body.outputs or body.outputs.count(h) > 1:
+            return []
+        found = [node.outputs[0] for node in body.consumers[h]]
+        for z in found:
+            choice = self.body.arguments(z, "where")
+            if not choice or choice[1] is not h or not self.body.is_zero(choice[2]):
+                return []
+            if z.shape != h.shape or self.body.unreshaped(choice[0]) is not self.body.unreshaped(
+                valid
+            ):
+                return []
+        return found
 
     def _held_output(self, node: Node) -> bool:
         """where(mask, h, the last such value): a masked cell's y, once a step has been valid."""

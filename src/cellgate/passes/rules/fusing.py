@@ -36,10 +36,9 @@ def _implied_shape(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor
     """An input need not be repeated, or lose leading unit axes, for the layer to broadcast it."""
     shape = broadcast(*(x.shape for x in inputs))
     for i, x in enumerate(inputs):
-        squeezed = b.made_by(x, Reshape) and b.source(x).rank > x.rank
-        if b.made_by(x, Broadcast) or (
-            squeezed and broadcast(x.shape, (1,) * b.source(x).rank) == b.source(x).shape
-        ):
+        source = b.source(x).shape if b.made_by(x, Reshape) else ()
+        squeezed = len(source) > x.rank and source == (1,) * (len(source) - x.rank) + x.shape
+        if squeezed or b.made_by(x, Broadcast):
             plain = (*inputs[:i], b.source(x), *inputs[i + 1 :])
             if broadcast(*(x.shape for x in plain)) == shape:
                 return b.again(layer, *plain)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...graph import Tensor, compose
-from ...graph.layers import Elementwise, LayerNorm, Reduce
+from ...graph.layers import RELU, UNBOUNDED, Elementwise, LayerNorm, Reduce
 from ...graph.tensor import FLOAT32
-from ..editing import channel_values
+from ..editing import like
+from .shapes import long_axes
 from .simplifier import Rules, Simplifier
 
 
@@ -19,73 +20,86 @@ def _either_way(b: Simplifier, x: Tensor, function: str) -> Iterator[tuple[Tenso
 
 
 def _averaged(b: Simplifier, mean: Tensor) -> Tensor | None:
-    """The tensor whose last axis this is the mean of."""
-    layer = b.made_by(mean, Reduce)
-    if layer and (layer.function, layer.axes) == ("mean", (mean.rank - 1,)):
-        return b.source(mean)
+    """The tensor of which this is the mean along the last axis that is not a unit."""
+    if (layer := b.made_by(mean, Reduce)) and layer.function == "mean":
+        long = long_axes(b.source(mean).shape)
+        if long and [axis for axis in long if axis in layer.axes] == long[-1:]:
+            return b.source(mean)
     return None
 
 
-def _deviations(b: Simplifier, square: Tensor) -> tuple[Tensor, ...]:
-    """(x, mean), if this is (x - mean) squared."""
-    if (factors := b.arguments(square, "multiply")) and factors[0] is factors[1]:
-        return b.arguments(factors[0], "subtract")
-    if (power := b.arguments(square, "pow")) and b.fill(power[1]) == 2:
-        return b.arguments(power[0], "subtract")
+def _squared(b: Simplifier, square: Tensor) -> tuple[Tensor, ...]:
+    """(a, b) if this is (a - b) squared; else (a,) if it is a squared."""
+    factors, power = b.arguments(square, "multiply"), b.arguments(square, "pow")
+    if (factors and factors[0] is factors[1]) or (power and b.fill(power[1]) == 2):
+        base = (factors or power)[0]
+        return b.arguments(base, "subtract") or (base,)
     return b.arguments(square, "squared_difference")
+
+
+def _is_variance(b: Simplifier, variance: Tensor, x: Tensor, mean: Tensor) -> bool:
+    """mean(d * d), or mean(d * d) - mean(d) * mean(d) with d = x or x - mean."""
+    if square := _averaged(b, variance):
+        return _squared(b, square) == (x, mean)
+    layer = b.made_by(variance, Elementwise)
+    if not layer or layer.function != "subtract" or layer.bounds not in (RELU, UNBOUNDED):
+        return False
+    moment, correction = b.producers[variance].operands
+    square, root = _averaged(b, moment), _squared(b, correction)
+    if not square or len(root) != 1 or not (d := _averaged(b, root[0])):
+        return False
+    deviation = (x,) if d is x else b.arguments(d, "subtract")
+    return _squared(b, square) == deviation and deviation in ((x,), (x, mean))
 
 
 def _normalized(b: Simplifier, x: Tensor, mean: Tensor, padded: Tensor) -> Tensor | None:
     """The layer norm of x, if these are its mean and its variance plus a number."""
-    if _averaged(b, mean) is not x or x.dtype != FLOAT32 or not isinstance(n := x.shape[-1], int):
+    if _averaged(b, mean) is not x or x.dtype != FLOAT32:
         return None
+    shape = x.shape[: long_axes(x.shape)[-1] + 1]
     for variance, number in _either_way(b, padded, "add"):
-        square, epsilon = _averaged(b, variance), b.fill(number)
-        plain = epsilon is not None and padded.shape == variance.shape
-        if plain and square and _deviations(b, square) == (x, mean):
+        epsilon, n = b.fill(number), shape[-1]
+        if epsilon is None or not isinstance(n, int) or padded.shape != mean.shape:
+            continue
+        if _is_variance(b, variance, x, mean):
             weights, bias = Tensor.of(np.ones(n)), Tensor.of(np.zeros(n))
-            layer = LayerNorm(weights=weights, bias=bias, epsilon=float(epsilon))  # type: ignore[arg-type]
-            return b.one(layer, x)
+            layer = LayerNorm(weights=weights, bias=bias, epsilon=float(epsilon))
+            return like(b, b.one(layer, compose.reshape(b, x, shape)), x)
     return None
 
 
-def _inverted_root(b: Simplifier, x: Tensor) -> Tensor | None:
-    """What x is 1 / sqrt of."""
-    if (ratio := b.arguments(x, "divide")) and b.fill(ratio[0]) == 1 and x.shape == ratio[1].shape:
-        return next(iter(b.arguments(ratio[1], "sqrt")), None)
-    return next(iter(b.arguments(x, "rsqrt")), None)
+def _scaled(b: Simplifier, x: Tensor, mean: Tensor, factor: Tensor) -> Tensor | None:
+    """(x - mean) * factor, if the factor is 1 / sqrt(variance + epsilon), perhaps times weights."""
+    for root, weights in [(factor, None), *_either_way(b, factor, "multiply")]:
+        padded = b.arguments(root, "rsqrt")
+        if (ratio := b.arguments(root, "divide")) and b.fill(ratio[0]) == 1:
+            padded = b.arguments(ratio[1], "sqrt") if ratio[1].shape == root.shape else ()
+        if padded and (y := _normalized(b, x, mean, padded[0])):
+            return compose.apply(b, "multiply", y, weights) if weights else y
+    return None
 
 
 def _centred_first(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor | None:
     """(x - mean) / sqrt(variance + epsilon). The rules for constants add weights and bias."""
-    candidates: list[tuple[Tensor, Tensor | None]] = []
+    y = None
     if layer.function == "divide":
-        candidates = [(inputs[0], padded) for padded in b.arguments(inputs[1], "sqrt")]
-    elif layer.function == "multiply":
-        candidates = [(p, _inverted_root(b, q)) for p, q in (inputs, inputs[::-1])]
-    for centred, padded in candidates:
-        difference = b.arguments(centred, "subtract")
-        if padded and difference and (y := _normalized(b, difference[0], difference[1], padded)):
-            return b.one(Elementwise(function="identity", bounds=layer.bounds), y)
-    return None
+        difference, padded = b.arguments(inputs[0], "subtract"), b.arguments(inputs[1], "sqrt")
+        if difference and padded:
+            y = _normalized(b, difference[0], difference[1], padded[0])
+    for centred, factor in (inputs, inputs[::-1]) if layer.function == "multiply" else ():
+        if difference := b.arguments(centred, "subtract"):
+            y = y or _scaled(b, difference[0], difference[1], factor)
+    return y and b.one(Elementwise(function="identity", bounds=layer.bounds), y)
 
 
 def _scaled_first(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor | None:
-    """x * factor + (bias - mean * factor), with factor = weights / sqrt(variance + epsilon)."""
-    if layer.function != "add":
-        return None
-    for scaled, shift in (inputs, inputs[::-1]):
-        if not (difference := b.arguments(shift, "subtract")):
-            continue
-        bias, scaled_mean = difference
-        for x, factor in _either_way(b, scaled, "multiply"):
-            means = [m for m, f in _either_way(b, scaled_mean, "multiply") if f is factor]
-            for root, weights in [(factor, None), *_either_way(b, factor, "multiply")]:
-                constants = all(channel_values(c) is not None for c in (weights, bias) if c)
-                padded = _inverted_root(b, root) if means and constants else None
-                if padded and (y := _normalized(b, x, means[0], padded)):
-                    y = compose.apply(b, "multiply", y, weights) if weights else y
-                    return b.again(layer, y, bias)
+    """x * factor + (bias - mean * factor)."""
+    for scaled, shift in (inputs, inputs[::-1]) if layer.function == "add" else ():
+        if difference := b.arguments(shift, "subtract"):
+            for x, factor in _either_way(b, scaled, "multiply"):
+                for mean, same in _either_way(b, difference[1], "multiply"):
+                    if same is factor and (y := _scaled(b, x, mean, factor)):
+                        return b.again(layer, y, difference[0])
     return None
 
 

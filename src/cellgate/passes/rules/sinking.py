@@ -11,12 +11,14 @@ from typing import TypeVar
 from ...graph import Shape, Tensor, compose
 from ...graph.layers import (
     Concat,
+    Conv,
     Convert,
     Dense,
     Elementwise,
     Layer,
     LayerNorm,
     Pad,
+    Pool,
     Reduce,
     Reshape,
     Slice,
@@ -150,6 +152,22 @@ def _reshaped_slice(b: Simplifier, layer: Slice, x: Tensor) -> Tensor | None:
     return compose.keep_axes(b, b.again(early, source), origins)
 
 
+def _reshaped_window(b: Simplifier, layer: Conv | Pool, x: Tensor) -> Tensor | None:
+    """Converters write a window over one axis as one over two, of which the other is a unit."""
+    if not b.made_by(x, Reshape) or x.rank <= max(b.source(x).rank, 3):
+        return None
+    for i, window in enumerate(zip(x.shape[1:-1], layer.extents, layer.padding, strict=True)):
+        if window == (1, 1, (0, 0)):
+            names = ["strides", "dilations", "padding", *["window"] * isinstance(layer, Pool)]
+            options = {n: getattr(layer, n)[:i] + getattr(layer, n)[i + 1 :] for n in names}
+            if isinstance(layer, Conv):
+                weights = layer.weights
+                options["weights"] = Tensor.of(weights.array.squeeze(i + 1), weights.quantization)
+            y = b.again(layer.replace(**options), compose.squeeze(b, x, i + 1))
+            return compose.unsqueeze(b, y, i + 1)
+    return None
+
+
 RULES: Rules = (
     (ByRow | Convert | Pad | Reduce | Slice, _transposed_input),
     (Concat | Elementwise, _transposed_inputs),
@@ -158,4 +176,5 @@ RULES: Rules = (
     (Convert | Elementwise, _reshaped_elements),
     (Reduce, _reshaped_reduce),
     (Slice, _reshaped_slice),
+    (Conv | Pool, _reshaped_window),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from ...graph import Dim, Node, Tensor, compose
 from ...graph.layers import (
@@ -21,6 +21,7 @@ from ...graph.layers import (
     Softmax,
     Transpose,
 )
+from ..editing import like
 from .simplifier import Rules, Simplifier
 
 
@@ -70,23 +71,35 @@ def _stacked_results(b: Simplifier, layer: Concat, *parts: Tensor) -> Tensor | N
     """A stack of the results of one layer is that layer's result for the stack of its inputs."""
     results = [b.unreshaped(part) for part in parts]
     nodes = [b.producers[y] for y in results if y in b.producers and b.sole(y)]
-    nodes = [node for node in nodes if not isinstance(node.layer, Slice)]  # those copy less as is
     if len(nodes) < len(parts) or any(part.shape[layer.axis] != 1 for part in parts):
         return None
-    forms = {(b.identities.key(n.layer), *(x.shape for x in n.operands)) for n in nodes}
-    columns = list(zip(*(node.operands for node in nodes), strict=False))
+    first = nodes[0]
+    if isinstance(first.layer, Slice) or len({_form(b, node) for node in nodes}) > 1:
+        return None
+    columns = list(zip(*(node.operands for node in nodes), strict=True))
     stacked = [len(set(column)) > 1 for column in columns]
-    alike = all(len({(x.dtype, x.quantization) for x in column}) == 1 for column in columns)
-    if len(forms) > 1 or not alike or not any(stacked) or len(nodes[0].outputs) > 1:
+    if not 0 < sum(stacked) < len(parts) or len(first.outputs) > 1:
         return None
     inputs = [
-        compose.stack(b, column, 0) if each else column[0]
+        compose.stack(b, [like(b, x, column[0]) for x in column], 0) if each else column[0]
         for column, each in zip(columns, stacked, strict=True)
     ]
-    if not (y := for_all_steps(b, nodes[0], inputs, stacked)):
+    if not (y := for_all_steps(b, first, inputs, stacked)):
         return None
     rest = [n for axis, n in enumerate(parts[0].shape) if axis != layer.axis]
     return compose.move_axis(b, compose.reshape(b, y, [len(parts), *rest]), 0, layer.axis)
+
+
+def _form(b: Simplifier, node: Node) -> Hashable:
+    """Equal for nodes that do the same. Layers that work by rows do not mind the rows' shape."""
+    by_row = isinstance(node.layer, Convert | Dense | Elementwise | LayerNorm | Softmax)
+    size = node.outputs[0].shape[:-1]
+
+    def shape(x: Tensor) -> Hashable:
+        return (x.size, x.shape[-1:]) if by_row and x.shape[:-1] in (size, ()) else (x.shape,)
+
+    operands = ((shape(x), x.dtype, x.quantization) for x in node.operands)
+    return b.identities.key(node.layer), *operands
 
 
 RULES: Rules = ((Concat, _stacked_results),)
