@@ -33,12 +33,18 @@ def softmax(
         return read(lanes, x) * beta
 
     top = row.fold("max", np.float32, logit)
-    total = row.fold("sum", np.float32, lambda x: lanes.math("exp", logit(x) - top))
-    if log:
-        offset = lanes.math("log", total)
-        return lambda x: write(lanes, logit(x) - top - offset)
-    share = 1.0 / total
-    return lambda x: write(lanes, lanes.math("exp", logit(x) - top) * share)
+
+    def power(x: Value) -> Value:
+        return lanes.math("exp", logit(x) - top)
+
+    if not log:
+        share = 1.0 / row.fold("sum", np.float32, power)
+        return lambda x: write(lanes, power(x) * share)
+    # The ones of the largest elements are summed apart, so that tiny terms beside them count.
+    rest = row.fold("sum", np.float32, lambda x: lanes.where(logit(x) - top == 0, 0.0, power(x)))
+    ones = row.fold("sum", np.float32, lambda x: lanes.cast(logit(x) == top, np.float32))
+    offset = lanes.math("log1p", rest + (ones - 1.0))
+    return lambda x: write(lanes, logit(x) - top - offset)
 
 
 def exp_of_gap(lanes: Lanes, gap: Value, *, by: Multiplier, radius: Value) -> Value:

@@ -14,6 +14,7 @@ from ..arithmetic.lanes import Multiplier
 from ..graph import DType, Tensor
 from ..graph.layers import UNBOUNDED, Bounds, Layer
 from ..graph.tensor import INT16
+from . import estimates
 
 IDENTITY = formula(conversions.apply, name="identity")
 
@@ -89,9 +90,11 @@ def from_real(y: Tensor, bounds: Bounds = UNBOUNDED, ties_to_even: bool = False)
     )
 
 
-def output_stage(real: float, into: Levels) -> Formula:
-    """From centred int32 values."""
-    return formula(conversions.output_stage, by=multiplier(real), levels=into)
+def output_stage(into: Levels, *reals: float) -> Formula:
+    """From centred int32 values, with one multiplier or one for each channel."""
+    by = multiplier(*reals)
+    exact = formula(conversions.output_stage, by=by, levels=into)
+    return estimates.of_sums(exact, by.mantissa * 2.0 ** (by.left - by.right - 31), into, by.right)
 
 
 def centre(x: Tensor) -> Formula:

@@ -15,6 +15,7 @@ from ..arithmetic.functions import FUNCTIONS
 from ..graph import Dim, DType, Node, Quantization, Size, Tensor
 from ..graph.layers import UNBOUNDED, Convert, Elementwise, Layer, OutputStage
 from ..graph.tensor import FLOAT32, INT8, INT16
+from . import estimates
 from .conversions import (
     by_micro,
     cast,
@@ -86,7 +87,7 @@ def _convert(layer: Convert, x: Tensor, y: Tensor) -> Formula:
     if y.quantization is None:
         return chain(to_real(x), cast(y.dtype))
     if x.quantization and y.dtype.itemsize <= 4 and not layer.ties_to_even:
-        return chain(centre(x), output_stage(x.scale / y.scale, levels(y)))
+        return chain(centre(x), output_stage(levels(y), x.scale / y.scale))
     return chain(to_real(x), cast(FLOAT32), from_real(y, ties_to_even=layer.ties_to_even))
 
 
@@ -94,7 +95,7 @@ def _output_stage(layer: OutputStage, x: Tensor, y: Tensor) -> Formula:
     into = levels(y)
     if layer.limits:
         into = into._replace(low=np.int32(layer.limits[0]), high=np.int32(layer.limits[1]))
-    stage = output_stage(layer.real_multiplier(x), into)
+    stage = output_stage(into, layer.real_multiplier(x))
     return (
         chain(formula(conversions.add_bias, bias=layer.bias.array), stage) if layer.bias else stage
     )
@@ -127,12 +128,15 @@ def _combining(layer: Elementwise, inputs: tuple[Tensor, ...], y: Tensor) -> For
         power = 2 if name == "squared_difference" else 1
         headroom = ((20, 15), (7, 0))[power - 1][a.dtype == INT16]
         unit = 2 * max(a.scale, b.scale)
-        stage = output_stage((unit / 2**headroom) ** power / y.scale, into)
-        return chain(_aligned(name, inputs, headroom, unit), stage)
+        by = multiplier((unit / 2**headroom) ** power / y.scale)
+        stage = formula(conversions.output_stage, by=by, levels=into)
+        exact = chain(_aligned(name, inputs, headroom, unit), stage)
+        sign = -1 if name == "subtract" else 1
+        return exact if power == 2 else estimates.of_addition(exact, inputs, sign, y, into)
     rounded = _precision(layer, a)
     product = rounded(rounded(a.scale * b.scale) / y.scale)
     if name == "multiply":
-        return chain(_reading(centred, _function(name)), output_stage(product, into))
+        return chain(_reading(centred, _function(name)), output_stage(into, product))
     if name == "divide":
         by = multiplier(single(a.scale / single(b.scale * y.scale)))
         return _reading(centred, formula(quantized.divide, by=by, levels=into))
@@ -160,7 +164,7 @@ def _unary(layer: Elementwise, x: Tensor, y: Tensor) -> Formula | None:
     name, into = layer.function, levels(y, layer.bounds)
     rounded = _precision(layer, x)
     if name in ("identity", "abs"):
-        return chain(centre(x), _function(name), output_stage(rounded(x.scale / y.scale), into))
+        return chain(centre(x), _function(name), output_stage(into, rounded(x.scale / y.scale)))
     if name == "rsqrt":
         real = 2**-20 / rounded(rounded(math.sqrt(x.scale)) * y.scale)
         return chain(centre(x), formula(quantized.rsqrt, by=multiplier(real), levels=into))

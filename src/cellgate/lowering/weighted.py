@@ -9,7 +9,8 @@ from ..arithmetic.formula import Formula, chain, formula
 from ..graph import Node, Tensor
 from ..graph.layers import Conv, Dense, Weighted
 from ..graph.tensor import FLOAT32, INT16, INT64, UINT8
-from .conversions import IDENTITY, by_micro, clamped, levels, multiplier, single
+from . import estimates
+from .conversions import IDENTITY, by_micro, clamped, levels, multiplier, output_stage, single
 from .matrix import Matrix, matrix
 
 
@@ -48,5 +49,6 @@ def finish(node: Node) -> Formula:
         capped = np.clip(reals, 2.0**-60, 256.0).squeeze()
         factor = np.ceil(capped * 2.0**conversions.FRACTION_BITS).astype(np.int64)
         limit = np.minimum(np.ceil(256 / capped), 2**31 - 1).astype(np.int32)
-        return formula(conversions.scale_sums, factor=factor, limit=limit, levels=into)
-    return formula(conversions.output_stage, by=multiplier(*reals), levels=into)
+        exact = formula(conversions.scale_sums, factor=factor, limit=limit, levels=into)
+        return estimates.of_sums(exact, capped, into)
+    return output_stage(into, *reals)

@@ -62,14 +62,17 @@ class Multiplying(Kernel):
     result: DType
 
     def signature(self) -> dict[str, DType | None]:
-        sizes = dict.fromkeys(("row bytes", "count", "depth", "outputs", "y row", "blocks"))
+        names = ("row bytes", "count", "depth", "outputs", "y row", "blocks", "backward")
+        sizes = dict.fromkeys(names)
         last = {"bounds": FLOAT32} if self.result == FLOAT32 else {"bias": INT32}
         return {"rows": UINT8, "weights": UINT8, "y": self.result, **last, **sizes}
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         assert isinstance(code, LlvmCode)
         across, tall = self.products.panel_columns, self.products.isa.block_rows
-        top, first = item // args["blocks"] * tall, item % args["blocks"] * _BLOCK_PANELS
+        blocks, backward = args["blocks"], args["backward"] != 0
+        top, block = item // blocks * tall, item % blocks
+        first = code.where(backward, blocks - 1 - block, block) * _BLOCK_PANELS
         count, full = code.minimum(args["count"] - top, tall), args["outputs"] // across
         ragged = first >= full
         first = code.minimum(first, full)
@@ -96,6 +99,7 @@ class Multiplying(Kernel):
             args["depth"],
             (first, last),
             finish,
+            backward,
         )
         with code.when(ragged), code.loop(count) as row:
             for span in code.spans(args["outputs"] - full * across):
@@ -104,10 +108,11 @@ class Multiplying(Kernel):
                 )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Weights:
     packed: Packed
     sums: Array | None  # of each output's centred integer weights
+    users: int = 0  # every other one goes backward, starting with what is still in the cache
 
 
 # An unrolled loop has the same weights in every step, often with other zero points around them.
@@ -127,13 +132,16 @@ class Product:
         real = node.dtype == FLOAT32
         key = (layer.weights, layer.bias if real else None, products, self.outputs, group)
         self._weights = _shared[key] = _shared.get(key) or _packed(products, matrix)
-        self._constants = {"bounds": bounds_of(layer)}
-        if self._weights.sums is not None:
+        self._constants: dict[str, Argument] = {"backward": self._weights.users % 2}
+        self._weights.users += 1
+        if self._weights.sums is None:
+            self._constants["bounds"] = bounds_of(layer)
+        else:
             bias = np.zeros(self._weights.packed.columns, np.int32)
             bias[: self.outputs] = (
                 matrix.bias[0] - np.int32(matrix.source_zero) * self._weights.sums
             )
-            self._constants = {"bias": bias}
+            self._constants["bias"] = bias
 
     @property
     def rows_at_once(self) -> int:

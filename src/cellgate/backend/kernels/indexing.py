@@ -13,10 +13,11 @@ import numpy as np
 from ...graph import DType, Node
 from ...graph.layers import Gather, GatherElements, ScatterElements
 from ...graph.tensor import INT64
-from .code import Buffer, Code, Failure, Symbolic
+from .code import Code, Failure, Symbolic
 from .copies import COPY, bits_of, copy
 from .folding import around
 from .kernel import Argument, Call, Kernel, Operation
+from .walk import ITEM_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -45,18 +46,26 @@ def _checked(code: Code, args: Mapping[str, Any], place: Symbolic) -> Iterator[S
 
 @dataclass(frozen=True)
 class Taking(_Indexed):
-    """An item copies one run of `inner`. Each `sharing` outer positions have the same indices."""
+    """An item copies runs of `inner` for a `block` of the indices, at one outer position.
+
+    Each `sharing` outer positions have the same indices.
+    """
 
     def signature(self) -> dict[str, DType | None]:
-        return super().signature() | {"sharing": None}
+        return super().signature() | {"sharing": None, "block": None}
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
-        count, inner = args["count"], args["inner"]
-        outer = item // count
-        with _checked(code, args, outer // args["sharing"] * count + item % count) as index:
-            source: Buffer = args["x"] + (outer * args["length"] + index) * inner
+        count, inner, block = args["count"], args["inner"], args["block"]
+        blocks = (count + block - 1) // block
+        outer, first = item // blocks, item % blocks * block
+        listed = outer // args["sharing"] * count
+        with (
+            code.loop(code.minimum(first + block, count), first) as i,
+            _checked(code, args, listed + i) as index,
+        ):
+            source = args["x"] + (outer * args["length"] + index) * inner
             for span in code.spans(inner):
-                span.store(args["y"] + item * inner, span.load(source))
+                span.store(args["y"] + (outer * count + i) * inner, span.load(source))
 
 
 @dataclass(frozen=True)
@@ -93,10 +102,10 @@ class Gathers(Operation):
         count = math.prod(indices.sizes[layer.batch_axes :])
         args = _arguments(node, layer.axis, count, layer.from_end)
         args["sharing"] = math.prod(x.sizes[layer.batch_axes : layer.axis])
-        items = math.prod(x.sizes[: layer.axis]) * count
-        return [
-            Call(self.kernels[0], args, items, 20 * items + math.prod(node.outputs[0].sizes) // 8)
-        ]
+        outer, _, inner = around(x.sizes, layer.axis)
+        args["block"] = block = max(1, ITEM_ELEMENTS // max(inner, 256))
+        work = outer * count * (8 + inner // 8)
+        return [Call(self.kernels[0], args, outer * -(-count // block), work)]
 
 
 class AlongAxis(Operation):

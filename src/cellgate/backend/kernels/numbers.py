@@ -85,8 +85,7 @@ def _as_table(marked: Formula) -> Formula:
 
 
 def _look_up(lanes: Lanes, x: Value, *, table: Table) -> Value:
-    index = lanes.cast(lanes.cast(x, f"uint{8 * x.dtype.itemsize}"), np.int32)
-    return lanes.lookup(table.entries, index)
+    return lanes.translate(table.entries, x)
 
 
 def slots(tree: Any) -> list[Slot]:

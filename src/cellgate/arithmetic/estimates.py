@@ -1,0 +1,42 @@
+"""A short way to the 8-bit results of long fixed-point routines, which knows when it may be wrong.
+
+Such a routine rounds a linear function of its operands, with errors far below one step. The same
+function in float32 therefore rounds to the same level, unless it falls next to a boundary between
+two. Only then is the routine itself needed.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .formula import Formula
+from .lanes import Lanes, Value
+
+FRACTION_BITS = 16  # the float numbers below count in steps of 2**-16 levels
+
+
+def linear(
+    lanes: Lanes,
+    *operands: Value,
+    exact: Formula,
+    gains: Sequence[Value],
+    offsets: Sequence[Value],
+    ends: tuple[Value, Value],
+    margin: Value,
+    dtype: str,
+) -> Value:
+    """`exact`, given that it is clamp(round(offset + sum(gains * operands) ± margin), *ends).
+
+    A second offset applies where the first operand is negative. `margin` is a power of two.
+    """
+
+    def estimate() -> tuple[Value, Value]:
+        level = offsets[0] if len(offsets) == 1 else lanes.where(operands[0] < 0, *offsets[::-1])
+        for x, gain in zip(operands, gains, strict=True):
+            level = level + lanes.cast(x, np.float32) * gain
+        half = 1 << (FRACTION_BITS - 1)
+        raised = lanes.cast(lanes.clamp(level, *ends), np.int32) + (half + margin)
+        doubt = (raised & ((2 * half - 1) & (-2 * margin))) == 0
+        return lanes.cast(raised >> FRACTION_BITS, dtype), doubt
+
+    return lanes.estimated(estimate, lambda: exact(lanes, *operands))
