@@ -20,6 +20,8 @@ class MicroLstm(LstmCell):
 
     cell_exponent: int  # c has scale 2**this
 
+    tables = ("sigmoid",)
+
     def _gate(self, row: Row, gate: str) -> Value:
         activation = micro.tanh if gate == "cell" else micro.sigmoid
         return row.observe(gate, activation(row.lanes, row.table("sigmoid"), self._sum(row, gate)))

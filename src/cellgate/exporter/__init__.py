@@ -1,0 +1,1 @@
+"""Compiles a model ahead of time, to an object file and a C header."""

@@ -1,0 +1,53 @@
+"""A model's kernel calls and memory, for one instruction set and one set of shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ..backend.cpu import arm
+from ..backend.cpu.backend import CpuBackend
+from ..backend.cpu.isa import InstructionSet
+from ..backend.cpu.operations import operation
+from ..backend.kernels import fusion, memory
+from ..backend.kernels.copies import copy
+from ..errors import InputError, UnsupportedError
+from ..graph import Graph, Size, binding
+from ..graph.graph import labelled
+from ..graph.layers import Reshape
+from ..graph.tensor import FLOAT32
+from ..session import placement
+
+
+def check(graph: Graph, isa: InstructionSet) -> None:
+    if reasons := [*placement.support(graph, [CpuBackend]).reasons, *_objections(graph, isa)]:
+        raise UnsupportedError("\n".join(reasons))
+
+
+def _objections(graph: Graph, isa: InstructionSet) -> Iterator[str]:
+    for position in binding.controls(graph):
+        name = graph.inputs[position].name
+        yield f"input {name!r} steers shapes or branches: give it a value with `fixed` when loading"
+    for node in graph.nodes:
+        weights = node.kind in ("lstm", "gru", "dense", "conv")
+        if isinstance(isa, arm.CortexM) and weights and node.dtype == FLOAT32:
+            yield from labelled(node.name, ["Cortex-M takes integer models: quantize it first"])
+
+
+def with_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
+    """Free axes that `shapes` does not settle get length 1."""
+    inputs = {x.name: x for x in graph.inputs}
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise InputError(f"there is no input {name!r}: the inputs are {list(inputs)}")
+        if not all(isinstance(n, int) and n > 0 for n in shape):
+            raise InputError(f"the shape of {name!r} is {shape}, but needs whole numbers from 1 up")
+    given = binding.lengths([inputs[name] for name in shapes], list(map(tuple, shapes.values())))
+    ones = {repr(n): 1 for x in graph.inputs for n in x.shape if isinstance(n, Size)}
+    return binding.bind(graph, ones | given)
+
+
+def lay_out(graph: Graph, isa: InstructionSet) -> memory.Layout:
+    graph = fusion.fuse(graph)
+    nodes = (node for node in graph.nodes if not isinstance(node.layer, Reshape))
+    operations = {node.name: operation(node, isa) for node in nodes}
+    return memory.lay_out(graph, operations, copy, isa.bytes)

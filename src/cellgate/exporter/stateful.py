@@ -1,0 +1,64 @@
+"""A model as one function at fixed shapes, from inputs and state to outputs and the next state."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..graph import Array, Graph, Tensor
+from ..graph.layers import Recurrent
+from ..session import boundary
+from ..session.carrying import carrying
+from ..session.runner import Runner
+
+
+@dataclass(frozen=True, eq=False)
+class Stateful:
+    graph: Graph  # its last inputs are the state, and its last outputs the next state
+    initial: list[Array]  # the state after a reset
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """Those that the caller passes."""
+        return self.graph.inputs[: len(self.graph.inputs) - len(self.initial)]
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.graph.outputs[: len(self.graph.outputs) - len(self.initial)]
+
+
+def stateful(graph: Graph, carry: Mapping[str, str]) -> Stateful:
+    """A bound graph as a stream runs it; or, if a backward layer forbids that, as a session does."""
+    backward = any(isinstance(n.layer, Recurrent) and n.layer.reverse for n in graph.nodes)
+    if backward and not carry:
+        return Stateful(boundary.from_the_start(graph), [])
+    graphs = carrying(graph, carry, raw=True)
+    starts = _learned_starts(graph, graphs.later)
+    variables = graphs.state[len(graphs.carried) :]
+    starts |= {x: variable.initial for x, variable in zip(variables, graph.variables, strict=False)}
+    initial = [np.full(x.sizes, starts.get(x, x.zero_point), x.dtype) for x in graphs.state]
+    return Stateful(graphs.later, initial)
+
+
+def _learned_starts(graph: Graph, later: Graph) -> dict[Tensor, Array]:
+    """The value of each state input of `later` that stands where the model has its own start."""
+    own = {node.name: node.inputs for node in graph.nodes}
+    sources = {*graph.inputs, *(variable.read for variable in graph.variables)}
+    replaced = {
+        new: old
+        for node in later.nodes
+        if isinstance(node.layer, Recurrent)
+        for old, new in zip(own[node.name], node.inputs, strict=False)
+        if old and old not in sources and new and new in later.inputs
+    }
+    if not replaced:
+        return {}
+    names = tuple(x.name for x in replaced)
+    part = dataclasses.replace(
+        graph, inputs=(), outputs=tuple(replaced.values()), output_names=names, variables=()
+    )
+    values = Runner(part.pruned(), backend="reference", raw=True).run(())
+    return dict(zip(replaced, values, strict=True))
