@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from .errors import InputError
 from .model import Model
-from .quantizer import pipeline
+from .quantizer import comparing, pipeline
 from .quantizer.abilities import Recipe, Scheme
 from .quantizer.outcome import Report
 from .quantizer.progress import silently, with_bar
@@ -66,6 +66,30 @@ def quantize(
     if report.float_layers or report.notes or not report.reached:
         LOG.warning("%s", report)
     return QuantizedModel(graph, report)
+
+
+def compare(
+    model: Model,
+    other: Model,
+    samples: Any,
+    *,
+    carry: Mapping[str, str] | None = None,
+    stateful: bool | None = None,
+    backend: str = "cpu",
+    progress: bool = True,
+) -> comparing.Comparison:
+    """How far `other` is from `model` in each output and layer, and their sizes and speeds.
+
+    `samples`, `carry` and `stateful` are as for `quantize`. Print the result, or use its `json()`
+    and `html()`.
+    """
+    _check_model(model)
+    _check_model(other)
+    given, track = (
+        Samples(model.graph, samples, carry, stateful),
+        with_bar if progress else silently,
+    )
+    return comparing.compare(model.graph, other.graph, given, backend, track)
 
 
 def _check_model(model: Model) -> None:

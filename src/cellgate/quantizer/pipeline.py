@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Set
 
@@ -19,6 +20,7 @@ from .lstms import byte_misfit
 from .outcome import Report
 from .progress import Track
 from .samples import Samples
+from .saturation import with_shared_bias
 
 # Layers are ranked on this share of the kept samples, and on no fewer than these many.
 _RANKING_SHARE, _RANKING_LEAST = 0.25, 4
@@ -47,6 +49,13 @@ class Static:
                     self.notes[node.name] = f"int8, because {why}"
                 else:
                     self._bytewise.add(node.name)
+        self._relieved = {
+            node.name: with_shared_bias(node.layer, statistics.lstms[node.name].rows)
+            for node in nodes
+            if isinstance(node.layer, Lstm)
+            and node.name in self.candidates
+            and node.name not in self._bytewise
+        }
         self._equalisers = [
             equaliser
             for equaliser in find_equalisers(graph, statistics, recipe)
@@ -56,8 +65,18 @@ class Static:
 
     def __call__(self, integer: Set[str]) -> Trial:
         recipe = self._recipe
+        nodes = tuple(
+            dataclasses.replace(node, layer=self._relieved.get(node.name, node.layer))
+            if node.name in integer
+            else node
+            for node in self._graph.nodes
+        )
         graph, statistics = equalise(
-            self._graph, self._statistics, self._equalisers, integer, not recipe.full_integer
+            dataclasses.replace(self._graph, nodes=nodes),
+            self._statistics,
+            self._equalisers,
+            integer,
+            not recipe.full_integer,
         )
         bytewise = self._bytewise & integer
         made = Conversion(graph, statistics, recipe, integer, bytewise, self._carry, self._memory)
