@@ -38,19 +38,32 @@ def positive(widths: Widths) -> Widths:
 
 
 def pad_from_itself(b: GraphBuilder, x: Tensor, widths: Widths, mode: PadMode) -> Tensor:
-    """As `numpy.pad` does in these modes, however wide the margins are."""
+    """As `numpy.pad` does in these modes. A free axis has to be longer than a mirrored margin."""
     for axis, (before, after) in enumerate(widths):
-        if (before, after) != (0, 0):
-            n = x.shape[axis]
+        n, margins = x.shape[axis], (before, after)
+        if mode != "edge" and any(width != 0 and dims.less(width, n) == 0 for width in margins):
             place = apply(b, "subtract", counting(b, before + n + after), number(b, before))
             x = b.one(Gather(axis=axis), x, _folded(b, place, n, mode))
+        else:
+            head = [_margin(b, x, axis, before, mode, True)] if before != 0 else []
+            tail = [_margin(b, x, axis, after, mode, False)] if after != 0 else []
+            x = compose.concat(b, [*head, x, *tail], axis)
     return x
+
+
+def _margin(b: GraphBuilder, x: Tensor, axis: int, width: Dim, mode: PadMode, head: bool) -> Tensor:
+    n = x.shape[axis]
+    if mode == "edge":
+        edge = compose.take_run(b, x, axis, 0 if head else n - 1, 1)
+        return compose.broadcast_to(b, edge, (*x.shape[:axis], width, *x.shape[axis + 1 :]))
+    if mode == "wrap":
+        return compose.take_run(b, x, axis, n - width if head else 0, width)
+    skipped = int(mode == "reflect")
+    return compose.take_run(b, x, axis, width - 1 + skipped if head else n - 1 - skipped, width, -1)
 
 
 def _folded(b: GraphBuilder, place: Tensor, n: Dim, mode: PadMode) -> Tensor:
     """The element of an axis of length `n` that shows at each place around it."""
-    if mode == "edge":
-        return apply(b, "minimum", apply(b, "maximum", place, 0), number(b, n - 1))
     if mode == "wrap":
         return apply(b, "modulo", place, number(b, n))
     period, mirror = (2 * n - 2, 2 * n - 2) if mode == "reflect" else (2 * n, 2 * n - 1)

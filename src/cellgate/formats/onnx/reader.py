@@ -12,11 +12,12 @@ from ...errors import UnsupportedError
 from ...graph import Graph, GraphBuilder, Tensor
 from ..shapes import fixed_inputs
 from . import operators, tensors  # noqa: F401  (importing the operators fills the table)
+from .definitions import DEFINED
 from .file import parse, text
 from .scope import Frame, Scope, Source, all_nodes, full_name, opset_of
 from .table import TABLE
 
-OPERATORS: tuple[str, ...] = tuple(sorted(TABLE))
+OPERATORS: tuple[str, ...] = tuple(sorted((*TABLE, *DEFINED)))
 
 
 def read(data: bytes, fixed: Mapping[str, Any], folder: Path | None) -> Graph:
@@ -40,7 +41,7 @@ def _check_operators(
     """Names at once all the operators that are missing."""
     bodies = (model.graph.node, *(function.node for function in functions.values()))
     used = {(full_name(n.domain, n.op_type), n.overload) for b in bodies for n in all_nodes(b)}
-    if missing := sorted({name for name, _ in used - functions.keys()} - TABLE.keys()):
+    if missing := sorted({name for name, _ in used - functions.keys()} - set(OPERATORS)):
         listed = ", ".join(name if name.isprintable() else repr(name) for name in missing)
         raise UnsupportedError(f"the model uses ONNX operators that are not supported: {listed}")
 

@@ -15,8 +15,9 @@ from ...errors import FileError, ModelError, UnsupportedError
 from ...graph import Array, Dim, Tensor
 from ...graph.dims import known
 from ...graph.layers import Layer, Movement, Planned, Reshape
-from ..shapes import ShapeBuilder
+from ..fractions import FractionBuilder
 from . import tensors
+from .definitions import DEFINED, definition
 from .file import text
 from .patterns import fuse_dynamic_products
 from .table import TABLE, Value
@@ -53,7 +54,7 @@ class Frame:
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # of a function's call
 
 
-class Scope(ShapeBuilder):
+class Scope(FractionBuilder):
     """The builder that translations add layers to. It also tells them of the node at hand."""
 
     def __init__(self, source: Source, frame: Frame) -> None:
@@ -109,6 +110,14 @@ class Scope(ShapeBuilder):
         value: float = self.constant(x, role).item()
         return value
 
+    def before_moves(self, x: Tensor) -> Tensor:
+        """The tensor that x takes all its elements from."""
+        while (node := self.producers.get(x)) and len(node.inputs) == 1:
+            if not isinstance(node.layer, Movement | Reshape):
+                break
+            (x,) = node.operands
+        return x
+
     def _unknown(self, x: Tensor, role: str) -> UnsupportedError:
         seen, waiting = {x}, [x]
         while waiting:
@@ -137,12 +146,13 @@ class Scope(ShapeBuilder):
         )
         return self._walk(frame, graph.node, [y.name for y in graph.output])
 
-    def call(
+    def _call(
         self,
         function: FunctionProto,
         inputs: Sequence[Value | None],
         attributes: Mapping[str, AttributeProto],
-    ) -> list[Value]:
+        outputs: Sequence[str],
+    ) -> list[Value | None]:
         """Translate the body of a function, which sees only its arguments."""
         pairs = list(zip(function.input, inputs, strict=False))
         absent = set(function.input) - {name for name, value in pairs if value is not None}
@@ -151,7 +161,9 @@ class Scope(ShapeBuilder):
             ChainMap({text(name): value for name, value in pairs if value is not None}),
             {**{text(a.name): a for a in function.attribute_proto}, **attributes},
         )
-        return self._walk(frame, function.node, function.output, absent)
+        wanted = [own for own, name in zip(function.output, outputs, strict=False) if name]
+        values = dict(zip(wanted, self._walk(frame, function.node, wanted, absent), strict=True))
+        return list(map(values.get, function.output))
 
     def _walk(
         self,
@@ -193,11 +205,15 @@ class Scope(ShapeBuilder):
         self._label = text(node.name)
         try:
             inputs = [None if x in left_out else self._value(x) for x in node.input]
-            if function := self.source.functions.get((name, node.overload)):
-                results: Sequence[Value] = self.call(function, inputs, self._attributes(node))
+            attributes = self._attributes(node)
+            function = self.source.functions.get((name, node.overload))
+            if not function and name in DEFINED:
+                function = definition(name, self.opset, inputs, names, attributes)
+            if function:
+                results: Sequence[Value | None] = self._call(function, inputs, attributes, names)
             else:
                 row = TABLE[name]
-                options = row.options(self._attributes(node))
+                options = row.options(attributes)
                 result = row.translate(self, *row.arguments(inputs), **options)
                 results = result if isinstance(result, tuple) else (result,)
             if len(results) < self.output_count:
@@ -205,7 +221,7 @@ class Scope(ShapeBuilder):
         except (ModelError, UnsupportedError) as error:
             reason = str(error).replace(f"layer {self._label!r}: ", "")
             raise type(error)(f"{name} node {self._label or names[0]!r}: {reason}") from None
-        self.frame.values.update(zip(names, results, strict=False))
+        self.frame.values.update((n, y) for n, y in zip(names, results, strict=False) if y)
 
     def _attributes(self, node: NodeProto) -> dict[str, AttributeProto]:
         given = self.frame.attributes

@@ -129,4 +129,8 @@ def scatter_nd(
 def reverse_sequence(
     b: Scope, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
+    """tf2onnx writes every reversal so, with each row's length that of the whole axis."""
+    axis, known = axis_of(time_axis, x.rank), b.dims_of(b.before_moves(lengths))
+    if known is not None and set(known.flat) == {x.shape[axis]}:
+        return compose.flip(b, x, axis)
     return positions.reverse_sequence(b, x, lengths, batch_axis, time_axis)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from onnx import GraphProto
@@ -159,11 +159,12 @@ class _Counted:
         self.b, self.graph, self.values = b, graph, values
         self.walk = Walk(b, b.source.depth)
         self.starts = {k: n for k, x in enumerate(values) if (n := scalar(b, x)) is not None}
+        self.constant = _passed_on(graph)
 
     def scanned(self, most: Dim | None, started: Dim | None) -> tuple[Value, ...]:
-        strides, constant = self._probe()
+        strides, constant = self._strides(), self.constant
         known = {k: self.starts[k] + stride * self.walk.step for k, stride in strides.items()}
-        body, trip, reads, (condition, *results) = self._translate(known, constant)
+        body, trip, reads, (condition, *results) = self._translate(known)
         bounds = [] if most is None else [dims.maximum(most, 0)]
         if started is not None:  # each trip's condition is for the next trip
             bounds += [n + 1 for n in self.walk.limits(body.scope, _tensors([condition])[0])]
@@ -192,25 +193,25 @@ class _Counted:
         lasts = (final.get(k, value) for k, value in enumerate(self.values))
         return *lasts, *outputs[len(carried) + len(grown) :]
 
-    def _probe(self) -> tuple[dict[int, int], set[int]]:
-        """What a trip adds to each counter, and which values it leaves as they are."""
+    def _strides(self) -> dict[int, int]:
+        """What a trip adds to each counter."""
         symbols = {k: dims.control(f"counter {self.b.source.depth} {k}") for k in self.starts}
-        body, _, reads, (_, *results) = self._translate(symbols, set())
+        body, _, _, (_, *results) = self._translate(symbols)
         strides = {}
         for k, symbol in symbols.items():
             end = scalar(body.scope, results[k])
             if end is not None and isinstance(stride := end - symbol, int):
                 strides[k] = stride
-        return strides, {k for k, read in enumerate(reads) if results[k] is read}
+        return strides
 
     def _translate(
-        self, known: dict[int, Dim], constant: set[int]
+        self, known: Mapping[int, Dim]
     ) -> tuple[_Body, Tensor, list[Value], list[Value]]:
         """The body, the trip's number and the values as it reads them, and what it gives."""
         body, reads = _Body(self.b, self.graph), []
         trip = body.stand_in(Tensor((), INT64), self.walk.step)
         for k, value in enumerate(self.values):
-            if k in constant:
+            if k in self.constant:
                 reads.append(body.unchanging(value))
             elif isinstance(value, Tensor):
                 reads.append(body.stand_in(value, known.get(k)))
@@ -221,6 +222,16 @@ class _Counted:
             return body, trip, reads, body.run([trip, Tensor.of(True), *reads])
         except (ModelError, UnsupportedError):  # perhaps not with the counters as numbers
             raise NoScan from None
+
+
+def _passed_on(body: GraphProto) -> set[int]:
+    """The places of the values that a trip leaves as they are."""
+    origins: dict[str, str] = {}
+    for node in body.node:
+        if node.op_type == "Identity" and len(node.input) == len(node.output) == 1:
+            origins[node.output[0]] = origins.get(node.input[0], node.input[0])
+    pairs = enumerate(zip(body.input[2:], body.output[1:], strict=False))
+    return {k for k, (x, y) in pairs if origins.get(y.name, y.name) == x.name}
 
 
 def _appended(b: Scope, before: Value, after: Value) -> Tensor:

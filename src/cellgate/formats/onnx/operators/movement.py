@@ -7,6 +7,7 @@ import itertools
 from ....errors import ModelError
 from ....graph import Dim, Tensor, compose, dims
 from ....graph.compose import axis_of
+from ....graph.layers import Reshape
 from ....graph.layers.base import broadcast, expect_broadcast
 from ...composites import rearranging
 from ...composites.rearranging import PadMode
@@ -153,9 +154,13 @@ def pad(
         widths[axis_of(axis, x.rank)] = margins[place], margins[place + len(axes)]
     growth = rearranging.positive(widths)
     if source := choice("mode", mode, _PAD_MODES):
-        return rearranging.pad_from_itself(b, rearranging.crop(b, x, widths), growth, source)
-    fill = fill if fill and fill.size != 0 else Tensor.of(value) if value else None
-    return rearranging.crop(b, rearranging.pad(b, x, growth, fill), widths)
+        y = rearranging.pad_from_itself(b, rearranging.crop(b, x, widths), growth, source)
+    else:
+        fill = fill if fill and fill.size != 0 else Tensor.of(value) if value else None
+        y = rearranging.crop(b, rearranging.pad(b, x, growth, fill), widths)
+    # The same lengths, but without the cases that margins of unknown sign have brought in.
+    lengths = tuple(n + before + after for n, (before, after) in zip(x.shape, widths, strict=True))
+    return y if lengths == y.shape else b.one(Reshape(shape=lengths), y)
 
 
 _BLOCK_ORDERS = {"DCR": False, "CRD": True}

@@ -13,7 +13,7 @@ from ....arithmetic.functions import Activation
 from ....errors import ModelError, UnsupportedError
 from ....graph import Array, Quantization, Shape, Tensor, compose, dims
 from ....graph.compose import apply
-from ....graph.layers import Gate, Gru, Lstm, Movement, Recurrent, Reshape
+from ....graph.layers import Gate, Gru, Lstm, Recurrent
 from ....graph.tensor import FLOAT32, INT8
 from ..scope import Scope
 from ..table import Floats, Texts, choice, operator
@@ -184,11 +184,7 @@ _PROJECTION_HINT = (
 
 
 def _is_zero(b: Scope, state: Tensor | None) -> bool:
-    while state and (node := b.producers.get(state)):
-        if not isinstance(node.layer, Movement | Reshape) or len(node.inputs) > 1:
-            return False
-        state = node.inputs[0]
-    return state is None or (state.data is not None and not state.data.any())
+    return state is None or ((data := b.before_moves(state).data) is not None and not data.any())
 
 
 def _lstms(

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import get_args
-
-import numpy as np
 
 from ....errors import ModelError, UnsupportedError
 from ....graph import Dim, Tensor, compose
@@ -15,6 +12,7 @@ from ....graph.compose import apply, axis_of
 from ....graph.tensor import FLOAT32
 from ...composites import functions as fn
 from ...composites import positions, resampling
+from ...fractions import meant
 from ..scope import Scope
 from ..table import Floats, Ints, choice, operator
 
@@ -95,10 +93,7 @@ def _scaled(x: Tensor, axes: Ints, scales: Floats) -> list[_Axis]:
         raise ModelError(f"scales {list(scales)} do not fit {len(axes)} axes")
     found = []
     for axis, scale in zip(axes, scales, strict=True):
-        # The fraction that was meant: 10 times float32's 0.7 is 7 in float32, not 6.99...
-        meant = Fraction(str(np.float32(scale)))
-        simple = meant.limit_denominator(1000)
-        ratio = simple if np.float32(simple) == np.float32(scale) else meant
+        ratio = meant(scale)
         found.append(_Axis(axis, x.shape[axis] * ratio.numerator // ratio.denominator, scale))
     return found
 

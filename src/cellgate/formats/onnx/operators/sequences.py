@@ -84,9 +84,9 @@ def split(
     if sizes and sizes.rank:
         return construct(b, *parts(b, x, axis, b.dims(sizes, "split")))
     n, each = x.shape[axis], b.whole(sizes, "split") if sizes else 1
-    if each == 1:
+    if each == 1:  # `keepdims` counts even if the 1 is given, as ONNX Runtime and PyTorch have it
         run = compose.move_axis(b, x, axis, 0)
-        return Tensors((compose.unsqueeze(b, run, axis + 1) if keepdims or sizes else run,))
+        return Tensors((compose.unsqueeze(b, run, axis + 1) if keepdims else run,))
     if each < 1 or not isinstance(n, int):
         raise UnsupportedError(f"an axis of length {n} cannot be split into parts of {each}")
     starts = range(0, n, each)

@@ -1,0 +1,57 @@
+"""Operators that are read as the function of simpler ones that the standard defines them by."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+from onnx import AttributeProto, FunctionProto, NodeProto, helper
+
+from ...errors import ModelError
+from ...graph import Tensor
+from .table import Value
+
+DEFINED = ("Attention", "CenterCropPad", "GeGLU", "RotaryEmbedding", "SwiGLU")
+
+
+def definition(
+    name: str,
+    opset: int,
+    inputs: Sequence[Value | None],
+    outputs: Sequence[str],
+    attributes: Mapping[str, AttributeProto],
+) -> FunctionProto:
+    """The function for one node, whose body may depend on its attributes and its inputs' types."""
+    node = NodeProto(
+        op_type=name,
+        input=[f"x{i}" if x else "" for i, x in enumerate(inputs)],
+        output=[f"y{i}" if y else "" for i, y in enumerate(outputs)],
+    )
+    for key, attribute in attributes.items():
+        node.attribute.append(attribute)
+        node.attribute[-1].name = key
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": min(opset, 2**31 - 1)}
+    try:
+        onnx.checker.check_node(node, context)
+        schema = onnx.defs.get_schema(name, context.opset_imports[""])
+        if schema.has_context_dependent_function:
+            types = [_type(x).SerializeToString() for x in inputs]
+            stored = schema.get_context_dependent_function(node.SerializeToString(), types)
+            function = FunctionProto.FromString(stored)
+        else:
+            function = schema.function_body
+    except (onnx.checker.ValidationError, RuntimeError, TypeError, ValueError) as error:
+        raise ModelError(str(error).partition("\n")[0]) from None
+    if not function.node:
+        raise ModelError("its attributes do not fit its inputs")
+    defaults = (a.default_value for a in schema.attributes.values() if a.default_value.name)
+    function.attribute_proto.extend(defaults)
+    return function
+
+
+def _type(x: Value | None) -> onnx.TypeProto:
+    if not isinstance(x, Tensor):
+        return onnx.TypeProto()
+    shape = [n if isinstance(n, int) else None for n in x.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), shape)
