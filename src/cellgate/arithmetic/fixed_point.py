@@ -34,9 +34,9 @@ def inverse_sqrt(lanes: Lanes, v: Value) -> Multiplier:
     normal = (v << lanes.maximum(2 * pairs, 0)) >> lanes.maximum(-2 * pairs, 0)
     half = lanes.shift_half_away(normal >> 1, 1)
     y = lanes.cast(1 << 28, np.int32)
-    for _ in range(5):
-        cube = lanes.shift_left_saturating(high(high(y, y), y), 6)
-        y = lanes.shift_left_saturating(high(y, 3 << 27) - high(half, cube), 3)
+    for _ in range(5):  # y rises from 1 and is under 2 when it is cubed, so Q3.28 holds everything
+        cube = high(high(y, y), y) << 6
+        y = (high(y, 3 << 27) - high(half, cube)) << 3
     right = 11 - pairs
     mantissa = high(y, 1518500250) << lanes.maximum(-right, 0)
     return Multiplier(

@@ -11,7 +11,7 @@ instruction that a test proves equal.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -161,12 +161,6 @@ class Lanes(ABC):
     def together(self, *computations: Callable[[], Value]) -> list[Value]:
         """The results of independent computations without effects, which may be interleaved."""
         return [compute() for compute in computations]
-
-    def side_by_side(
-        self, function: Callable[..., tuple[Value, ...]], *operands: Sequence[Value]
-    ) -> list[tuple[Value, ...]]:
-        """`map` over single numbers, which a subclass may put into the lanes of one vector."""
-        return list(map(function, *operands))
 
     def sigmoid16(self, a: Value) -> Value:
         """The logistic function from Q3.12 to Q0.15."""

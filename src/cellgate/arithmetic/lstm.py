@@ -267,21 +267,16 @@ class Int8Lstm(LstmCell):
             row.add_moments(f"{gate}.total", f"{gate}.squares", row.get(f"{gate}.sum"))
 
     def _moments(self, gates: tuple[str, ...], row: Row) -> None:
-        def stacked(read: Any, name: str) -> list[Value]:
-            return [read(f"{gate}.{name}") for gate in gates]
+        def measure(gate: str) -> fixed_point.Moments:
+            sums = row.get(f"{gate}.total"), row.get(f"{gate}.squares")
+            guard = row.constant(f"{gate}.guard")
+            return fixed_point.moments(row.lanes, *sums, row.constant("cells"), guard)
 
-        def measure(total: Value, squares: Value, guard: Value) -> tuple[Value, ...]:
-            mean, by = fixed_point.moments(row.lanes, total, squares, row.constant("cells"), guard)
-            return mean, by.mantissa, by.right
-
-        operands = (
-            stacked(row.get, "total"),
-            stacked(row.get, "squares"),
-            stacked(row.constant, "guard"),
-        )
-        for gate, results in zip(gates, row.lanes.side_by_side(measure, *operands), strict=True):
-            for name, value in zip(("mean", "gain", "shift"), results, strict=True):
-                row.set(f"{gate}.{name}", value)
+        found = row.lanes.together(*(partial(measure, gate) for gate in gates))
+        for gate, (mean, gain) in zip(gates, found, strict=True):
+            row.set(f"{gate}.mean", mean)
+            row.set(f"{gate}.gain", gain.mantissa)
+            row.set(f"{gate}.shift", gain.right)
 
     def _normalized(self, row: Row, gate: str) -> Value:
         gain = Multiplier(row.get(f"{gate}.gain"), 0, row.get(f"{gate}.shift"))

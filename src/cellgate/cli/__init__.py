@@ -7,8 +7,8 @@ import sys
 import typer
 
 from ..errors import Error
+from ..text import plain
 from . import benching, exporting, inspecting, quantizing, running
-from .terminal import plain
 
 app = typer.Typer(
     help="Run and quantize LSTM networks.",

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-
-def plain(text: object) -> str:
-    """With control characters spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+from ..text import plain, table
 
 
 def show(text: object = "") -> None:
@@ -15,11 +12,7 @@ def show(text: object = "") -> None:
 
 
 def show_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned columns that are never wrapped or cut, so that they can be piped."""
-    cells = [list(map(plain, row)) for row in (heads, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(table(heads, rows))
 
 
 def shape_text(shape: Iterable[object]) -> str:

@@ -43,7 +43,7 @@ def lengths(inputs: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> dict
     return found
 
 
-def bind(graph: Graph, values: Mapping[str, int]) -> Graph:
+def bind(graph: Graph, values: Mapping[str, int], builder: GraphBuilder | None = None) -> Graph:
     """Put in every free length and control value, and check each layer again.
 
     The result has no `Planned` layer. Its nodes keep their names.
@@ -75,7 +75,7 @@ def bind(graph: Graph, values: Mapping[str, int]) -> Graph:
         for x in sources
     }
     try:
-        return rewrite(live, rule, sized)
+        return rewrite(live, rule, sized, builder)
     except ModelError as error:
         shapes = ", ".join(f"{x.name!r} {list(sized[x].shape)}" for x in graph.inputs)
         raise InputError(f"the model cannot take {shapes}: {error}") from None

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from ..backend import Plan
 from ..errors import InputError
 from ..graph import DType, Graph, binding
+from ..passes.folding import FoldingBuilder
 from . import arrays, boundary
 from .devices import Devices
 
@@ -47,7 +48,7 @@ class Program:
             variant, prepared = typed(dtypes)
             known = binding.lengths(variant.inputs, shapes)
             known |= {graph.inputs[i].name: n for i, n in zip(controls, values, strict=True)}
-            plan = devices.plan(binding.bind(variant, known), prepared)
+            plan = devices.plan(binding.bind(variant, known, FoldingBuilder()), prepared)
             return plan, plan.shortcut(
                 state, kept, dict(zip(controls, values, strict=True))
             ) or _decline

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ..backend import Options
@@ -59,4 +60,4 @@ class Runner:
         if key not in self._streams:
             graphs = carrying(self._devices.graph, carry or {}, self._raw)
             self._streams[key] = StreamPrograms(graphs, self._devices)
-        return Stream(self._streams[key])
+        return Stream(self._streams[key], partial(self.stream, dict(key)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,9 +28,15 @@ class StreamPrograms:
 class Stream:
     """Runs a model chunk by chunk. Use each stream from one thread at a time."""
 
-    def __init__(self, programs: StreamPrograms) -> None:
-        self._programs, self._later = programs, programs.later
+    def __init__(self, programs: StreamPrograms, another: Callable[[], Stream]) -> None:
+        self._programs, self._later, self._another = programs, programs.later, another
         self._state: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._another, (), self.state
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.state = state
 
     def run(self, inputs: Any) -> list[Any]:
         """As `Session.run`, without the carried inputs. A call that fails changes no state."""

@@ -243,11 +243,7 @@ class _Entry:
         pool.take(code, header["pool"])
         code.store(code.frame, frame.THREAD_STATE, self.python("PyEval_SaveThread"))
         done = code.variable(code.index(0))
-        with code.repeat(
-            lambda: (
-                (done.get() < header["step_count"]) & (code.load(code.frame, frame.FAILURE) == 0)
-            )
-        ):
+        with code.repeat(lambda: (done.get() < header["step_count"]) & frame.running(code)):
             step = self.words(header["steps"]) + done.get() * STEP_WORDS
             kernel, address, items, ways, polls = (code.load(step, i) for i in range(STEP_WORDS))
             args = code.pointer(address, UINT8)
@@ -270,7 +266,7 @@ class _Entry:
     def define_poll(self) -> None:
         code = self.code
         with code.function("poll", {}):
-            running = code.load(code.frame, frame.FAILURE) == 0
+            running = frame.running(code)
             with code.when(running & (self.thread() == code.load(code.frame, frame.THREAD))):
                 self.python_void("PyEval_RestoreThread", code.load(code.frame, frame.THREAD_STATE))
                 with code.when(self.python("PyErr_CheckSignals", result=INT32) != 0):

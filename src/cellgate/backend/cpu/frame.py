@@ -56,6 +56,11 @@ def unpack(code: LlvmCode, args: Any, signature: Mapping[str, DType | None]) -> 
     return values
 
 
+def running(code: LlvmCode) -> Any:
+    """Whether nothing has failed or been interrupted so far."""
+    return code.load(code.frame, FAILURE) == 0
+
+
 def service(code: LlvmCode, word: int, *args: Any) -> None:
     """Call one of the frame's functions."""
     code.invoke_at(code.load(code.frame, word), args)

@@ -135,8 +135,11 @@ def define_services(code: LlvmCode) -> None:
                 code.when(_swap_if(code, box + _STATE, _POSTED, _IDLE)),
             ):
                 _run(code, box)
+            spins = code.variable(code.index(0))
             with code.repeat(lambda: _read(code, box + _STATE) != _IDLE):
-                pass
+                spins.set(spins.get() + 1)
+                with code.when(spins.get() > _SPINS):  # the worker may be waiting for this core
+                    code.call("SwitchToThread" if os.name == "nt" else "sched_yield", np.int32, 1)
 
     code.store(code.frame, frame.FORK, code.address_of("fork"))
     code.store(code.frame, frame.JOIN, code.address_of("join"))

@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,16 +24,16 @@ import numpy as np
 from ...arithmetic import dynamic
 from ...arithmetic.lanes import Value
 from ...graph import Array, DType
-from ...graph.tensor import FLOAT32, INT8, INT16, INT32, UINT8
+from ...graph.tensor import FLOAT32, INT16, INT32, UINT8
 from ...lowering.matrix import Form, Matrix
-from ..kernels.code import Buffer, Symbolic, Variable
+from ..kernels.code import Buffer, Symbolic
 from .code import LlvmCode
 from .isa import InstructionSet
+from .tile import ROW_SCALE, ROW_SUM, ROW_ZERO, Tile
 
 THREAD_WORK = 100_000  # the fewest vector instructions that are worth waking a thread for
 _NEAR_BYTES = 96 << 10  # weights that mostly stay in the first-level cache
 _HUGE_PAGE = 2 << 20
-_ROW_SUM, _ROW_ZERO, _ROW_SCALE = range(3)  # the words after a staged row
 
 # Takes a row's number, the first column and a vector of results.
 Finish = Callable[[Symbolic, Symbolic, Symbolic], None]
@@ -44,7 +44,7 @@ def round_up(n: Value, multiple: int) -> Value:
 
 
 def aligned_bytes(size: int) -> Array:
-    """Zeros. Large blocks get huge pages, without which they would not spread evenly over a cache."""
+    """Zeros. Large blocks get huge pages, which spread evenly over a cache."""
     if size < _HUGE_PAGE // 4 or not hasattr(mmap, "MADV_HUGEPAGE"):
         memory, alignment = np.zeros(size + 64, np.uint8), 64
     else:
@@ -88,7 +88,8 @@ class Products:
         return INT16 if self.form.source == INT16 else self.isa.operand
 
     @property
-    def _header(self) -> tuple[str, ...]:
+    def header(self) -> tuple[str, ...]:
+        """The names of a panel's per-column words."""
         dynamic_words = ("sums", "scales") if self.form.dynamic else ()
         return ("bias", *dynamic_words, *("zeros",) * self.form.offset_weights)
 
@@ -106,7 +107,7 @@ class Products:
     def panel_bytes(self, depth: Value) -> Value:
         weight_size = 1 if self.form.integer else 4
         return (
-            round_up(depth, self.group) * weight_size + 4 * len(self._header)
+            round_up(depth, self.group) * weight_size + 4 * len(self.header)
         ) * self.panel_columns
 
     def row_bytes(self, depth: Value) -> Value:
@@ -138,9 +139,9 @@ class Products:
                     matrix.bias - np.int32(matrix.source_zero + self._shift) * words["sums"]
                 )
         data = aligned_bytes(columns // across * self.panel_bytes(depth))
-        panels, start = data.reshape(columns // across, -1), 4 * across * len(self._header)
+        panels, start = data.reshape(columns // across, -1), 4 * across * len(self.header)
         panels[:, :start] = np.hstack(
-            [by_panel(words[name]).view(np.uint8) for name in self._header]
+            [by_panel(words[name]).view(np.uint8) for name in self.header]
         )
         # A group moves as one element, which is much faster than its bytes would.
         unit = f"V{group * matrix.weights.itemsize}"
@@ -154,12 +155,12 @@ class Products:
         return converted + self._shift % 256 if self._shift else converted
 
     def stage_row(self, code: LlvmCode, source: Buffer, depth: Symbolic, row: Buffer) -> None:
-        """Fill `row_bytes(depth)` bytes from `depth` elements. The gap after them may hold anything."""
-        form, words = self.form, self._row_words(code, row, depth)
+        """Fill `row_bytes(depth)` bytes from `depth` elements, leaving anything in the gap."""
+        form, words = self.form, self.row_words(code, row, depth)
         if form.dynamic:
             scale = _row_scale(code, source, depth, form.dynamic == "symmetric")
-            code.store(words, _ROW_ZERO, code.cast(scale.zero_point, INT32) + self._shift)
-            code.store(code.view(words, FLOAT32), _ROW_SCALE, scale.scale)
+            code.store(words, ROW_ZERO, code.cast(scale.zero_point, INT32) + self._shift)
+            code.store(code.view(words, FLOAT32), ROW_SCALE, scale.scale)
         target = code.view(row, self.operand)
         width = self.isa.lanes if self.has_row_words else self.isa.bytes // target.dtype.itemsize
         total = code.variable(code.spread(code.literal(0, INT32), width))
@@ -173,9 +174,9 @@ class Products:
             if form.offset_weights:
                 total.set(total.get() + span.keep(code.cast(values, INT32), 0))
         if form.offset_weights:
-            code.store(words, _ROW_SUM, code.across("sum", total.get()))
+            code.store(words, ROW_SUM, code.across("sum", total.get()))
 
-    def _row_words(self, code: LlvmCode, row: Buffer, depth: Value) -> Buffer:
+    def row_words(self, code: LlvmCode, row: Buffer, depth: Value) -> Buffer:
         return code.view(code.view(row, UINT8) + (self.row_bytes(depth) - 16), INT32)
 
     def multiply(
@@ -204,7 +205,10 @@ class Products:
                 numbers = [code.where(backward, first + last - 1 - n, n) for n in numbers]
             starts = [rows + (row + i) * row_stride for i in range(height)]
             blocks = [weights + number * self.panel_bytes(depth) for number in numbers]
-            for i, results in enumerate(self._tile(code, starts, blocks, depth)):
+            sums = Tile(code, self, starts, blocks)
+            with code.loop(depth, step=self.group) as k:
+                sums.add(k)
+            for i, results in enumerate(sums.results(depth)):
                 for j, result in enumerate(results):
                     panel, vector = divmod(j, self.isa.tile_vectors)
                     finish(
@@ -231,67 +235,6 @@ class Products:
             for height in range(1, tall):
                 with code.when(count - row.get() == height):
                     tile(height, row.get(), panel)
-
-    def _tile(
-        self, code: LlvmCode, rows: Sequence[Buffer], panels: Sequence[Buffer], depth: Symbolic
-    ) -> list[list[Symbolic]]:
-        form, lanes, across = self.form, self.isa.lanes, self.panel_columns
-        vectors = [(panel, v * lanes) for panel in panels for v in range(self.isa.tile_vectors)]
-
-        def header(name: str, dtype: DType, panel: Buffer, column: int) -> Symbolic:
-            return code.load_vector(
-                code.view(panel, dtype) + (self._header.index(name) * across + column), lanes
-            )
-
-        zero = code.spread(code.literal(0, INT32), lanes)
-        starts = [
-            zero if form.dynamic else header("bias", form.result, *vector) for vector in vectors
-        ]
-        parts = [code.open_sums(start) if form.integer else [start] for start in starts]
-        sums = [[list(map(code.variable, vector)) for vector in parts] for _ in rows]
-        weight_type = INT8 if form.integer else FLOAT32
-        bodies = [
-            code.view(panel + 4 * across * len(self._header), weight_type) + column * self.group
-            for panel, column in vectors
-        ]
-        with code.loop(depth, step=self.group) as k:
-            places = [body + k * across for body in bodies]
-            loaded = [
-                code.load_weights(p, self.operand) if form.integer else code.load_vector(p, lanes)
-                for p in places
-            ]
-            for row, row_sums in zip(rows, sums, strict=True):
-                at = code.view(row, self.operand) + k
-                group = code.load_group(at) if form.integer else code.spread(code.load(at), lanes)
-                for total, w in zip(row_sums, loaded, strict=True):
-                    old = [part.get() for part in total]
-                    new = (
-                        code.add_products(old, group, w)
-                        if form.integer
-                        else [code.fma(group, w, *old)]
-                    )
-                    for part, value in zip(total, new, strict=True):
-                        part.set(value)
-
-        def corrected(row: Buffer, vector: tuple[Buffer, int], parts: list[Variable]) -> Symbolic:
-            total = (
-                code.close_sums([part.get() for part in parts]) if form.integer else parts[0].get()
-            )
-            words = self._row_words(code, row, depth) if self.has_row_words else row
-            if form.offset_weights:
-                total = total - header("zeros", INT32, *vector) * code.load(words, _ROW_SUM)
-            if form.dynamic:
-                total = total - header("sums", INT32, *vector) * code.load(words, _ROW_ZERO)
-                scale = code.load(code.view(words, FLOAT32), _ROW_SCALE) * header(
-                    "scales", FLOAT32, *vector
-                )
-                total = code.cast(total, FLOAT32) * scale + header("bias", FLOAT32, *vector)
-            return total
-
-        return [
-            [corrected(row, vector, total) for vector, total in zip(vectors, row_sums, strict=True)]
-            for row, row_sums in zip(rows, sums, strict=True)
-        ]
 
 
 def _row_scale(

@@ -24,31 +24,12 @@ from .product import Products
 from .shared_product import Multiplication
 from .stages import RowMemory, VectorRow
 
-_SIZES = [
-    "steps",
-    "batch",
-    "cells",
-    "outputs",
-    "depth",
-    "first",
-    "direction",
-    "x_step",
-    "x_row",
-    "y_step",
-    "y_row",
-    "valid_step",
-    "valid_row",
-    "share",
-    "block",
-    "chunk",
-    "ways",
-    "lead",
-    "poll_every",
-    "item_bytes",
-    "record_bytes",
-    "staged_inputs",
-    "input_sums",
-]
+_SIZES = (
+    *("steps", "batch", "cells", "outputs", "depth", "first", "direction"),
+    *(f"{name}_{axis}" for name in ("x", "y", "valid") for axis in ("step", "row")),
+    *("share", "block", "chunk", "ways", "lead", "poll_every"),
+    *("item_bytes", "record_bytes", "staged_inputs", "input_sums"),
+)
 
 
 @dataclass(frozen=True)
@@ -97,13 +78,8 @@ class _Schedule:
     def __init__(
         self, kernel: RecurrentKernel, code: LlvmCode, args: Mapping[str, Any], item: Symbolic
     ) -> None:
-        self.kernel, self.cell, self.code, self.args, self.item = (
-            kernel,
-            kernel.cell,
-            code,
-            args,
-            item,
-        )
+        self.kernel, self.cell = kernel, kernel.cell
+        self.code, self.args, self.item = code, args, item
         self.products = [Products(code.isa, form) for form in kernel.forms]
         self.phases = dict(enumerate((p for p in self.cell.phases if isinstance(p, Product)), 1))
         self.scratch = args["scratch"] + item * args["item_bytes"]
@@ -157,6 +133,20 @@ class _Schedule:
     def time(self, step: Symbolic) -> Any:
         return self.args["first"] + step * self.args["direction"]
 
+    def position(self, name: str, step: Symbolic, row: Symbolic) -> Any:
+        """Of a row of the block at a step, in x, y or the mask."""
+        return (
+            self.time(step) * self.args[f"{name}_step"]
+            + (self.first_row + row) * self.args[f"{name}_row"]
+        )
+
+    def operand(self, product: int) -> Buffer:
+        """The first row that a product multiplies."""
+        staged = self.products[product].form.integer
+        return self.in_record(
+            0, f"staged {product}" if staged else f"at {self.phases[product].source}", UINT8
+        )
+
     def copy(self, source: Buffer, target: Buffer, vector: str) -> None:
         for span in self.code.spans(self.length(vector), self.kernel.span):
             span.store(target, span.load(source))
@@ -188,22 +178,20 @@ class _Schedule:
         chunk, lead = args["chunk"], args["lead"] if code.hosted else code.index(0)
         count = (args["steps"] + chunk - 1) // chunk
         multiplication = Multiplication(code, self.products[0])
-        size = chunk * args["block"] * self.columns(0)
-        sums = code.view(self.scratch + args["input_sums"], self.kernel.forms[0].result)
+
+        def sums(number: Symbolic) -> Buffer:
+            first = code.view(self.scratch + args["input_sums"], self.kernel.forms[0].result)
+            return first + (number & lead) * (chunk * args["block"] * self.columns(0))
+
         turn = code.variable(code.index(0))
-        with code.repeat(
-            lambda: (turn.get() < count + lead) & (code.load(code.frame, frame.FAILURE) == 0)
-        ):
+        with code.repeat(lambda: (turn.get() < count + lead) & frame.running(code)):
             ahead = turn.get()
             with code.when(ahead < count):
-                self.multiply_inputs(
-                    multiplication, ahead * chunk, sums + (ahead & lead) * size, lead
-                )
+                self.multiply_inputs(multiplication, ahead * chunk, sums(ahead), lead)
             with code.when(ahead >= lead):
                 first = (ahead - lead) * chunk
                 with code.loop(code.minimum(chunk, args["steps"] - first)) as i:
-                    offset = ((ahead - lead) & lead) * size + i * self.rows * self.columns(0)
-                    self.run_step(first + i, sums + offset)
+                    self.run_step(first + i, sums(ahead - lead) + i * self.rows * self.columns(0))
             if code.hosted:
                 with code.when(lead != 0):
                     multiplication.wait()
@@ -218,9 +206,7 @@ class _Schedule:
         staged, stride = self.scratch + args["staged_inputs"], products.row_bytes(args["depth"])
         steps = code.minimum(args["chunk"], args["steps"] - first)
         with code.loop(steps) as i, code.loop(self.rows) as row:
-            x = args["x"] + (
-                self.time(first + i) * args["x_step"] + (self.first_row + row) * args["x_row"]
-            )
+            x = args["x"] + self.position("x", first + i, row)
             products.stage_row(code, x, args["depth"], staged + (i * self.rows + row) * stride)
         multiplication.run(
             rows=staged,
@@ -238,10 +224,8 @@ class _Schedule:
 
     def run_step(self, step: Symbolic, inputs: Buffer) -> None:
         code, numbers = self.code, iter(self.phases)
-        groups = [
-            list(g)
-            for _, g in itertools.groupby(self.cell.phases, lambda p: isinstance(p, Product))
-        ]
+        runs = itertools.groupby(self.cell.phases, lambda phase: isinstance(phase, Product))
+        groups = [list(group) for _, group in runs]
         for group in groups:
             if stages := [phase for phase in group if not isinstance(phase, Product)]:
                 with code.loop(self.rows) as row:
@@ -261,9 +245,7 @@ class _Schedule:
                 staged = self.in_record(row, f"staged {i}", UINT8)
                 products.stage_row(code, self.vector(row, source), self.length(source), staged)
         Multiplication(code, products).run(
-            rows=self.in_record(
-                0, f"staged {i}" if products.form.integer else f"at {source}", UINT8
-            ),
+            rows=self.operand(i),
             row_stride=args["record_bytes"],
             count=self.rows,
             weights=args[f"weights {i}"],
@@ -280,10 +262,7 @@ class _Schedule:
         if self.kernel.valid is None:
             return code.literal(True, BOOL)
         if self.kernel.valid == BOOL:
-            return code.load(
-                args["valid"],
-                self.time(step) * args["valid_step"] + (self.first_row + row) * args["valid_row"],
-            )
+            return code.load(args["valid"], self.position("valid", step, row))
         return self.time(step) < code.index(code.load(args["valid"], self.first_row + row))
 
     def run_stages(self, stages: Sequence[Stage | Summary], row: Symbolic, inputs: Buffer) -> None:
@@ -313,9 +292,7 @@ class _Schedule:
     def store_result(self, step: Symbolic, row: Symbolic, live: Symbolic) -> None:
         code, args, result = self.code, self.args, self.cell.result
         with code.when(code.present(args["y"])):
-            y = args["y"] + (
-                self.time(step) * args["y_step"] + (self.first_row + row) * args["y_row"]
-            )
+            y = args["y"] + self.position("y", step, row)
             with code.when(live):
                 self.copy(self.vector(row, result), y, result)
             with code.when(~live):

@@ -240,18 +240,3 @@ class VectorValues(Code):
             None, itertools.chain(*(itertools.zip_longest(*streams) if straight else streams))
         )
         return results
-
-    def side_by_side(
-        self, function: Callable[..., tuple[Value, ...]], *operands: Sequence[Value]
-    ) -> list[tuple[Value, ...]]:
-        count = len(operands[0])
-        if count == 1:
-            return super().side_by_side(function, *operands)
-        vectors = [self.spread(numbers[0], 1 << (count - 1).bit_length()) for numbers in operands]
-        for i in range(1, count):
-            vectors = [
-                self.with_lane(v, i, numbers[i])
-                for v, numbers in zip(vectors, operands, strict=True)
-            ]
-        results = function(*vectors)
-        return [tuple(self.lane(result, i) for result in results) for i in range(count)]

@@ -1,0 +1,170 @@
+"""Times `session.run` on one LSTM layer beside every rival, worst ratio first.
+
+    python -m benchmarks.layers [--threads 2] [--random 24] [--seed 1] [--chart FILE]
+
+Shapes are (inputs, cells, steps, batch). "limit" is the time of the layer's multiplies at the
+core's peak rate, or of reading its recurrent weights once a step if that is longer, over ours.
+Set CELLGATE_ISA=avx2 for that path; the rivals still use all that the processor has.
+"""
+
+import argparse
+from functools import partial
+
+import numpy as np
+
+import cellgate
+from cellgate.text import table
+from tests.support.litert_models import to_tflite
+from tests.support.random_layers import random_input, random_layer
+
+from . import limits, rivals
+from .timing import geometric_mean, race
+
+NAMED = [
+    (128, 128, 1, 1),
+    (40, 64, 49, 1),
+    (257, 128, 100, 1),
+    (256, 256, 150, 1),
+    (256, 256, 50, 16),
+    (512, 512, 100, 1),
+    (512, 512, 50, 32),
+    (1024, 1024, 25, 1),
+]
+# Each ratio: ours, the rivals of which the fastest counts, and the target for the geometric mean.
+RATIOS = {
+    "int8 / LiteRT": ("int8", ["LiteRT int8"], 50),
+    "int8 / ORT dynamic": ("int8", ["ORT dynamic"], 2),
+    "float / best": ("float", ["LiteRT", "ORT", "OpenVINO", "PyTorch"], 1.5),
+}
+
+
+def random_shapes(count, seed, most_multiplies=1e9):
+    rng, shapes = np.random.default_rng(seed), []
+
+    def between(low, high):
+        return round(np.exp(rng.uniform(np.log(low), np.log(high))))
+
+    while len(shapes) < count:
+        cells, steps = between(8, 2048), between(1, 5000)
+        inputs, batch = (
+            between(max(2, cells / 8), 2 * cells),
+            between(1, 256) if rng.random() < 0.5 else 1,
+        )
+        if 4 * cells * (inputs + cells) * steps * batch <= most_multiplies:
+            shapes.append((inputs, cells, steps, batch))
+    return shapes
+
+
+def measure(shape, threads):
+    """Seconds for each contender, and the least that the hardware allows each of our two types."""
+    inputs, cells, steps, batch = shape
+    contenders, multiplies = {}, {}
+    for kind in ("int8", "float"):
+        layer = random_layer(kind, inputs, cells)
+        x, data = random_input(layer, steps, batch), to_tflite(layer, batch=batch, steps=steps)
+        contenders[kind] = partial(
+            cellgate.Session(cellgate.load(data), raw=True, threads=threads).run, x
+        )
+        contenders["LiteRT int8" if kind == "int8" else "LiteRT"] = rivals.litert(data, x, threads)
+        for name, weights in (("peak", 1536), ("read", 4 * cells * cells // threads)):
+            contenders[kind, name], multiplies[kind, name] = limits.streaming(
+                kind == "int8", weights
+            )
+    contenders |= {
+        "ORT": rivals.onnx_runtime(layer, x, threads),
+        "ORT dynamic": rivals.onnx_runtime(layer, x, threads, dynamic=True),
+        "OpenVINO": rivals.openvino(layer, x, threads),
+        "PyTorch": rivals.pytorch(layer, x, threads),
+    }
+    times = race(contenders, rounds=3, pause=0.05 * (threads > 1))
+    for kind in ("int8", "float"):
+        peak, read = (times.pop((kind, name)) / multiplies[kind, name] for name in ("peak", "read"))
+        step = max(peak * batch * (inputs + cells), read * cells) * 4 * cells
+        times[f"{kind} limit"] = steps * step / threads
+    return times
+
+
+def ratios(times):
+    return {
+        name: min(times[r] for r in theirs) / times[ours]
+        for name, (ours, theirs, _) in RATIOS.items()
+    }
+
+
+def report(title, results):
+    rows = []
+    for shape, times in sorted(
+        results.items(), key=lambda item: ratios(item[1])["int8 / ORT dynamic"]
+    ):
+        litert, dynamic, best = (f"{ratio:.2f}" for ratio in ratios(times).values())
+        ours = {
+            kind: (f"{times[kind] * 1e6:.1f}", f"{times[f'{kind} limit'] / times[kind]:.0%}")
+            for kind in ("int8", "float")
+        }
+        fastest = min(RATIOS["float / best"][1], key=times.get)
+        rows.append((shape, *ours["int8"], litert, dynamic, *ours["float"], best, fastest))
+    heads = (
+        "int8 µs",
+        "limit",
+        "vs LiteRT",
+        "vs ORT dynamic",
+        "float µs",
+        "limit",
+        "vs best",
+        "best",
+    )
+    print(table((title, *heads), rows))
+    for name, (_, _, target) in RATIOS.items():
+        found = [ratios(times)[name] for times in results.values()]
+        print(f"  {name}: {geometric_mean(found):.2f} (target {target}), least {min(found):.2f}")
+    print(flush=True)
+
+
+def chart(results, path):
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(8, 4), layout="constrained")
+    sizes = [4 * cells * (inputs + cells) for inputs, cells, _, _ in results]
+    for name in RATIOS:
+        axes.loglog(
+            sizes,
+            [ratios(times)[name] for times in results.values()],
+            "o",
+            label=name.replace("/", "against"),
+        )
+    axes.axhline(1, color="gray", linewidth=1)
+    ticks = [1, 2, 5, 10, 20, 50, 100, 200]
+    axes.set(
+        xlabel="weights in the layer",
+        ylabel="times faster than the rival",
+        yticks=ticks,
+        yticklabels=ticks,
+    )
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=100)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--random", type=int, default=24, help="how many random shapes")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--chart", help="an image file to draw")
+    options = parser.parse_args()
+    everything = {}
+    for title, shapes in (
+        ("named", NAMED),
+        ("random", random_shapes(options.random, options.seed)),
+    ):
+        if results := {shape: measure(shape, options.threads) for shape in shapes}:
+            report(title, results)
+            everything |= results
+    if options.chart:
+        chart(everything, options.chart)
+
+
+if __name__ == "__main__":
+    main()
