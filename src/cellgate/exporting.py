@@ -13,6 +13,8 @@ from .exporter import header, layout, names, targets
 from .exporter.object_file import compile_object
 from .exporter.program import Program
 from .exporter.stateful import stateful
+from .formats.tflite.writer import sized
+from .graph import binding
 from .graph.layers import Match
 from .model import Model
 from .session.placement import matching
@@ -59,16 +61,16 @@ def export(
     """Write NAME.o and NAME.h, which run the model from C as a stream with `raw=True` does.
 
     `target` is "x86-64", "aarch64", "aarch64-dotprod", "cortex-m4" or "cortex-m55", or x86-64 with
-    an instruction set, such as "x86-64-avx2". `shapes` gives inputs' shapes by name; a free axis is
-    otherwise 1. `float_abi` is as the firmware's `-mfloat-abi`. `carry` is as for `Session.stream`,
-    and `match` as for `Session`.
+    an instruction set, such as "x86-64-avx2". `shapes` is as for `Model.save`: without it the batch
+    is 1 and other axes are as in the model's file, or else 1. `float_abi` is as the firmware's
+    `-mfloat-abi`. `carry` is as for `Session.stream`, and `match` as for `Session`.
     """
     if not isinstance(model, Model):
         raise InputError(f"export needs a model from cellgate.load, not {type(model).__name__}")
     isa, name = targets.instruction_set(target, float_abi), names.prefix(name)
     graph = matching(model.graph, match)
     layout.check(graph, isa)
-    function = stateful(layout.with_shapes(graph, shapes or {}), carry or {})
+    function = stateful(binding.bind(graph, sized(graph, shapes)), carry or {})
     program = Program(name, function, layout.lay_out(function.graph, isa), isa)
     compiled = compile_object(program.text(), isa)
     inputs, outputs = header.arguments(function)

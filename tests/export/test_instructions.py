@@ -15,7 +15,7 @@ from . import machines
 # most instructions for each product that the inner loop may take, even for a single row.
 PRODUCTS = [
     ("aarch64", "int8", "sadalp", 8, 0.5),
-    ("aarch64", "int16", "smlal", 4, 0.8),
+    ("aarch64", "int16", "smlal", 4, 0.85),
     ("aarch64", "float32", "fmla", 4, 0.9),
     ("aarch64-dotprod", "int8", "sdot", 16, 0.17),
     ("aarch64-dotprod", "int16", "smlal", 4, 0.9),

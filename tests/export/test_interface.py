@@ -87,9 +87,9 @@ def test_reset_restores_a_learned_initial_state(tmp_path):
         ({"target": "cortex-m4", "float_abi": "firm"}, "hard, softfp, soft"),
         ({"target": "aarch64", "float_abi": "soft"}, "only the hard float ABI"),
         ({"target": "cortex-m55"}, "quantize it first"),
-        ({"target": "aarch64", "shapes": {"y": (1, 1, 5)}}, "no input 'y'"),
+        ({"target": "aarch64", "shapes": {"y": (1, 1, 5)}}, "names 'y'"),
         ({"target": "aarch64", "shapes": {"x": (1, 1, 4)}}, r"needs \[any, any, 5\]"),
-        ({"target": "aarch64", "shapes": {"x": (0, 1, 5)}}, "from 1 up"),
+        ({"target": "aarch64", "shapes": {"x": (0, 1, 5)}}, r"shape \[0, 1, 5\]"),
         ({"target": "aarch64", "carry": {"a": "b"}}, "cannot carry"),
     ],
 )

@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import cellgate
 
+from ..micro.layers import quantized
 from ..support.shared import shared
 from .judge import CORTEX_M, TARGETS, check, expected, run_exported
 
@@ -55,3 +56,21 @@ def test_voice_detector_carries_its_state(tmp_path, target):
     audio = np.load(shared("models", "cases", "dtln.npz"))["noisy"].astype(np.float32)
     calls = [(chunk,) for chunk in audio[: 576 * 8].reshape(8, 1, 576)]
     check(tmp_path, model, target, calls, carry={"stateN": "state"})
+
+
+def test_default_shapes_are_the_file_s(tmp_path):
+    model = cellgate.load(shared("exports", "tfkeras_conv_lstm_int8.tflite"))
+    exported = cellgate.export(model, tmp_path, target="cortex-m4")
+    assert list(exported.shapes.values()) == [(1, 12, 8), (1, 4)]
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int16"])
+@pytest.mark.parametrize(
+    ("name", "target"), [("keras3_conv_lstm", "cortex-m4"), ("keras3_stateful", "cortex-m55")]
+)
+def test_what_we_quantize(tmp_path, name, target, scheme):
+    model = cellgate.load(shared("exports", f"{name}.tflite"))
+    samples = np.random.default_rng(0).standard_normal((8, 1, 12, 8), np.float32)
+    small = cellgate.quantize(model, list(samples), scheme=scheme)
+    calls = [(quantized(x, small.inputs[0]),) for x in samples[:2]]
+    assert not check(tmp_path, small, target, [*calls, None, *calls]).calls

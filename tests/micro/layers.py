@@ -25,6 +25,15 @@ def invoke(micro, *inputs, outputs=1):
     return [micro.get_output(index) for index in range(outputs)]
 
 
+def quantized(x, info):
+    """Real numbers as a model's input takes them."""
+    if info.scale is None:
+        return x.astype(info.dtype)
+    limits = np.iinfo(info.dtype)
+    steps = np.rint(x / info.scale) + info.zero_point
+    return steps.clip(limits.min, limits.max).astype(info.dtype)
+
+
 def micro_layer(dtype, inputs, cells, **options):
     """An int8 `random_layer`. For "int16" it has the scales and int64 biases of 16x8."""
     layer = random_layer("int8", inputs, cells, **options)

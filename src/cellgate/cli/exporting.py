@@ -35,7 +35,7 @@ def export(
     match: arguments.MatchName = None,
     fixed: arguments.Fixed = None,
 ) -> None:
-    """Compile a model to an object file and a C header. Free axes are 1 unless --shape says."""
+    """Compile a model to an object file and a C header, for fixed shapes."""
     from .. import exporting
 
     loaded = arguments.open_model(model, fixed)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 
 from ..backend.cpu import arm
 from ..backend.cpu.backend import CpuBackend
@@ -10,8 +10,8 @@ from ..backend.cpu.isa import InstructionSet
 from ..backend.cpu.operations import operation
 from ..backend.kernels import fusion, memory
 from ..backend.kernels.copies import copy
-from ..errors import InputError, UnsupportedError
-from ..graph import Graph, Size, binding
+from ..errors import UnsupportedError
+from ..graph import Graph, binding
 from ..graph.graph import labelled
 from ..graph.layers import Reshape
 from ..graph.tensor import FLOAT32
@@ -31,19 +31,6 @@ def _objections(graph: Graph, isa: InstructionSet) -> Iterator[str]:
         weights = node.kind in ("lstm", "gru", "dense", "conv")
         if isinstance(isa, arm.CortexM) and weights and node.dtype == FLOAT32:
             yield from labelled(node.name, ["Cortex-M takes integer models: quantize it first"])
-
-
-def with_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
-    """Free axes that `shapes` does not settle get length 1."""
-    inputs = {x.name: x for x in graph.inputs}
-    for name, shape in shapes.items():
-        if name not in inputs:
-            raise InputError(f"there is no input {name!r}: the inputs are {list(inputs)}")
-        if not all(isinstance(n, int) and n > 0 for n in shape):
-            raise InputError(f"the shape of {name!r} is {shape}, but needs whole numbers from 1 up")
-    given = binding.lengths([inputs[name] for name in shapes], list(map(tuple, shapes.values())))
-    ones = {repr(n): 1 for x in graph.inputs for n in x.shape if isinstance(n, Size)}
-    return binding.bind(graph, ones | given)
 
 
 def lay_out(graph: Graph, isa: InstructionSet) -> memory.Layout:
