@@ -1,4 +1,4 @@
-"""Every layer at awkward sizes. Each case is a function from a random generator to a model's parts."""
+"""Every layer at awkward sizes. A family yields layers, each followed by its operands."""
 
 import numpy as np
 
@@ -190,7 +190,12 @@ def convolutions(rng, kind):
 
 def matrix_products(rng):
     for a, b in [("float32", "float32"), ("uint8", "int8")]:
-        for left, right in [((2, 1, 5, 7), (3, 7, 19)), ((1, 3), (3, 300)), ((2, 0), (0, 3))]:
+        for left, right in [
+            ((2, 1, 5, 7), (3, 7, 19)),
+            ((1, 3), (3, 300)),
+            ((2, 0), (0, 3)),
+            ((11, 19), (2, 19, 1)),
+        ]:
             yield ly.MatMul(), operand(rng, left, a), operand(rng, right, b)
     yield ly.MatMul(), plain(rng, (9, 4), "int64"), plain(rng, (2, 4, 1), "int64")
 

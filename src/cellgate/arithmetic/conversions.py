@@ -40,7 +40,7 @@ def clamp(lanes: Lanes, x: Value, *, low: Value, high: Value) -> Value:
 
 
 def cast(lanes: Lanes, x: Value, *, dtype: str) -> Value:
-    """C's cast. Where that is undefined, a float stops at the ends of int32 or wider; NaN gives 0."""
+    """C's cast. Beyond it, floats stop at the ends of int32 or wider, and NaN is 0."""
     target = np.dtype(dtype)
     if np.float16 in (x.dtype, target):
         x = lanes.cast(x, np.float32)
@@ -54,7 +54,8 @@ def cast(lanes: Lanes, x: Value, *, dtype: str) -> Value:
 
 
 def dequantize(lanes: Lanes, x: Value, *, zero: Value, scale: Value) -> Value:
-    return lanes.cast(centred(lanes, x, zero), np.float32) * scale
+    wide = np.int32 if x.dtype.itemsize < 4 else np.int64
+    return lanes.cast(lanes.cast(x, wide) - lanes.cast(zero, wide), np.float32) * scale
 
 
 def _round_to(lanes: Lanes, steps: Value, levels: Levels, ties_to_even: bool) -> Value:

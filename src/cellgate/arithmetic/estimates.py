@@ -22,21 +22,21 @@ def linear(
     gains: Sequence[Value],
     offsets: Sequence[Value],
     ends: tuple[Value, Value],
-    margin: Value,
+    lift: Value,
+    sure: Value,
     dtype: str,
 ) -> Value:
     """`exact`, given that it is clamp(round(offset + sum(gains * operands) ± margin), *ends).
 
-    A second offset applies where the first operand is negative. `margin` is a power of two.
+    A second offset applies where the first operand is negative. `lift` is half a level plus the
+    margin, a power of two, and `sure` has the bits of a fraction from twice the margin up.
     """
 
     def estimate() -> tuple[Value, Value]:
         level = offsets[0] if len(offsets) == 1 else lanes.where(operands[0] < 0, *offsets[::-1])
         for x, gain in zip(operands, gains, strict=True):
             level = level + lanes.cast(x, np.float32) * gain
-        half = 1 << (FRACTION_BITS - 1)
-        raised = lanes.cast(lanes.clamp(level, *ends), np.int32) + (half + margin)
-        doubt = (raised & ((2 * half - 1) & (-2 * margin))) == 0
-        return lanes.cast(raised >> FRACTION_BITS, dtype), doubt
+        lifted = lanes.cast(lanes.clamp(level, *ends), np.int32) + lift
+        return lanes.cast(lifted >> FRACTION_BITS, dtype), (lifted & sure) == 0
 
     return lanes.estimated(estimate, lambda: exact(lanes, *operands))

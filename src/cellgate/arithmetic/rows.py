@@ -112,7 +112,7 @@ def _interpolate(lanes: Lanes, table: Table, position: Value) -> Value:
 
 
 def softmax16(lanes: Lanes, row: Row, *, by: Multiplier, exp: Table, inverse: Table) -> Each:
-    """To Q0.15. `exp` covers [-10, 0], which `by` makes 65535 wide; `inverse` is 1 / x on [1, 2]."""
+    """To Q0.15. `exp` covers [-10, 0], which `by` makes 65535 wide; `inverse` is 1/x on [1, 2]."""
     gap = _gaps(lanes, row)
 
     def power(x: Value) -> Value:

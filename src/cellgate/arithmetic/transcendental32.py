@@ -10,7 +10,7 @@ ONE = 2**31 - 1  # in Q0.31
 
 
 def _fixed(real: float, integer_bits: int = 0) -> int:
-    return round(real * 2 ** (31 - integer_bits))
+    return round(math.ldexp(real, 31 - integer_bits))
 
 
 def _half_sum(lanes: Lanes, a: Value, b: Value) -> Value:

@@ -56,6 +56,7 @@ def _linear(
         gains=fixed(*gains),
         offsets=fixed(*offsets),
         ends=fixed(into.low, into.high),
-        margin=np.int32(_MARGIN * spread * _UNIT),
+        lift=np.int32((0.5 + _MARGIN * spread) * _UNIT),
+        sure=np.int32((1 - 2 * _MARGIN * spread) * _UNIT),
         dtype=into.dtype,
     )

@@ -86,7 +86,7 @@ def _reading(readers: list[Formula], inner: Formula) -> Formula:
 def _convert(layer: Convert, x: Tensor, y: Tensor) -> Formula:
     if y.quantization is None:
         return chain(to_real(x), cast(y.dtype))
-    if x.quantization and y.dtype.itemsize <= 4 and not layer.ties_to_even:
+    if x.quantization and np.can_cast(x.dtype, np.int32) and not layer.ties_to_even:
         return chain(centre(x), output_stage(levels(y), x.scale / y.scale))
     return chain(to_real(x), cast(FLOAT32), from_real(y, ties_to_even=layer.ties_to_even))
 

@@ -60,7 +60,7 @@ def _has_integer_kernel(layer: Softmax, y: Tensor) -> bool:
 
 
 def _table(function: Callable[[Array], Array], low: float, high: float) -> Table:
-    """513 samples in Q0.15, each moved so that its chord misses by as much midway as at its ends."""
+    """513 samples in Q0.15, each moved by half of what its chord misses by midway."""
 
     def whole(x: Array) -> Array:
         rounded: Array = np.trunc(x + np.copysign(0.5, x))

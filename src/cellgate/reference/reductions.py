@@ -37,9 +37,13 @@ def reduce(node: Node, x: Array) -> Array:
 
 def pool(node: Node, x: Array) -> Array:
     fold = folds.lower(node)
-    seen = taps(node, fold.read(LANES, x), neutral(fold.combine, np.dtype(fold.dtype)))
-    count = sum(taps(node, np.ones((1, *x.shape[1:-1], 1), np.int64), 0))
-    return np.asarray(fold.finish(LANES, functools.reduce(_UFUNCS[fold.combine], seen), count))
+    first = neutral(fold.combine, np.dtype(fold.dtype))
+    seen = taps(node, fold.read(LANES, x), first, every=False)
+    total = functools.reduce(
+        _UFUNCS[fold.combine], seen, np.full(node.outputs[0].sizes, first, fold.dtype)
+    )
+    count = sum(taps(node, np.ones((1, *x.shape[1:-1], 1), np.int64), 0, every=False), np.int64(0))
+    return np.asarray(fold.finish(LANES, total, count))
 
 
 def normalize(node: Node, x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Kernels that combine many elements: reductions, pools, running sums, softmax and layer norm."""
+"""The kernels of reductions and pools."""
 
 from __future__ import annotations
 
@@ -9,47 +9,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from ...arithmetic.folds import Combine, Fold, combined, neutral
-from ...arithmetic.formula import Formula
-from ...arithmetic.rows import Each, Row
+from ...arithmetic.folds import Fold
 from ...graph import DType, Node
-from ...graph.layers import CumulativeSum, Pool, Reduce
+from ...graph.layers import Pool, Reduce
 from ...graph.layers.movement import row_major
 from ...graph.tensor import INT64
-from ...lowering import folds, rows
+from ...lowering import folds
 from . import numbers, walk, windows
-from .code import Buffer, Code, Span, Symbolic
+from .code import Buffer, Code, Symbolic
 from .kernel import Argument, Call, Kernel, Operation
+from .totals import Total
 
 _COLUMNS = 256  # of one item, where lanes are results
-
-
-class Total:
-    """A running total in each lane."""
-
-    def __init__(self, code: Code, combine: Combine, dtype: DType) -> None:
-        self._code, self._combine, self._neutral = code, combine, neutral(combine, dtype)
-        self._variable = code.variable(code.spread(code.literal(self._neutral, dtype), code.width))
-
-    def add(self, value: Symbolic, span: Span | None = None) -> None:
-        """Given the span, its lanes past the end are left out."""
-        value = span.keep(value, self._neutral) if span else value
-        self._variable.set(combined(self._code, self._combine, self.lanes, value))
-
-    @property
-    def lanes(self) -> Symbolic:
-        return self._variable.get()
-
-    @property
-    def whole(self) -> Symbolic:
-        return self._code.across(self._combine, self.lanes)
-
-
-def around(shape: tuple[int, ...], axis: int) -> tuple[int, int, int]:
-    """The same elements as [outer, length, inner]."""
-    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
 @dataclass(frozen=True)
@@ -176,78 +148,3 @@ class Pools(_Folds):
         args = {"x": x, "y": y, "columns": y.sizes[-1], **windows.arguments(node), **self._numbers}
         work = math.prod((*y.sizes, *node.layer.window)) // 4
         return [Call(self.kernels[0], args, math.prod(y.sizes[:-1]), work)]
-
-
-@dataclass(frozen=True)
-class Accumulating(Kernel):
-    """An item is one [length, inner] matrix; lanes run along `inner`."""
-
-    dtype: DType
-
-    def signature(self) -> dict[str, DType | None]:
-        return {"x": self.dtype, "y": self.dtype, "length": None, "inner": None}
-
-    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
-        for span in code.spans(args["inner"]):
-            total = Total(code, "sum", self.dtype)
-            with code.loop(args["length"]) as i:
-                start = (item * args["length"] + i) * args["inner"]
-                total.add(span.load(args["x"] + start))
-                span.store(args["y"] + start, total.lanes)
-
-
-class RunningSums(Operation):
-    def __init__(self, node: Node) -> None:
-        self.kernels = (Accumulating(node.dtype),)
-
-    def calls(self, node: Node) -> list[Call]:
-        assert isinstance(node.layer, CumulativeSum)
-        (x,), (y,) = node.operands, node.outputs
-        outer, length, inner = around(x.sizes, node.layer.axis)
-        args = {"x": x, "y": y, "length": length, "inner": inner}
-        return [Call(self.kernels[0], args, outer, math.prod(x.sizes) // 4)]
-
-
-@dataclass(frozen=True)
-class Normalizing(Kernel):
-    """An item is one row."""
-
-    formula: Formula
-    dtype: DType
-    vectors: tuple[DType, ...]
-
-    def signature(self) -> dict[str, DType | None]:
-        vectors = {f"vector {i}": dtype for i, dtype in enumerate(self.vectors)}
-        buffers = {"x": self.dtype, "y": self.dtype, **vectors}
-        return {**buffers, "count": None, **numbers.signature(self.formula)}
-
-    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
-        count = args["count"]
-        x, y = args["x"] + item * count, args["y"] + item * count
-
-        def fold(combine: Combine, dtype: DTypeLike, term: Each) -> Symbolic:
-            total = Total(code, combine, np.dtype(dtype))
-            for span in code.spans(count):
-                total.add(term(span.load(x)), span)
-            return total.whole
-
-        each = numbers.loaded(code, args, self.formula)(code, Row(count, fold))
-        for span in code.spans(count):
-            vectors = (span.load(args[f"vector {i}"]) for i in range(len(self.vectors)))
-            span.store(y, each(span.load(x), *vectors))
-
-
-class Rows(Operation):
-    """Softmax or layer norm."""
-
-    def __init__(self, node: Node) -> None:
-        (formula, vectors), taken = rows.lower(node), numbers.Numbers()
-        self.kernels = (
-            Normalizing(taken.take(formula), node.dtype, tuple(v.dtype for v in vectors)),
-        )
-        self._constants = taken.buffers() | {f"vector {i}": v for i, v in enumerate(vectors)}
-
-    def calls(self, node: Node) -> list[Call]:
-        (x,), (y,) = node.operands, node.outputs
-        args = {"x": x, "y": y, "count": x.sizes[-1], **self._constants}
-        return [Call(self.kernels[0], args, math.prod(x.sizes[:-1]), 2 * math.prod(x.sizes))]

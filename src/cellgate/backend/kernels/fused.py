@@ -9,7 +9,7 @@ from typing import Self
 
 from ...arithmetic.formula import formula
 from ...arithmetic.lanes import Lanes, Value
-from ...graph import Dim, Node, Size, Tensor
+from ...graph import Array, Dim, Node, Size, Tensor
 from ...graph.layers import Layer
 from ...graph.layers.base import broadcast, expect_broadcast
 from ...graph.layers.movement import View, Viewing, broadcast_strides, row_major, spread
@@ -89,10 +89,9 @@ class Elements(Operation):
             values[member.outputs[0]] = len(values)
         taken = self._numbers.take(tuple(steps))
         self._constants = self._numbers.buffers()
-        streams = (*node.operands, *self._numbers.vectors, *node.outputs)
         shape = typical_shape(node.outputs[0])
         self._kernel = Map.fitting(
-            [x.dtype.name for x in streams],
+            [x.dtype.name for x in self._streams(node)],
             shape,
             self._views(typical(layer), map(typical_shape, node.operands), shape),
             inputs=len(layer.sources),
@@ -107,8 +106,14 @@ class Elements(Operation):
             node.outputs[0].sizes,
         )
         views = self._views(layer, (x.sizes for x in node.operands), shape)
-        streams = (*node.operands, *self._numbers.vectors, *node.outputs)
-        return [self._kernel.call(shape, list(zip(streams, views, strict=True)), self._constants)]
+        return [
+            self._kernel.call(
+                shape, list(zip(self._streams(node), views, strict=True)), self._constants
+            )
+        ]
+
+    def _streams(self, node: Node) -> list[Tensor | Array]:
+        return [*node.operands, *self._numbers.vectors, *node.outputs]
 
     def _views(
         self, layer: Fused, inputs: Iterable[tuple[int, ...]], shape: tuple[int, ...]

@@ -15,9 +15,8 @@ from ...graph.layers import Gather, GatherElements, ScatterElements
 from ...graph.tensor import INT64
 from .code import Code, Failure, Symbolic
 from .copies import COPY, bits_of, copy
-from .folding import around
 from .kernel import Argument, Call, Kernel, Operation
-from .walk import ITEM_ELEMENTS
+from .walk import ITEM_ELEMENTS, around
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ...graph import Array, DType, Tensor
 from ...graph.layers.movement import View
 from . import numbers, walk
 from .code import Code, Failure, Symbolic
-from .kernel import Argument, Call, Kernel, Part
+from .kernel import Argument, Call, Kernel
 
 _SHORT = 8  # a run of fewer elements is not worth its vector, if another axis is much longer
 
@@ -60,7 +60,7 @@ class Map(Kernel):
             ("rows", "columns", "block rows", "block columns")
         )
         for i, stream in enumerate(self.streams):
-            found |= {f"x{i}": np.dtype(stream.dtype), f"x{i} row": None}
+            found |= {f"x{i}": np.dtype(stream.dtype), f"x{i} start": None, f"x{i} row": None}
             if stream.stride is None:
                 found[f"x{i} column"] = None
         return found | walk.signature("blocks") | numbers.signature(self.steps)
@@ -68,11 +68,11 @@ class Map(Kernel):
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         *starts, top, left = walk.offsets(code, args, "blocks", item, len(self.streams) + 2)
         columns = code.minimum(args["block columns"], args["columns"] - left)
-        steps, read = numbers.loaded(code, args, self.steps), len(self.streams) - len(self.results)
+        read = len(self.streams) - len(self.results)
         with code.loop(code.minimum(args["block rows"], args["rows"] - top)) as row:
             places = [
                 (
-                    args[f"x{i}"] + (start + row * args[f"x{i} row"]),
+                    args[f"x{i}"] + (args[f"x{i} start"] + start + row * args[f"x{i} row"]),
                     args.get(f"x{i} column", stride),
                 )
                 for i, (start, (_, stride)) in enumerate(zip(starts, self.streams, strict=True))
@@ -80,7 +80,7 @@ class Map(Kernel):
             for span in code.spans(columns):
                 given = [span.load(*place) for place in places[:read]]
                 values = given[: self.inputs]
-                for step in numbers.with_vectors(steps, given[self.inputs :]):
+                for step in numbers.loaded(code, args, self.steps, given[self.inputs :]):
                     operands = [values[i] for i in step.operands]
                     if step.refuses_nan:
                         live = span.keep(operands[0], 0.0)
@@ -113,8 +113,7 @@ class Map(Kernel):
             **constants,
         }
         for i, (x, view) in enumerate(operands):
-            args[f"x{i}"] = Part(x, view.offset) if isinstance(x, Tensor) and view.offset else x
-            args[f"x{i} row"] = rows.strides[i]
+            args |= {f"x{i}": x, f"x{i} start": view.offset, f"x{i} row": rows.strides[i]}
             if self.streams[i].stride is None:
                 args[f"x{i} column"] = columns.strides[i]
         work = math.prod(shape) * (len(operands) + 4 * len(self.steps)) // 16

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -98,30 +98,24 @@ def signature(tree: Any) -> dict[str, DType | None]:
     return {f"{s.dtype} numbers": np.dtype(s.dtype) for s in slots(tree) if s.kind != "vector"}
 
 
-def loaded(code: Code, args: Mapping[str, Any], tree: _Tree) -> _Tree:
-    """With the numbers read, here and once, and with buffers for the tables."""
+def loaded(
+    code: Code, args: Mapping[str, Any], tree: _Tree, vectors: Sequence[Value] = ()
+) -> _Tree:
+    """With values for the slots: numbers read, buffers for tables, and lanes of `vectors`.
 
-    def read(slot: Slot) -> Any:
-        if slot.kind == "vector":
-            return slot
-        place = args[f"{slot.dtype} numbers"] + slot.position
-        return place if slot.kind == "table" else code.load(place)
+    Each formula reads its numbers when it is called. They would not all fit in registers, and a
+    load is as cheap from their buffer as from the stack.
+    """
 
-    return _filled(tree, read)
+    def filled(value: Any) -> Any:
+        if isinstance(value, Slot):
+            if value.kind == "vector":
+                return vectors[value.position]
+            place = args[f"{value.dtype} numbers"] + value.position
+            return place if value.kind == "table" else code.load(place)
+        if isinstance(value, Formula):
+            return lambda *operands: value.function(*operands, **dict(filled(value.arguments)))
+        return _rebuilt(value, list(map(filled, value))) if isinstance(value, tuple) else value
 
-
-def with_vectors(tree: _Tree, vectors: Sequence[Value]) -> _Tree:
-    """A loaded tree with some lanes of each vector."""
-    return _filled(tree, lambda slot: vectors[slot.position])
-
-
-def _filled(tree: _Tree, read: Callable[[Slot], Any]) -> _Tree:
-    parts = [
-        read(part)
-        if isinstance(part, Slot)
-        else _filled(part, read)
-        if isinstance(part, tuple)
-        else part
-        for part in tree
-    ]
-    return _rebuilt(tree, parts)
+    result: _Tree = filled(tree)
+    return result

@@ -8,12 +8,13 @@ from types import UnionType
 from ...errors import UnsupportedError
 from ...graph import Node, layers
 from ...lowering.pointwise import Pointwise
-from . import folding, sums
+from . import folding, rows, sums
 from .copies import COPY, Copies, copy
 from .fused import Elements, Fused
 from .indexing import AlongAxis, Gathers
 from .kernel import Operation
-from .products import MatrixProducts, Products
+from .matmul import MatrixProducts
+from .products import Products
 from .ranking import Ranks
 
 __all__ = ["COPY", "copy", "operation"]
@@ -24,8 +25,8 @@ _FAMILIES: tuple[tuple[type | UnionType, Callable[[Node], Operation]], ...] = (
     (layers.MatMul, MatrixProducts),
     (layers.Reduce, folding.Reduction),
     (layers.Pool, folding.Pools),
-    (layers.Softmax | layers.LayerNorm, folding.Rows),
-    (layers.CumulativeSum, folding.RunningSums),
+    (layers.Softmax | layers.LayerNorm, rows.Rows),
+    (layers.CumulativeSum, rows.RunningSums),
     (layers.ArgMax | layers.TopK, Ranks),
     (layers.Gather, Gathers),
     (layers.GatherElements | layers.ScatterElements, AlongAxis),

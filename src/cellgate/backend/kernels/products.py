@@ -1,4 +1,4 @@
-"""Dense layers, convolutions and matrix products for any device. A backend may have faster ones."""
+"""Dense layers and convolutions for any device. A backend may have faster ones."""
 
 from __future__ import annotations
 
@@ -12,18 +12,16 @@ import numpy as np
 from ...arithmetic import dynamic
 from ...graph import Array, DType, Node
 from ...graph.layers import Conv, Weighted
-from ...graph.layers.movement import broadcast_strides
 from ...graph.tensor import FLOAT32, INT8, INT32
 from ...lowering import weighted
 from ...lowering.matrix import Form
-from . import walk, windows
+from . import windows
 from .code import Buffer, Code, Span, Symbolic
-from .folding import Total
 from .kernel import Argument, Call, Kernel, Operation
+from .totals import Total
 
 Layout: TypeAlias = Literal["whole", "depthwise", "grouped"]
 _COLUMNS = 256  # of one item
-_ROWS = 4  # of one item of a matrix product
 
 
 @dataclass(frozen=True)
@@ -161,53 +159,3 @@ class Products(Operation):
         args = {**self._args, **windows.arguments(node), "x": x, "y": y}
         items = positions * -(-y.sizes[-1] // _COLUMNS)
         return [Call(self.kernels[0], args, items, positions * self._work)]
-
-
-@dataclass(frozen=True)
-class Multiply(Kernel):
-    """An item is a few rows by some columns of one product; lanes are columns."""
-
-    a: DType
-    b: DType
-    result: DType
-
-    def signature(self) -> dict[str, DType | None]:
-        sizes = dict.fromkeys(("rows", "depth", "columns", "a zero", "b zero"))
-        return {"a": self.a, "b": self.b, "y": self.result, **sizes, **walk.signature("blocks")}
-
-    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
-        def centred(name: str, x: Symbolic) -> Symbolic:
-            x = code.cast(x, self.result)
-            return x if self.result == FLOAT32 else x - code.cast(args[f"{name} zero"], self.result)
-
-        a, b, y, top, left = walk.offsets(code, args, "blocks", item, 5)
-        depth, columns = args["depth"], args["columns"]
-        # Past the last row, that row is done again.
-        rows = [code.minimum(top + i, args["rows"] - 1) for i in range(_ROWS)]
-        for span in code.spans(code.minimum(columns - left, _COLUMNS)):
-            totals = [Total(code, "sum", self.result) for _ in rows]
-            with code.loop(depth) as k:
-                across = centred("b", span.load(args["b"] + (b + k * columns + left)))
-                for row, total in zip(rows, totals, strict=True):
-                    total.add(centred("a", code.load(args["a"], a + row * depth + k)) * across)
-            for row, total in zip(rows, totals, strict=True):
-                span.store(args["y"] + (y + row * columns + left), total.lanes)
-
-
-class MatrixProducts(Operation):
-    def __init__(self, node: Node) -> None:
-        self.kernels = (Multiply(*(x.dtype for x in (*node.operands, *node.outputs))),)
-
-    def calls(self, node: Node) -> list[Call]:
-        (a, b), (y,) = node.operands, node.outputs
-        (*batch, rows, columns), depth = y.sizes, a.sizes[-1]
-        strides = [broadcast_strides(x.sizes, y.rank)[:-2] for x in (a, b, y)]
-        blocks = [
-            *(walk.Axis(n, (*steps, 0, 0)) for n, steps in walk.collapsed(batch, strides)),
-            walk.Axis(-(-columns // _COLUMNS), (0, 0, 0, 0, _COLUMNS)),
-            walk.Axis(-(-rows // _ROWS), (0, 0, 0, _ROWS, 0)),
-        ]
-        args = {"a": a, "b": b, "y": y, "rows": rows, "depth": depth, "columns": columns}
-        args |= {"a zero": a.zero_point, "b zero": b.zero_point, **walk.arguments("blocks", blocks)}
-        items = math.prod(axis.length for axis in blocks)
-        return [Call(self.kernels[0], args, items, math.prod(y.sizes) * depth // 8)]

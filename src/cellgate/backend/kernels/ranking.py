@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from ...arithmetic.lanes import Value
 from ...graph import DType, Node
 from ...graph.layers import ArgMax, TopK
 from ...graph.tensor import FLOAT32, INT32, INT64
 from .code import Code, Span, Symbolic
-from .folding import Total, around
 from .kernel import Argument, Call, Kernel, Operation
+from .totals import Total
+from .walk import around
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,10 @@ class Ranking(Kernel):
         values = {"values": self.dtype} if self.values else {}
         return {"x": self.dtype, "indices": INT64, **values, **sizes}
 
-    def _key(self, code: Code, x: Symbolic) -> Symbolic:
+    def _key(self, code: Code, x: Value) -> Value:
         """An integer that is larger for an element that comes earlier."""
         if x.dtype.kind != "f":
-            key: Symbolic = code.cast(x, INT32) if x.dtype.itemsize < 4 else x
+            key = code.cast(x, INT32) if x.dtype.itemsize < 4 else x
             return ~key if self.smallest else key
         x = code.cast(x, FLOAT32)
         magnitude = code.bitcast(x, INT32) & (2**31 - 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,11 @@ def collapsed(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Ax
             length *= axes.pop().length
         axes.append(Axis(length, steps))
     return axes
+
+
+def around(shape: tuple[int, ...], axis: int) -> tuple[int, int, int]:
+    """The same elements as [outer, length, inner]."""
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
 def take_last(axes: list[Axis], tensors: int) -> Axis:

@@ -106,8 +106,10 @@ class Slice(_Copying):
         for n, start, count, step in zip(
             x.shape, self.starts, self.counts, self.steps, strict=True
         ):
-            ends = (start, start + (count - 1) * step) if count != 0 else ()
-            if any(isinstance(i, int) and isinstance(n, int) and not 0 <= i < n for i in ends):
+            ends = (start, start + (count - 1) * step)
+            if count != 0 and any(
+                isinstance(i, int) and isinstance(n, int) and not 0 <= i < n for i in ends
+            ):
                 yield f"elements {ends[0]} to {ends[1]} lie outside an axis of length {n}"
 
     def outputs(self, x: Tensor) -> tuple[Tensor]:

@@ -10,6 +10,7 @@ import numpy as np
 from ...arithmetic.functions import FUNCTIONS
 from ..tensor import BOOL, FLOAT16, INT8, INT16, INT32, UINT8, DType, Quantization, Tensor
 from .base import UNBOUNDED, Bounds, Layer, broadcast, expect, expect_broadcast
+from .rules import expect_bounds, expect_levels
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,6 +31,7 @@ class Elementwise(Layer):
         if function is None or function.arity != len(inputs):
             yield f"there is no function {self.function!r} of {len(inputs)} inputs"
             return
+        yield from expect_bounds(self.bounds)
         yield from expect_broadcast(*(x.shape for x in inputs))
         if self.function == "where":
             yield from expect("the condition", inputs[0], dtypes=(BOOL,))
@@ -61,6 +63,11 @@ class Convert(Layer):
     dtype: DType
     output: Quantization | None = None
     ties_to_even: bool = False
+
+    def problems(self, x: Tensor) -> Iterator[str]:
+        if not -(2**31) <= x.zero_point < 2**31:
+            yield f"the input has zero point {x.zero_point}, which is outside int32"
+        yield from expect_levels("the output", *self.outputs(x))
 
     def outputs(self, x: Tensor) -> tuple[Tensor]:
         return (Tensor(x.shape, self.dtype, self.output),)

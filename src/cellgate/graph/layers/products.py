@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .. import dims
-from ..tensor import FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8, Quantization, Tensor
+from ..tensor import FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType, Quantization, Tensor
 from .base import UNBOUNDED, Bounds, Layer, broadcast, expect, expect_broadcast
+from .rules import expect_bounds
 from .windows import Windowed
 
 
@@ -31,7 +32,9 @@ class Weighted(Layer):
 
     def _type_problems(self, x: Tensor) -> Iterator[str]:
         yield from expect("the input", x, dtypes=(FLOAT32, INT8, UINT8, INT16), scaled=True)
+        yield from expect_bounds(self.bounds)
         real = x.dtype == FLOAT32
+        types: tuple[DType, ...]
         types = (FLOAT32, FLOAT16, INT8) if real else (UINT8 if x.dtype == UINT8 else INT8,)
         yield from expect("weights", self.weights, dtypes=types, scaled=True, per_channel=True)
         if self.weights.size == 0:
@@ -60,7 +63,7 @@ class Dense(Weighted):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Conv(Weighted, Windowed):
-    """Convolution of [batch, *space, channels] with weights [outputs, *window, channels / groups]."""
+    """Of [batch, *space, channels], with weights [outputs, *window, channels / groups]."""
 
     kind = "conv"
     groups: int = 1

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 
 from ..tensor import FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8, Quantization, Tensor
 from .base import Layer, expect, expect_axes
+from .rules import expect_levels
 
 Reduction = Literal["sum", "mean", "max", "min", "product"]
 
@@ -26,6 +27,9 @@ class Reduce(Layer):
 
     def problems(self, x: Tensor) -> Iterator[str]:
         yield from expect_axes(x, *self.axes)
+        yield from expect_levels("the input", x)
+        if self.output and not x.quantization:
+            yield "the output has a scale, but the input has none"
         if self.function not in get_args(Reduction) or x.dtype == FLOAT16:
             yield f"there is no reduction {self.function!r} of {x.dtype}"
 

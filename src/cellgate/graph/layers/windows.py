@@ -10,6 +10,7 @@ from typing import Literal
 from ..dims import Dim, Shape
 from ..tensor import FLOAT32, INT8, INT16, UINT8, Tensor
 from .base import UNBOUNDED, Bounds, Layer, expect
+from .rules import expect_bounds
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,6 +69,7 @@ class Pool(Windowed):
     def problems(self, x: Tensor) -> Iterator[str]:
         yield from expect("the input", x, dtypes=(FLOAT32, INT8, UINT8, INT16))
         yield from self._window_problems(x)
+        yield from expect_bounds(self.bounds)
         if self.function not in ("max", "mean"):
             yield f"there is no pooling function {self.function!r}"
 

@@ -1,0 +1,98 @@
+"""Kernels whose results depend on a whole row: running sums, softmax and layer norm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ...arithmetic.folds import Combine
+from ...arithmetic.formula import Formula
+from ...arithmetic.rows import Each, Row
+from ...graph import DType, Node
+from ...graph.layers import CumulativeSum
+from ...lowering import rows
+from . import numbers
+from .code import Code, Symbolic
+from .kernel import Argument, Call, Kernel, Operation
+from .totals import Total
+from .walk import around
+
+
+@dataclass(frozen=True)
+class Accumulating(Kernel):
+    """An item is one [length, inner] matrix; lanes run along `inner`."""
+
+    dtype: DType
+
+    def signature(self) -> dict[str, DType | None]:
+        return {"x": self.dtype, "y": self.dtype, "length": None, "inner": None}
+
+    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
+        for span in code.spans(args["inner"]):
+            total = Total(code, "sum", self.dtype)
+            with code.loop(args["length"]) as i:
+                start = (item * args["length"] + i) * args["inner"]
+                total.add(span.load(args["x"] + start))
+                span.store(args["y"] + start, total.lanes)
+
+
+class RunningSums(Operation):
+    def __init__(self, node: Node) -> None:
+        self.kernels = (Accumulating(node.dtype),)
+
+    def calls(self, node: Node) -> list[Call]:
+        assert isinstance(node.layer, CumulativeSum)
+        (x,), (y,) = node.operands, node.outputs
+        outer, length, inner = around(x.sizes, node.layer.axis)
+        args: dict[str, Argument] = {"x": x, "y": y, "length": length, "inner": inner}
+        return [Call(self.kernels[0], args, outer, math.prod(x.sizes) // 4)]
+
+
+@dataclass(frozen=True)
+class Normalizing(Kernel):
+    """An item is one row."""
+
+    formula: Formula
+    dtype: DType
+    vectors: tuple[DType, ...]
+
+    def signature(self) -> dict[str, DType | None]:
+        vectors = {f"vector {i}": dtype for i, dtype in enumerate(self.vectors)}
+        buffers = {"x": self.dtype, "y": self.dtype, **vectors}
+        return {**buffers, "count": None, **numbers.signature(self.formula)}
+
+    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
+        count = args["count"]
+        x, y = args["x"] + item * count, args["y"] + item * count
+
+        def fold(combine: Combine, dtype: DTypeLike, term: Each) -> Symbolic:
+            total = Total(code, combine, np.dtype(dtype))
+            for span in code.spans(count):
+                total.add(term(span.load(x)), span)
+            return total.whole
+
+        each = numbers.loaded(code, args, self.formula)(code, Row(count, fold))
+        for span in code.spans(count):
+            vectors = (span.load(args[f"vector {i}"]) for i in range(len(self.vectors)))
+            span.store(y, each(span.load(x), *vectors))
+
+
+class Rows(Operation):
+    """Softmax or layer norm."""
+
+    def __init__(self, node: Node) -> None:
+        (formula, vectors), taken = rows.lower(node), numbers.Numbers()
+        self.kernels = (
+            Normalizing(taken.take(formula), node.dtype, tuple(v.dtype for v in vectors)),
+        )
+        self._constants = taken.buffers() | {f"vector {i}": v for i, v in enumerate(vectors)}
+
+    def calls(self, node: Node) -> list[Call]:
+        (x,), (y,) = node.operands, node.outputs
+        args: dict[str, Argument] = {"x": x, "y": y, "count": x.sizes[-1], **self._constants}
+        return [Call(self.kernels[0], args, math.prod(x.sizes[:-1]), 2 * math.prod(x.sizes))]

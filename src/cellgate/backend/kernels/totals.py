@@ -1,0 +1,43 @@
+"""A running sum, product, minimum or maximum inside a kernel."""
+
+from __future__ import annotations
+
+from ...arithmetic.folds import Combine, combined, neutral
+from ...graph import DType
+from .code import Code, Span, Symbolic
+
+
+class Total:
+    """One total in each lane. NaN wins."""
+
+    def __init__(self, code: Code, combine: Combine, dtype: DType) -> None:
+        self._code, self._combine, self._neutral = code, combine, neutral(combine, dtype)
+        first = code.spread(code.literal(self._neutral, dtype), code.width)
+        self._total = code.variable(first)
+        # An extreme keeps NaN apart, since each step has to wait for the one before.
+        self._nan = (
+            code.variable(first) if dtype.kind == "f" and combine in ("min", "max") else None
+        )
+
+    def add(self, value: Symbolic, span: Span | None = None) -> None:
+        """Given the span, its lanes past the end are left out."""
+        code, total = self._code, self._total.get()
+        value = span.keep(value, self._neutral) if span else value
+        if self._nan is None:
+            self._total.set(combined(code, self._combine, total, value))
+        else:
+            beats = value > total if self._combine == "max" else value < total
+            self._total.set(code.where(beats, value, total))
+            self._nan.set(code.where(value != value, value, self._nan.get()))
+
+    @property
+    def lanes(self) -> Symbolic:
+        total = self._total.get()
+        if self._nan is not None:
+            nan = self._nan.get()
+            total = self._code.where(nan != nan, nan, total)
+        return total
+
+    @property
+    def whole(self) -> Symbolic:
+        return self._code.across(self._combine, self.lanes)
