@@ -46,7 +46,7 @@ class Net:
         buffer = len(self.model.buffers) - 1
         return self.tensor(array.shape, array.dtype, *quantization, buffer=buffer, **fields)
 
-    def op(self, name, inputs, outputs=None, intermediates=(), **options):
+    def op(self, name, /, inputs, outputs=None, intermediates=(), **options):
         """Returns `outputs`: a tensor or a list of them, by default one new float tensor."""
         outputs = self.tensor() if outputs is None else outputs
         number = BUILTIN.index(name if name in BUILTIN else "CUSTOM")

@@ -51,7 +51,9 @@ def check(model, arrays, target="litert", tolerance=1e-5, steps=1):
     for found, wanted in zip(run(loaded, arrays), expected, strict=True):
         assert_array_equal(found, wanted, strict=True)
     if target == "micro":
-        agree(micro(data)(*arrays), run(model, arrays, match="micro"), tolerance)
+        if any(y.quantization for node in model.layers for y in (*node.operands, *node.outputs)):
+            expected = run(model, arrays, match="micro")
+        agree(micro(data)(*arrays), expected, tolerance)
     elif target == "litert":
         for mode in MODES:
             agree(litert(data, mode)(*arrays), expected, tolerance, steps * (mode != MODES[0]))

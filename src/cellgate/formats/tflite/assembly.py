@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from ...graph import Array, Tensor
@@ -116,7 +117,7 @@ def _chains(ordered: list[list[int]]) -> bytes:
     """
     numbers = [1, len(ordered)]
     for positions in ordered:
-        edges = list(zip(positions, positions[1:], strict=False))
+        edges = list(itertools.pairwise(positions))
         numbers += [len(edges), *(2 * end for edge in edges for end in edge)]
     encoded = bytearray()
     for number in numbers:

@@ -40,7 +40,7 @@ class Emitter(FoldingBuilder):
         self.unread: set[Tensor] = set()  # outputs of layers that need not be computed
         self.withheld: dict[Tensor, str] = {}  # results that no operator gives, and why
         self.carries = True  # whether state may outlive a call
-        self._translations = translations
+        self.translations = translations
 
     def add(self, layer: Layer, *inputs: Tensor | None, name: str = "") -> tuple[Tensor, ...]:
         outputs = super().add(layer, *inputs, name=name)
@@ -48,7 +48,7 @@ class Emitter(FoldingBuilder):
 
     def translate(self, node: Node) -> tuple[Tensor, ...]:
         """The tensors that hold the node's outputs."""
-        translation = self._translations.get(type(node.layer))
+        translation = self.translations.get(type(node.layer))
         if translation is None:
             raise self.lacks(f"operator for a {node.kind} layer")
         made = translation(self, node.layer, node)

@@ -38,6 +38,9 @@ class File:
     def name(self, operator: schema.Operator) -> str:
         return entry(self._names, operator.code, "operator code")
 
+    def operator_names(self) -> set[str]:
+        return {self.name(o) for subgraph in self.model.subgraphs for o in subgraph.operators}
+
     def options(self, operator: schema.Operator) -> dict[str, Any]:
         tag = schema.OPTION_TAGS.get(self.name(operator), 0)
         if operator.options_tag == tag and operator.options is not None:

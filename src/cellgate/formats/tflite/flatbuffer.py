@@ -1,6 +1,7 @@
 """FlatBuffers to dataclasses and back, with every offset and length checked.
 
-Generated readers check no bounds and take longer to import than a small model takes to load.
+The readers that are generated from the schema check no bounds, and take longer to import (about
+40 ms) than a small model takes to load. Writing is left to the `flatbuffers` package.
 """
 
 from __future__ import annotations

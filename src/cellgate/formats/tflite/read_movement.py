@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...errors import ModelError
-from ...graph import Dim, Shape, Tensor, compose, dims
+from ...graph import Dim, GraphBuilder, Shape, Tensor, compose, dims
 from ...graph.layers import Gather, Pad
 from ...graph.layers.base import broadcast
 from ...graph.tensor import FLOAT32
@@ -15,7 +15,7 @@ from ..shapes import ShapeBuilder
 from .scope import Call, Translation
 
 
-def zeros(builder: ShapeBuilder, like: Tensor, shape: Shape = ()) -> Tensor:
+def zeros(builder: GraphBuilder, like: Tensor, shape: Shape = ()) -> Tensor:
     zero = Tensor.of(np.array(like.zero_point, like.dtype), like.quantization)
     return compose.broadcast_to(builder, zero, shape)
 

@@ -46,8 +46,7 @@ def read(
 
 def _translated(file: File, fixed: Mapping[str, Any]) -> Graph:
     """The file's first subgraph."""
-    names = {file.name(o) for subgraph in file.model.subgraphs for o in subgraph.operators}
-    if missing := sorted(names - TRANSLATIONS.keys()):
+    if missing := sorted(file.operator_names() - TRANSLATIONS.keys()):
         raise UnsupportedError(f"these operators are not supported: {', '.join(missing)}")
     main, builder = file.subgraph(0), ShapeBuilder()
     if not main.outputs:

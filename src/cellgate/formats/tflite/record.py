@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .assembly import Assembly
 
 KEY = "cellgate"
+DESCRIPTION = "Saved by cellgate."
 VERSION = 1
 _HEADER = struct.Struct("<II")  # the checksum and the version
 _MOST_TEXT = 2**25
@@ -34,7 +35,7 @@ def sealed(graph: Graph, assembly: Assembly, signature: schema.Signature) -> byt
     assembly.metadata.append(schema.Named(KEY, assembly.buffer(content)))
     if sum(len(buffer.data) for buffer in assembly.buffers) > 2**31 - 2**26:
         raise UnsupportedError("the weights do not fit in the 2 GiB that a .tflite file can hold")
-    data = flatbuffer.encode(assembly.model("Saved by cellgate.", signature), schema.IDENTIFIER)
+    data = flatbuffer.encode(assembly.model(DESCRIPTION, signature), schema.IDENTIFIER)
     seal(data, data.find(content))
     return bytes(data)
 

@@ -1,5 +1,7 @@
 """The tables of a .tflite file, as far as cellgate uses them. Fields are in the format's order."""
 
+# ruff: noqa: RUF009
+
 from __future__ import annotations
 
 import math
@@ -105,6 +107,7 @@ _OPTIONS = (
     ("SPLIT", 35, "count:i"),
     ("ARG_MAX", 40, "type:b"),
     ("TRANSPOSE_CONV", 49, f"{_WINDOW} activation:b"),
+    ("SHAPE", 55, "type:b"),
     ("ARG_MIN", 57, "type:b"),
     ("PACK", 59, "count:i axis:i"),
     ("ONE_HOT", 61, "axis:i"),

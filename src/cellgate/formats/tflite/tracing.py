@@ -1,4 +1,4 @@
-"""Runs cellgate's own equations on values that record layers, for what a runtime has no kernel of."""
+"""Runs our own equations on values that record layers, where a runtime lacks a kernel."""
 
 from __future__ import annotations
 

@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 
-from ...arithmetic.functions import FUNCTIONS
 from ...graph import Node, Quantization, Tensor, compose
 from ...graph.layers import (
     UNBOUNDED,
@@ -27,7 +26,7 @@ from .tracing import EXPANSIONS, Traced, TracingLanes
 _OPERATORS = {function: name for name, function in schema.FUNCTIONS.items()}
 _FUSING = ("ADD", "SUB", "MUL", "DIV")
 _COPYING = ("MINIMUM", "MAXIMUM", "SELECT_V2")  # right only if all scales agree
-_IN_FLOAT = (*_COPYING, "POW", "ATAN2", "FLOOR_DIV", "FLOOR_MOD")
+_IN_FLOAT = (*_COPYING, "FLOOR_DIV", "FLOOR_MOD")
 
 
 def fused(y: Tensor, bounds: Bounds) -> int | None:
@@ -148,10 +147,8 @@ def _without_integer_kernel(
     x = inputs[-1]
     if len(inputs) == 1 and x.dtype.itemsize == 1:
         return _looked_up(w, layer, x)
-    if len(inputs) > 1 and name not in _IN_FLOAT and y.dtype != BOOL:
-        raise w.lacks(f"{name} for {x.dtype} at these scales")
-    if "f" not in FUNCTIONS[layer.function].kinds:
-        raise w.lacks(f"{layer.function} for quantized {x.dtype}")
+    if name not in _IN_FLOAT and y.dtype != BOOL:
+        raise w.lacks(f"{name} that is exact for {x.dtype} at these scales")
     real = [w.convert(x, FLOAT32) if x.quantization else x for x in inputs]
     result = w.convert(compose.apply(w, layer.function, *real), y.dtype, y.quantization)
     return clamped(w, result, layer.bounds)

@@ -15,6 +15,7 @@ from ...lowering.int8_lstm import litert_faults
 from . import schema
 from .emitter import Emitter, Operator
 from .write_products import as_float, is_hybrid
+from .write_state import variable_tensor
 from .write_steps import MOST_STEPS
 
 _SEQUENCE = "UNIDIRECTIONAL_SEQUENCE_LSTM"
@@ -28,7 +29,8 @@ def _multiplied(layer: Lstm) -> list[Tensor]:
 
 
 def _hybrid(w: Emitter, layer: Lstm) -> bool:
-    return any(is_hybrid(w, t) and t.rank == 2 for t in _multiplied(layer))
+    """The operator takes int8 weights with one scale each. Others are widened to float first."""
+    return all(is_hybrid(w, t) and not isinstance(t.scale, tuple) for t in _multiplied(layer))
 
 
 def fuses_in_float(w: Emitter, layer: Lstm, x: Tensor) -> bool:
@@ -38,8 +40,7 @@ def fuses_in_float(w: Emitter, layer: Lstm, x: Tensor) -> bool:
     if w.target == "micro":
         plain = layer.map_parameters(lambda parameter: Tensor(parameter.shape, FLOAT32))
         return inner.name == "tanh" and not any(plain.micro_problems(x))
-    uniform = all(is_hybrid(w, t) and not isinstance(t.scale, tuple) for t in _multiplied(layer))
-    return inner.name in _ACTIVATIONS and (uniform or not _hybrid(w, layer))
+    return inner.name in _ACTIVATIONS
 
 
 def _integer_faults(w: Emitter, layer: Lstm, x: Tensor) -> Iterator[str]:
@@ -55,7 +56,7 @@ def _integer_faults(w: Emitter, layer: Lstm, x: Tensor) -> Iterator[str]:
 
 
 def widened(w: Emitter, layer: Lstm) -> Lstm:
-    """LiteRT's integer peephole covers only as many cells as there are outputs, so add idle ones."""
+    """LiteRT's integer peephole covers as many cells as there are outputs, so add idle outputs."""
     extra = layer.cells - layer.output_size
     faulty = layer.scales and layer.forget_gate.peephole and w.target != "micro" and not layer.match
     if not faulty or not layer.projection or extra <= 0:
@@ -74,29 +75,6 @@ def widened(w: Emitter, layer: Lstm) -> Lstm:
     )
 
 
-def _variable(w: Emitter, start: Tensor | None, like: Tensor) -> Tensor:
-    """A variable tensor, which the operator updates in place. Without `start` it carries on."""
-    variable = like.like(like.shape)
-    w.state.add(variable)
-    if start is not None:
-        _set(w, start, variable)
-    return variable
-
-
-def _set(w: Emitter, start: Tensor, variable: Tensor) -> None:
-    if start.data is None:
-        w.copy(start, variable)
-    else:  # a reshaped constant would be copied once, and not at each call
-        rows = [Tensor.of(row, variable.quantization) for row in start.data]
-        w.op("PACK", rows, variable, count=len(rows))
-
-
-def read_variable(w: Emitter, variable: Tensor) -> Tensor:
-    """LiteRT's default delegate would read it too early through any operator that it takes over."""
-    packed = w.op("PACK", [variable], variable.like((1, *variable.shape)), count=1)
-    return compose.squeeze(w, packed, 0)
-
-
 def fused(w: Emitter, layer: Lstm, x: Tensor, starts: Sequence[Tensor | None]) -> list[Tensor]:
     """Gives y, and the variable tensors that then hold h and c."""
     if x.dtype == UINT8:
@@ -104,7 +82,7 @@ def fused(w: Emitter, layer: Lstm, x: Tensor, starts: Sequence[Tensor | None]) -
     if layer.scales and (faults := list(_integer_faults(w, layer, x))):
         raise UnsupportedError("; ".join(faults))
     y, *ends = layer.outputs(x)
-    state = [_variable(w, start, end) for start, end in zip(starts, ends, strict=True)]
+    state = [variable_tensor(w, end, start) for start, end in zip(starts, ends, strict=True)]
     stored = dict(layer.parameters())
     hybrid = x.dtype == FLOAT32 and _hybrid(w, layer)
     kept = _multiplied(layer) if hybrid else []
@@ -167,7 +145,7 @@ def _basic(w: Emitter, layer: Lstm, x: Tensor, starts: Sequence[Tensor | None]) 
         np.concatenate([gate.bias.array for gate in gates]).astype(INT32),
         first.bias.quantization or Quantization(first.input.scale / 128),
     )
-    h, c = (_variable(w, start, end) for start, end in zip(starts, like, strict=True))
+    h, c = (variable_tensor(w, end, start) for start, end in zip(starts, like, strict=True))
     options, ys = {"activation": schema.TANH, "kernel": schema.BASIC_KERNEL}, []
     for step in range(steps):
         outputs = [

@@ -16,8 +16,8 @@ from .write_functions import bounded, clamped
 
 
 def as_float(w: Emitter, parameter: Tensor) -> Tensor:
-    """Float16 stays so in the file where the runtime can widen it."""
-    if parameter.dtype == FLOAT16 and w.has("DEQUANTIZE", FLOAT16):
+    """LiteRT widens narrow weights itself. Micro would need room for the result."""
+    if parameter.dtype in (FLOAT16, INT8) and w.target != "micro":
         return w.op("DEQUANTIZE", [parameter], Tensor(parameter.shape, FLOAT32))
     return parameter if parameter.dtype == FLOAT32 else Tensor.of(parameter.real())
 

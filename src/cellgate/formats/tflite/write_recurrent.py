@@ -19,8 +19,11 @@ from ...graph.layers import (
     Reduce,
 )
 from ...graph.tensor import BOOL, FLOAT32, INT32, UINT8
+from . import write_state
 from .emitter import Emitter, Translation, number
-from .write_fused import fused, fuses_in_float, read_variable, widened
+from .read_movement import zeros
+from .write_fused import fused, fuses_in_float, widened
+from .write_state import current
 from .write_steps import unrolled
 
 
@@ -63,19 +66,38 @@ def _forward(
     wanted: list[bool],
 ) -> list[Tensor]:
     """y, which holds the state at masked steps, and the final state."""
-    starts = [
-        start or Tensor.of(np.full(like.sizes, like.zero_point, like.dtype), like.quantization)
-        for start, like in zip(given, layer.states(x), strict=True)
-    ]
-    if not isinstance(layer, Lstm) or (
-        x.dtype == FLOAT32 and (not fuses_in_float(w, layer, x) or (mask and wanted[2]))
-    ):
-        return unrolled(w, layer, x, starts, mask)
-    if mask and wanted[2]:
-        raise w.lacks("integer LSTM that gives the cell state at each row's own length")
-    # LiteRT would start a uint8 state at -1, and masked steps would spoil what is carried.
-    carries = w.carries and not mask and x.dtype != UINT8
-    first: list[Tensor | None] = [*given] if carries else [*starts]
+    fuses = isinstance(layer, Lstm) and (x.dtype != FLOAT32 or fuses_in_float(w, layer, x))
+    if fuses and mask and wanted[2]:
+        if x.dtype != FLOAT32:
+            raise w.lacks("integer LSTM that gives the cell state at each row's own length")
+        fuses = False
+    # A fused operator runs masked steps too, which would spoil the state that it carries.
+    carries = w.carries and not (fuses and mask)
+    starts, stores = list(given), {}
+    for i, like in enumerate(layer.states(x)):
+        if starts[i] is None and not carries:
+            starts[i] = zeros(w, like, like.shape)
+        elif starts[i] is None and (not fuses or x.dtype == UINT8):
+            stores[i], starts[i] = write_state.kept(w, like)
+    if fuses and isinstance(layer, Lstm):
+        y, *ends = _fused(w, layer, x, starts, mask, [wanted[1 + i] or i in stores for i in (0, 1)])
+    else:
+        y, *ends = unrolled(w, layer, x, [start for start in starts if start], mask)
+    for i, store in stores.items():
+        write_state.write(w, store, ends[i])
+    return [y, *ends]
+
+
+def _fused(
+    w: Emitter,
+    layer: Lstm,
+    x: Tensor,
+    starts: list[Tensor | None],
+    mask: Tensor | None,
+    wanted: list[bool],
+) -> list[Tensor]:
+    """The operator has no mask, so each row's valid steps go first, and then back in place."""
+    first = list(starts)
     width, wide = layer.output_size, widened(w, layer)
     if first[0] and wide is not layer:
         idle = Pad(widths=((0, 0), (0, wide.output_size - width)))
@@ -83,14 +105,12 @@ def _forward(
     counts = mask and w.one(CumulativeSum(axis=1), w.convert(mask, FLOAT32))
     y, h, c = fused(w, wide, _compacted(w, x, counts) if counts else x, first)
     y = compose.take_run(w, y, 2, 0, width)
-    if counts:
+    if counts and starts[0]:
         before = compose.unsqueeze(w, w.convert(starts[0], y.dtype, y.quantization), 1)
         y = _by_row(w, compose.concat(w, [before, y], 1), counts)
-    if wanted[1] and y.quantization == h.quantization:
-        h = compose.take(w, y, 1, -1)
-    elif wanted[1]:
-        h = read_variable(w, h)
-    return [y, h, read_variable(w, c) if wanted[2] else c]
+    if wanted[0]:
+        h = compose.take(w, y, 1, -1) if y.quantization == h.quantization else current(w, h)
+    return [y, h, current(w, c) if wanted[1] else c]
 
 
 def _compacted(w: Emitter, x: Tensor, counts: Tensor) -> Tensor:

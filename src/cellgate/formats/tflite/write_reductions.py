@@ -31,7 +31,7 @@ def _reduce(w: Emitter, layer: Reduce, node: Node) -> Tensor:
         in_float = not w.has(name, BOOL)
     else:  # as we compute these ourselves
         rescales = layer.function in ("min", "max") and x.quantization != y.quantization
-        in_float = bool(x.quantization) and (layer.function == "product" or rescales)
+        in_float = bool(x.quantization) and rescales
     if in_float:
         real = w.one(layer.replace(output=None), w.convert(x, FLOAT32))
         return w.convert(real, y.dtype, y.quantization)

@@ -65,7 +65,7 @@ def _products(layer: Recurrent) -> dict[str, Dense]:
 def unrolled(
     w: Emitter, layer: Recurrent, x: Tensor, starts: Sequence[Tensor], mask: Tensor | None
 ) -> list[Tensor]:
-    """Forward over x [batch, steps, inputs]. Gives y, which holds at masked steps, and the state."""
+    """Forward over [batch, steps, inputs]. Gives y, which holds at masked steps, and the state."""
     if x.sizes[1] > MOST_STEPS:
         raise w.lacks(
             f"fused operator for this cell, and {x.sizes[1]} steps are too many to unroll"

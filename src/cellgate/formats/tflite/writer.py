@@ -20,6 +20,7 @@ from . import (
     write_products,
     write_recurrent,
     write_reductions,
+    write_state,
 )
 from .assembly import Assembly
 from .emitter import Emitter, Operator
@@ -93,12 +94,16 @@ class _Writing:
         results = set(graph.results)
         self.main.unread = {y for y in graph.producers if not graph.consumers[y]} - results
         self.values: dict[Tensor, Tensor] = {}
-        handles = self._read_variables()
+        stores = {}
+        for variable in graph.variables:
+            stores[variable], self.values[variable.read] = write_state.read(
+                self.main, self.start, variable
+            )
         for node in graph.nodes if bound or target == "cellgate" else ():
             self._node(node)
-        for variable, handle in zip(graph.variables, handles, strict=True):
+        for variable, store in stores.items():
             written = self._result(variable.written, f"variable {variable.name!r}")
-            self.main.operators.append(Operator("ASSIGN_VARIABLE", [handle, written], []))
+            write_state.write(self.main, store, written)
         self.outputs: list[Tensor] = []
         for name, y in zip(graph.output_names, graph.outputs, strict=True):
             self.outputs.append(self._own(self._result(y, f"output {name!r}")))
@@ -119,24 +124,14 @@ class _Writing:
             self.objections.append(f"{error}; give the inputs' shapes with shapes=")
             return None
 
-    def _read_variables(self) -> list[Tensor]:
-        """Resource variables, which a subgraph of their own sets at the first call."""
-        if self.graph.variables:
-            self.main.operators.append(Operator("CALL_ONCE", [], [], {"subgraph": 1}))
-        handles = []
-        for i, variable in enumerate(self.graph.variables):
-            first, handle = (_handle(w, f"{variable.name}:{i}") for w in (self.start, self.main))
-            initial = Tensor.of(variable.initial, variable.read.quantization)
-            self.start.operators.append(Operator("ASSIGN_VARIABLE", [first, initial], []))
-            self.main.operators.append(Operator("READ_VARIABLE", [handle], [variable.read]))
-            handles.append(handle)
-        return handles
-
     def _node(self, node: Node) -> None:
         w, mark = self.main, len(self.main.operators)
         inputs = tuple(x and self.values.get(x, x) for x in node.inputs)
         try:
-            made = w.translate(dataclasses.replace(node, inputs=inputs))
+            if all(x is None or x.data is not None for x in inputs):
+                made = w.add(node.layer, *inputs)
+            else:
+                made = w.translate(dataclasses.replace(node, inputs=inputs))
         except (UnsupportedError, ModelError) as error:
             self.objections += labelled(node.name, [str(error)])
             w.operators[mark:] = [Operator(f"cellgate.{node.kind}", inputs, node.outputs)]
@@ -184,10 +179,3 @@ class _Writing:
             list(map(schema.Named, output_names, main.outputs)),
             "serving_default",
         )
-
-
-def _handle(w: Emitter, name: str) -> Tensor:
-    handle = Tensor((), INT32)
-    w.handles.add(handle)
-    w.operators.append(Operator("VAR_HANDLE", [], [handle], {"name": name}))
-    return handle

@@ -1,0 +1,145 @@
+"""Files that we build, read here and run by LiteRT's reference kernels."""
+
+import numpy as np
+import pytest
+
+import cellgate
+from cellgate.formats import tflite
+from tests.layers.models import values
+
+from . import control_flow, fused
+from .files import Net, litert
+from .operators import CASES, built, f32, i32
+from .saving import agree, run
+
+
+def inputs_of(data, seed=0):
+    rng = np.random.default_rng(seed)
+    return [values(rng, x.shape, x.dtype) for x in tflite.read(data, {}).inputs]
+
+
+def as_litert(data, arrays=None, tolerance=1e-5):
+    arrays = inputs_of(data) if arrays is None else arrays
+    model = cellgate.load(data)
+    agree(run(model, arrays), litert(data)(*arrays), tolerance)
+    return model
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
+def test_operators(case):
+    as_litert(*built(*case))
+
+
+def test_every_operator_is_tested():
+    files = [
+        control_flow.loop("list", "list"),
+        control_flow.branch("data"),
+        control_flow.running_total(),
+        fused.sequence(),
+        fused.bidirectional(),
+    ]
+    names = {name for data in files for name in tflite.file.File(data).operator_names()}
+    others = {"LSTM", "FlexTensorListLength"}
+    assert names | others | {case[0] for case in CASES} == set(tflite.OPERATORS)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"diagonal": True}, {"listed": True}, {"weights": "int8"}, {"weights": "uint8"}],
+    ids=str,
+)
+def test_forms_of_the_sequence_operator(options):
+    model = as_litert(fused.sequence(**options))
+    assert [node.kind for node in model.layers] == ["lstm"]
+
+
+@pytest.mark.parametrize("weights", ["float", "int8"])
+@pytest.mark.parametrize("auxiliary", [None, "weighted", "backward"])
+@pytest.mark.parametrize(("merge", "time_major"), [(False, False), (True, True)])
+def test_bidirectional(weights, auxiliary, merge, time_major):
+    """With merged outputs and batch first, LiteRT's results for later rows vary from run to run."""
+    widened = (weights, auxiliary) == ("int8", "weighted")
+    as_litert(
+        fused.bidirectional(weights, auxiliary, merge, time_major),
+        tolerance=0.02 if widened else 1e-5,
+    )
+
+
+@pytest.mark.parametrize("read", ["gather", "backward", "slice", "square"])
+@pytest.mark.parametrize("write", ["concat", "update"])
+@pytest.mark.parametrize("steps", [0, 3, control_flow.STEPS])
+def test_loops(read, write, steps):
+    data = control_flow.loop(read, write, steps=steps)
+    as_litert(data)
+    scans = [node for node in tflite.read(data, {}).nodes if node.kind == "scan"]
+    assert len(scans) == (read != "square" and steps > 0)
+
+
+def test_tensor_lists():
+    arrays = inputs_of(control_flow.loop())
+    model = cellgate.load(control_flow.loop("list", "list"))
+    agree(run(model, arrays), litert(control_flow.loop())(*arrays))
+
+
+@pytest.mark.parametrize("write", ["concat", "update", "list"])
+def test_a_loop_over_a_free_axis_is_a_scan(write):
+    graph = tflite.read(control_flow.loop(write=write, free=True), {})
+    (scan,) = (node for node in graph.nodes if node.kind == "scan")
+    assert scan.layer.steps == graph.inputs[0].shape[0] == graph.outputs[0].shape[0]
+
+
+def test_a_loop_that_data_stops_is_refused():
+    main = Net()
+    condition, body = Net(main), Net(main)
+    condition.gives(condition.op("LESS", [condition.input(), f32(9)], condition.tensor((), "bool")))
+    body.gives(body.op("ADD", [body.input(), f32(1)]))
+    data = main.gives(main.op("WHILE", [main.input()], condition=1, body=2)).file()
+    with pytest.raises(cellgate.UnsupportedError, match=r"WHILE.*depends on data"):
+        cellgate.load(data)
+
+
+@pytest.mark.parametrize("decided_by", ["constant", "input", "data"])
+def test_branches(decided_by):
+    data = control_flow.branch(decided_by)
+    for seed in range(4):
+        as_litert(data, inputs_of(data, seed))
+
+
+def test_fixed_inputs():
+    x = inputs_of(control_flow.branch("input"))[0]
+    model = cellgate.load(control_flow.branch("input"), fixed={"test": True})
+    agree(run(model, [x]), [x + 1])
+    for fixed in ({"tset": True}, {"test": "yes"}, {"test": [1, 0]}, {"test": 2}):
+        with pytest.raises(cellgate.InputError, match="cannot fix"):
+            cellgate.load(control_flow.branch("input"), fixed=fixed)
+
+
+def test_resource_variables_are_the_state_of_a_stream():
+    data = control_flow.running_total()
+    invoke, model = litert(data), cellgate.load(data)
+    assert [variable.name for variable in model.graph.variables] == ["total"]
+    stream = cellgate.Session(model, backend="reference").stream()
+    for seed in range(3):
+        (x,) = inputs_of(data, seed)
+        agree(stream.run(x), invoke(x))
+
+
+def test_shape_arithmetic_keeps_axes_free():
+    net = Net()
+    x, whole = net.input((-1, -1, 4)), lambda: net.tensor((), "int32")
+    shape = net.op("SHAPE", [x], whole())
+    rows = net.op("REDUCE_PROD", [net.op("SLICE", [shape, [0], [2]], whole()), [0]], whole())
+    halves = net.op("PACK", [net.op("MUL", [rows, i32(2)], whole()), i32(2)], whole(), count=2)
+    model = cellgate.load(net.gives(net.op("RESHAPE", [x, halves])).file())
+    assert [node.kind for node in model.layers] == ["reshape"]
+    array = values(np.random.default_rng(0), (3, 5, 4))
+    agree(run(model, [array]), [array.reshape(30, 2)])
+
+
+def test_all_unsupported_operators_are_named_at_once():
+    net = Net()
+    y = net.op("My\x1bOp", [net.op("SVDF", [net.op("FlexErf", [net.input((2,))])])])
+    with pytest.raises(
+        cellgate.UnsupportedError, match=r"FlexErf, SVDF, custom operator 'My\\x1bOp'"
+    ):
+        cellgate.load(net.gives(y).file())
