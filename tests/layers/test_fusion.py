@@ -77,3 +77,12 @@ def test_new_lengths_and_scales_compile_nothing(monkeypatch):
     session = cellgate.Session(unrolled_cell(rng, "int8", steps=5), raw=True)
     for batch in (1, 3, 300):
         assert session.run((values(rng, (batch, 19), "int8"),) * 2)[0].shape == (batch, 19)
+
+
+def test_fused_layers_whose_inputs_become_constants(engine):
+    rng, net = np.random.default_rng(0), cellgate.Builder()
+    x = net.input("x", (None, 5), "int8", scale(rng, "int8"))
+    rows = compose.broadcast_to(net, operand(rng, (5,), "int8"), x.shape)
+    sums = compose.take_run(net, net.one(ly.Dense(**weighted(rng, x, (7, 5))), rows), 1, 2, 5)
+    squashed = net.one(ly.Elementwise(function="tanh", output=scale(rng, "int8", 2)), sums)
+    check(engine, net.model(squashed), values(rng, (3, 5), "int8"))

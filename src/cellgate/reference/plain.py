@@ -1,5 +1,6 @@
 """Evaluates the layers that have no state."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from types import UnionType
 
@@ -9,6 +10,7 @@ from ..errors import InputError, UnsupportedError
 from ..graph import Array, Node, layers
 from ..graph.layers.movement import View
 from ..lowering import pointwise
+from ..lowering.fused import Fused, seen_through
 from . import indexing, products, reductions
 from .lanes import LANES
 
@@ -18,6 +20,8 @@ def run(node: Node, arrays: Sequence[Array]) -> list[Array]:
         return [np.zeros(y.sizes, y.dtype) for y in node.outputs]
     if isinstance(node.layer, layers.TopK):
         return indexing.top_k(node.layer, arrays[0])
+    if isinstance(node.layer, Fused):
+        return _fused(node, node.layer, arrays)
     for family, evaluate in _FAMILIES:
         if isinstance(node.layer, family):
             return [np.asarray(evaluate(node, *arrays), node.dtype)]
@@ -28,6 +32,23 @@ def _pointwise(node: Node, *arrays: Array) -> Array:
     if pointwise.refuses_nan(node) and np.isnan(arrays[0]).any():
         raise InputError(f"layer {node.name!r}: NaN cannot be quantized")
     return np.asarray(pointwise.lower(node)(LANES, *arrays))
+
+
+def _fused(node: Node, layer: Fused, arrays: Sequence[Array]) -> list[Array]:
+    """A backend's fused layer is met here when its inputs turn out to be constants."""
+    values = {}
+    for source, x, array, chain in zip(
+        layer.sources, node.operands, arrays, layer.views, strict=True
+    ):
+        for view, (before, after) in zip(
+            chain, itertools.pairwise(seen_through(x, chain)), strict=True
+        ):
+            (array,) = run(Node(node.name, view, (before,), (after,)), [array])
+        values[source] = array
+    for member in layer.body:
+        operands = (values[x] if x in values else x.array for x in member.operands)
+        values[member.outputs[0]] = _pointwise(member, *operands)
+    return [np.broadcast_to(values[y], node.outputs[0].sizes) for y in layer.results]
 
 
 def _reshape(node: Node, x: Array) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..graph import Array, Node
 from ..graph.layers import Conv
-from ..graph.tensor import INT16
+from ..graph.tensor import INT16, INT32, INT64
 from ..lowering import weighted
 from .lanes import LANES
 from .matrix import multiplier_of
@@ -35,6 +35,8 @@ def _finished(node: Node, rows: Array) -> Array:
         sums = (centred.swapaxes(0, 1) @ columns).swapaxes(0, 1).reshape(node.outputs[0].sizes)
         sums = (sums + matrix.bias[0]).astype(np.int64 if matrix.form.integer else np.float32)
         sums = sums if rows.dtype == INT16 else sums.astype(matrix.form.result)
+    if node.dtype in (INT32, INT64):  # a backend has made the rescaling a layer of its own
+        return sums
     return np.asarray(weighted.finish(node)(LANES, sums))
 
 

@@ -11,8 +11,8 @@ from ...graph.layers import Elementwise, MatMul, Reshape
 from ...graph.layers.movement import Viewing
 from ...graph.tensor import FLOAT16
 from ...lowering import pointwise
+from ...lowering.fused import Fused
 from . import sums
-from .fused import Fused
 
 _STEPS = 24  # in one kernel, at most: longer ones run out of registers and are shared less
 

@@ -7,10 +7,11 @@ from types import UnionType
 
 from ...errors import UnsupportedError
 from ...graph import Node, layers
+from ...lowering.fused import Fused
 from ...lowering.pointwise import Pointwise
 from . import folding, rows, sums
 from .copies import COPY, Copies, copy
-from .fused import Elements, Fused
+from .elements import Elements
 from .indexing import AlongAxis, Gathers
 from .kernel import Operation
 from .matmul import MatrixProducts
