@@ -59,6 +59,13 @@ class FractionBuilder(ShapeBuilder):
                 self._ratios[y] = ratio
         return outputs
 
+    def inherit(self, stand_in: Tensor, outer: FractionBuilder, x: Tensor) -> None:
+        """Know of a tensor here what another builder knows of x."""
+        if (known := outer.dims_of(x)) is not None:
+            self.assume(stand_in, known)
+        elif (ratio := outer._ratios.get(x)) and (tops := outer.dims_of(ratio[0])) is not None:
+            self._ratios[stand_in] = _Ratio(self.lengths(tops), ratio.denominator)
+
     def _follow(self, layer: Layer, operands: list[Tensor]) -> _Ratio | None:
         if isinstance(layer, Gather):
             top, bottom = self._ratios[operands[0]]

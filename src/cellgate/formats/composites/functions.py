@@ -46,11 +46,10 @@ def swish(b: GraphBuilder, x: Tensor, alpha: float = 1.0) -> Tensor:
 
 def gelu(b: GraphBuilder, x: Tensor, approximate: bool = False) -> Tensor:
     if approximate:
-        slope = math.sqrt(2 / math.pi)
+        slope = math.sqrt(8 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 * u), which cancels less
         factor = affine(b, apply(b, "multiply", x, x), 0.044715 * slope, slope)
-        step = apply(b, "tanh", apply(b, "multiply", x, factor))
-    else:
-        step = apply(b, "erf", affine(b, x, math.sqrt(0.5)))
+        return apply(b, "multiply", x, apply(b, "sigmoid", apply(b, "multiply", x, factor)))
+    step = apply(b, "erf", affine(b, x, math.sqrt(0.5)))
     return apply(b, "multiply", x, affine(b, step, 0.5, 0.5))
 
 

@@ -73,7 +73,8 @@ class Operator:
                 raise ModelError(f"input {parameter.name!r} is missing")
             if value is not None and kind not in kinds and "Value" not in kinds:
                 raise ModelError(f"input {parameter.name!r} cannot be a {_KINDS[kind]}")
-        return values
+        required = sum(p.default is p.empty for p in wanted)
+        return values + [None] * (required - len(values))
 
     def options(self, attributes: Mapping[str, AttributeProto]) -> dict[str, Any]:
         found = {}

@@ -46,8 +46,7 @@ class _Body:
         if x.data is not None:
             return x
         self.wholes[new := self.stand_in(x)] = x
-        if (known := self.outer.dims_of(x)) is not None:
-            self.scope.assume(new, known)
+        self.scope.inherit(new, self.outer, x)
         return new
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
@@ -71,7 +70,8 @@ def _tensors(values: Sequence[Value]) -> list[Tensor]:
 @operator("Scan")
 def scan(
     b: Scope,
-    *inputs: Tensor,
+    first: Tensor | None,
+    *rest: Tensor,
     body: GraphProto,
     num_scan_inputs: int,
     scan_input_axes: Ints = (),
@@ -79,6 +79,9 @@ def scan(
     scan_output_axes: Ints = (),
     scan_output_directions: Ints = (),
 ) -> tuple[Tensor, ...]:
+    if first is None or b.opset < 9:
+        raise UnsupportedError("its form with a batch axis, from opset 8, is not supported")
+    inputs = (first, *rest)
     carried = len(inputs) - num_scan_inputs
     if not 0 <= carried < len(inputs) == len(body.input) or len(body.output) < carried:
         raise ModelError("its inputs do not fit its body")

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from ....errors import ModelError, UnsupportedError
 from ....graph import Tensor, compose
 from ....graph.compose import apply
-from ....graph.tensor import FLOAT32
+from ....graph.layers import Convert, Elementwise
+from ....graph.tensor import BOOL, FLOAT32
 from ...composites import functions as fn
 from ..scope import Scope
 from ..table import Value, choice, operator
@@ -26,7 +29,6 @@ _UNARY = {name: name.lower() for name in _SAME_NAME.split()} | {
     "HardSwish": "hard_swish",
 }
 _BINARY = {
-    "Add": "add",
     "Sub": "subtract",
     "Mul": "multiply",
     "Div": "divide",
@@ -100,6 +102,33 @@ def cast_like(
 @operator("Where")
 def where(b: Scope, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     return apply(b, "where", condition, yes, no)
+
+
+@operator("Add")
+def add(b: Scope, left: Tensor, right: Tensor) -> Tensor:
+    """tf2onnx spells Where as `yes * Cast(test) + no * Cast(Not(test))`."""
+    for (test, yes), (opposite, no) in itertools.product(_masked(b, left), _masked(b, right)):
+        if _operands(b, opposite, "not") == (test,):
+            return where(b, test, yes, no)
+        if _operands(b, test, "not") == (opposite,):
+            return where(b, opposite, no, yes)
+    return apply(b, "add", left, right)
+
+
+def _operands(b: Scope, x: Tensor, function: str) -> tuple[Tensor, ...]:
+    """Those of the elementwise function that gives x, if it is this one."""
+    node = b.producers.get(x)
+    if node and isinstance(node.layer, Elementwise) and node.layer.function == function:
+        return node.operands
+    return ()
+
+
+def _masked(b: Scope, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each way in which x is a bool, cast to a number, times a value."""
+    for mask, value in itertools.permutations(_operands(b, x, "multiply"), 2):
+        node = b.producers.get(mask)
+        if node and isinstance(node.layer, Convert) and node.operands[0].dtype == BOOL:
+            yield node.operands[0], value
 
 
 @operator("Mean")
