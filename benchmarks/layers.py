@@ -66,10 +66,9 @@ def measure(shape, threads):
             cellgate.Session(cellgate.load(data), raw=True, threads=threads).run, x
         )
         contenders["LiteRT int8" if kind == "int8" else "LiteRT"] = rivals.litert(data, x, threads)
-        for name, weights in (("peak", 1536), ("read", 4 * cells * cells // threads)):
-            contenders[kind, name], multiplies[kind, name] = limits.streaming(
-                kind == "int8", weights
-            )
+        contenders[kind, "peak"], multiplies[kind, "peak"] = limits.peak(kind == "int8")
+        reading = limits.streaming(kind == "int8", 4 * cells * cells // threads, 1)
+        contenders[kind, "read"], multiplies[kind, "read"] = reading
     contenders |= {
         "ORT": rivals.onnx_runtime(layer, x, threads),
         "ORT dynamic": rivals.onnx_runtime(layer, x, threads, dynamic=True),
@@ -79,6 +78,7 @@ def measure(shape, threads):
     times = race(contenders, rounds=3, pause=0.05 * (threads > 1))
     for kind in ("int8", "float"):
         peak, read = (times.pop((kind, name)) / multiplies[kind, name] for name in ("peak", "read"))
+        read *= 4 * cells * cells * (1 if kind == "int8" else 4) > 64 << 10  # past the first level
         step = max(peak * batch * (inputs + cells), read * cells) * 4 * cells
         times[f"{kind} limit"] = steps * step / threads
     return times

@@ -8,54 +8,51 @@ import numpy as np
 from cellgate.backend.cpu import compiler, host
 from cellgate.backend.cpu.product import aligned_bytes
 
-_SUMS = 12
 _VECTORS = 240_000  # multiplied in one call
+_ACROSS = 4  # vectors of weights in one turn of the loop
 
 
 @functools.cache
-def _loop(isa, integer):
-    """`loop(results, memory, bytes, passes)` multiplies each vector of weights in memory once a pass."""
+def _loop(isa, integer, rows):
+    """`loop(results, memory, bytes, passes)` multiplies the weights in memory by `rows` numbers."""
+    dtype, lanes = np.dtype(np.int32 if integer else np.float32), isa.lanes
+    size = isa.bytes // isa.operand.itemsize if integer else isa.bytes
 
     def define(code, name):
-        dtype, lanes = np.dtype(np.int32 if integer else np.float32), isa.lanes
-        size = isa.bytes // isa.operand.itemsize if integer else isa.bytes
-        with code.function(
-            name, {"memory": np.dtype(np.int8), "bytes": None, "passes": None}, "external"
-        ) as args:
-            results = code.view(code.frame, dtype)
-            sums = [
-                code.variable(code.load_vector(results + i * lanes, lanes)) for i in range(_SUMS)
-            ]
-            with code.loop(args["passes"]), code.loop(args["bytes"], step=_SUMS * size) as start:
-                row = code.spread(code.load(code.view(args["memory"] + start, dtype)), lanes)
+        signature = {"memory": np.dtype(np.int8), "bytes": None, "passes": None}
+        with code.function(name, signature, "external") as args:
+            results = [code.view(code.frame, dtype) + i * lanes for i in range(rows * _ACROSS)]
+            sums = [code.variable(code.load_vector(place, lanes)) for place in results]
+            with code.loop(args["passes"]), code.loop(args["bytes"], step=_ACROSS * size) as start:
                 for i, total in enumerate(sums):
-                    at = args["memory"] + (start + i * size)
+                    row = code.spread(code.load(code.view(args["memory"], dtype), i % rows), lanes)
+                    at = args["memory"] + (start + i // rows * size)
                     if integer:
                         total.set(code.dot(total.get(), row, code.load_weights(at, isa.operand)))
                     else:
-                        total.set(
-                            code.fma(
-                                row, code.load_vector(code.view(at, dtype), lanes), total.get()
-                            )
-                        )
-            for i, total in enumerate(sums):
-                code.store_vector(results + i * lanes, total.get())
+                        weights = code.load_vector(code.view(at, dtype), lanes)
+                        total.set(code.fma(row, weights, total.get()))
+            for place, total in zip(results, sums, strict=True):
+                code.store_vector(place, total.get())
 
-    prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 4)
-    return prototype(compiler.function_address(isa, define))
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 4)(compiler.function_address(isa, define))
 
 
-def streaming(integer, weights):
-    """A function to time, and how many multiplies it does, going through that many weights."""
+def streaming(integer, weights, rows):
+    """A function to time, and how many multiplies it does, on that many weights and rows."""
     isa = host.chosen()
     per_vector = isa.bytes // isa.operand.itemsize if integer else isa.lanes
-    weights = -(-weights // (per_vector * _SUMS)) * per_vector * _SUMS
-    memory, results = (
-        aligned_bytes(weights * (1 if integer else 4)),
-        aligned_bytes(_SUMS * isa.bytes),
-    )
+    weights += -weights % (per_vector * _ACROSS)
+    memory = aligned_bytes(weights * (1 if integer else 4))
     memory[:] = 48  # as floats, small but not subnormal
-    passes, loop = max(1, _VECTORS * per_vector // weights), _loop(isa, integer)
-    return lambda: loop(
-        results.ctypes.data, memory.ctypes.data, memory.size, passes
-    ), weights * passes
+    results, loop = aligned_bytes(rows * _ACROSS * isa.bytes), _loop(isa, integer, rows)
+    passes = max(1, _VECTORS * per_vector // (weights * rows))
+
+    def run():
+        loop(results.ctypes.data, memory.ctypes.data, memory.size, passes)
+
+    return run, weights * rows * passes
+
+
+def peak(integer):
+    return streaming(integer, 4096, 4 if host.chosen().bytes == 64 else 2)

@@ -68,17 +68,18 @@ def test_ctrl_c_stops_a_long_run(threads):
     layer, net = random_layer("float", 1, 512), cellgate.Builder()
     lstm = to_model(layer).layers[0].layer
     model = net.model(net.add(lstm, net.input("x", (None, 1, 1)))[1])
-    stream, hours = (
+    stream, minutes = (
         cellgate.Session(model, threads=threads).stream(),
-        np.zeros((10**8, 1, 1), np.float32),
+        np.zeros((4 * 10**6, 1, 1), np.float32),
     )
-    stream.run(hours[:3])
+    stream.run(minutes[:3])
     before, old = stream.state, signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, 0.5)
-            stream.run(hours)
+            stream.run(minutes)
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, old)
     assert_same(stream.state.values(), before.values(), 0)
 
@@ -102,7 +103,7 @@ def growth(action):
 
 def test_memory_is_flat_over_many_steps_and_shapes():
     layer = random_layer("int8", 4, 8, cell_log2=-12)
-    session, x = cellgate.Session(to_model(layer)), random_input(layer, 1300, 1)
+    session, x = cellgate.Session(to_model(layer)), random_input(layer, 1600, 1)
     stream, step = session.stream(), x[:1]
 
     def shapes(lengths):
@@ -119,8 +120,8 @@ def test_memory_is_flat_over_many_steps_and_shapes():
     assert sys.getallocatedblocks() - blocks < 1000 and sys.getrefcount(step) == references
     tracemalloc.start()
     try:
-        shapes(range(1, 300))
-        assert growth(lambda: shapes(range(300, 1300))) < 200_000
+        shapes(range(1, 600))
+        assert growth(lambda: shapes(range(600, 1600))) < 200_000
     finally:
         tracemalloc.stop()
 

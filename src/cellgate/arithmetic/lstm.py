@@ -216,7 +216,7 @@ class Int8Lstm(LstmCell):
         return total
 
     def _peephole(self, row: Row, gate: str) -> Value:
-        """M↑, or M in the cells where `ties` is -1: taking 1 off a negative turns one into the other."""
+        """M↑, or M where `ties` is -1: taking 1 off a negative turns one into the other."""
         lanes, by = row.lanes, row.multiplier(f"{gate}.peephole")
         product = row.constant(f"{gate}.peephole") * lanes.cast(row.get("c"), I32)
         high = lanes.high_product(product << by.left, by.mantissa)

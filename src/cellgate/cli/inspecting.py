@@ -49,6 +49,10 @@ def inspect(model: arguments.ModelPath, fixed: arguments.Fixed = None) -> None:
     for node in loaded.layers:
         for fault in litert_faults(node.layer) if isinstance(node.layer, Lstm) else ():
             show(f"warning: LiteRT gives wrong results for layer {node.name!r}: {fault}")
+        for fault in (
+            node.layer.micro_problems(node.operands[0]) if isinstance(node.layer, Lstm) else ()
+        ):
+            show(f"note: for layer {node.name!r} as it is, {fault}")
     for target, runtime in (("litert", "LiteRT"), ("micro", "TFLite Micro")):
         objections = tflite.objections(loaded.graph, target)
         show(

@@ -68,7 +68,8 @@ def bind(graph: Graph, values: Mapping[str, int], builder: GraphBuilder | None =
             return [inputs[0]]
         return list(outputs)
 
-    live = dataclasses.replace(graph, nodes=tuple(map(without_dead_branch, graph.nodes))).pruned()
+    nodes = tuple(map(without_dead_branch, graph.nodes))
+    live = graph if nodes == graph.nodes else dataclasses.replace(graph, nodes=nodes).pruned()
     sources = (*graph.inputs, *(variable.read for variable in graph.variables))
     sized = {
         x: dataclasses.replace(x, shape=tuple(dims.substitute(n, values) for n in x.shape))

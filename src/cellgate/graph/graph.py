@@ -29,7 +29,7 @@ class Node:
     def dtype(self) -> DType:
         return self.outputs[0].dtype
 
-    @property
+    @cached_property
     def operands(self) -> tuple[Tensor, ...]:
         """The inputs that are present."""
         return tuple(x for x in self.inputs if x is not None)
@@ -44,8 +44,8 @@ class Node:
 
 def input_problems(layer: Layer, inputs: Sequence[Tensor | None]) -> list[str]:
     fewest, most = layer.arity
-    required = inputs[:fewest] if isinstance(layer, Recurrent) else inputs
-    if not fewest <= len(inputs) <= most or any(x is None for x in required):
+    absent = None in inputs and (inputs[0] is None or not isinstance(layer, Recurrent))
+    if absent or not fewest <= len(inputs) <= most:
         return [f"a {layer.kind} layer cannot take {sum(x is not None for x in inputs)} inputs"]
     return list(dict.fromkeys(layer.problems(*inputs)))
 

@@ -24,7 +24,7 @@ class Support:
 
 
 def place(graph: Graph, backends: Sequence[type[Backend]]) -> tuple[dict[str, str], list[str]]:
-    """The first backend that supports each layer of a valid graph, and the reasons where none does."""
+    """The first backend that supports each valid layer, and the reasons where none does."""
     placement, reasons = {}, []
     for node in graph.nodes:
         objections = []

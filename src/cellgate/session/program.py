@@ -14,7 +14,8 @@ from . import arrays, boundary
 from .devices import Devices
 
 Shortcut: TypeAlias = Callable[[Any, list[Any]], list[Any] | None]
-_PLANS = 128
+_PLANS, _PLANNED_LAYERS = 512, 40_000  # the most that a cache holds
+_FOLDED_BYTES = 1 << 14  # of constants that one plan computes from lengths
 
 
 def _decline(given: Any, state: list[Any]) -> None:
@@ -41,7 +42,7 @@ class Program:
             variant = boundary.with_float_inputs(graph, dtypes)
             return variant, devices.prepare(variant)
 
-        @functools.lru_cache(_PLANS)
+        @functools.lru_cache(min(_PLANS, 8 + _PLANNED_LAYERS // (len(graph.nodes) + 1)))
         def planned(
             dtypes: tuple[DType, ...], shapes: tuple[tuple[int, ...], ...], values: tuple[int, ...]
         ) -> tuple[Plan, Shortcut]:
@@ -64,11 +65,14 @@ class Program:
     def run(self, values: Sequence[Any], state: list[Any]) -> list[Any]:
         """The user's outputs from clean inputs. Only on success does `state` become the new one."""
         values = [*values, *state]
-        plan, self.shortcut = self._planned(
+        plan, shortcut = self._planned(
             tuple([x.dtype for x in values]),
             tuple([x.shape for x in values]),
             tuple([self._control(i, values[i]) for i in self.controls]),
         )
+        self.shortcut, count = shortcut, len(self.inputs)
+        if (outputs := shortcut(tuple(values[:count]), state)) is not None:
+            return outputs
         outputs = plan.run(values, self.kept)
         if self.kept:
             state[:] = outputs[-self.kept :]

@@ -49,7 +49,7 @@ class Runner:
         return dict(self._devices.placement)
 
     def run(self, inputs: Any) -> list[Any]:
-        """The outputs, from the initial state. Several inputs come as a tuple, or a dict by name."""
+        """The outputs, from the initial state. Several inputs come as a tuple, or by name."""
         program = self._program
         outputs = program.shortcut(inputs, _NO_STATE)
         return program.run(program.clean(inputs), _NO_STATE) if outputs is None else outputs

@@ -58,7 +58,7 @@ class Stream:
 
     @property
     def state(self) -> dict[str, Array]:
-        """A copy of the state by name, quantized as the model has it. Empty until the first chunk."""
+        """A copy of the state by name, as the model stores it. Empty until the first chunk."""
         names = (x.name for x in self._programs.graphs.state)
         return dict(zip(names, map(self._programs.devices.to_host, self._state), strict=False))
 

@@ -1,4 +1,4 @@
-"""The CPython function that runs a plan: it checks the arrays, makes the outputs and calls the kernels.
+"""The CPython function that runs a plan: it checks arrays, makes outputs and calls the kernels.
 
 It is generated once and driven by a table, because the same work through `ctypes` would cost more
 than a small model's arithmetic. `entry(given, state)` is what `Plan.shortcut` describes.
@@ -21,26 +21,11 @@ from .isa import PORTABLE
 from .values import typed
 
 # The table's header. The objects that it points at are kept alive by whoever made it.
-HEADER = [
-    "given",
-    "state",
-    "returned",
-    "kept",
-    "inputs",
-    "outputs",
-    "steps",
-    "step_count",
-    "arena",
-    "spare",
-    "pool",
-    "on_failure",
-    "none",
-    "ndarray",
-    "tuple",
-    "byte_type",
-    "new_array",
-    "same_type",
-]
+HEADER = (
+    *("given", "state", "returned", "kept", "inputs", "outputs"),  # counts, then records
+    *("steps", "step_count", "arena", "spare", "pool", "on_failure"),
+    *("none", "ndarray", "tuple", "byte_type", "new_array", "same_type"),
+)
 # An array's record: then its lengths. `control` is 0, or the address of the bytes it must hold.
 _TYPE, _RANK, _CONTROL, _SIZE, _LENGTHS = range(5)
 RECORD_WORDS = _LENGTHS + 8
@@ -51,6 +36,10 @@ _OBJECT_WORDS = object.__basicsize__ // 8  # the type is the last of them
 _DATA, _ND, _DIMENSIONS, _DESCR, _FLAGS = (_OBJECT_WORDS + i for i in (0, 1, 2, 5, 6))
 _ROW_MAJOR_AND_ALIGNED = 0x101
 _METH_FASTCALL = 0x80
+
+_new_function = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 class _MethodDef(ctypes.Structure):
@@ -64,12 +53,8 @@ class _MethodDef(ctypes.Structure):
 
 def bound_to(table: Any, *keep: object) -> Callable[[Any, list[Any]], Any]:
     """The entry for one table, an int64 array."""
-    prototype = ctypes.PYFUNCTYPE(
-        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-    )
-    method = _method()
-    function: Callable[[Any, list[Any]], Any] = prototype(("PyCFunction_NewEx", ctypes.pythonapi))(
-        ctypes.addressof(method), (table, keep), None
+    function: Callable[[Any, list[Any]], Any] = _new_function(
+        ctypes.addressof(_method()), (table, keep), None
     )
     return function
 
@@ -300,7 +285,7 @@ def _define(code: LlvmCode, name: str) -> None:
         entry.collect_inputs(code.load(args, 0), state)
         outputs = entry.make_outputs()
         arena = entry.take_arena(outputs)
-        # Another thread may replace a stream's state meanwhile, so the run holds its own references.
+        # Another thread may replace a stream's state meanwhile, so the run holds references.
         with code.loop(entry.input_count) as i:
             entry.python_void("Py_IncRef", code.load(entry.objects, i))
         steps = entry.run_steps()

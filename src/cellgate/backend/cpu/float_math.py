@@ -21,6 +21,10 @@ _LN2_HIGH = 0.693359375  # few bits, so that whole multiples of it are exact
 _EXP = (1.0, 0.999999706, 0.49999148, 0.166676378, 0.0418981389, 0.00829029319)
 _TANH_TOP = (1.0, 0.13383982, 0.00349899811, 2.06612945e-05, 1.34198628e-08)
 _TANH_BOTTOM = (1.0, 0.467173035, 0.0258902142, 0.000329104164, 7.80474683e-07)
+_ERF = (
+    1.12837927, 0.102769055, -1.91826827e-4, -6.19789643e-4, 8.76398905e-5, -5.66903109e-6,
+    1.41893869e-7,
+)  # fmt: skip
 
 
 def _polynomial(code: VectorValues, x: Value, coefficients: Sequence[float]) -> Value:
@@ -78,9 +82,23 @@ def _log(code: VectorValues, x: Value) -> Value:
     return code.where((x > 0) & (x < math.inf), code.fma(whole, math.log(2), series), special)
 
 
+def _log1p(code: VectorValues, x: Value) -> Value:
+    """The quotient makes up for what rounding 1 + x lost."""
+    total = x + 1.0
+    corrected = _log(code, total) * (x / (total - 1.0))
+    return code.where((total == 1.0) | (x == math.inf), x, corrected)
+
+
+def _erf(code: VectorValues, x: Value) -> Value:
+    x = code.clamp(x, -4.0, 4.0)
+    return _tanh(code, x * _polynomial(code, x * x, _ERF))
+
+
 FUNCTIONS: dict[str, Callable[[VectorValues, Value], Value]] = {
     "exp": _exp,
     "sigmoid": _sigmoid,
     "tanh": _tanh,
     "log": _log,
+    "log1p": _log1p,
+    "erf": _erf,
 }

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,6 +12,7 @@ from ...errors import InputError
 from ...graph import Array, Graph
 from ..base import Plan
 from ..kernels.code import Failure
+from ..kernels.kernel import Kernel
 from ..kernels.memory import Layout, Place
 from . import compiler, entry, frame, pool
 from .frame import POLL_WORK
@@ -24,7 +25,8 @@ class CpuPlan(Plan):
         self, graph: Graph, layout: Layout, isa: InstructionSet, threads: int, spare: list[Any]
     ) -> None:
         """`spare` holds the session's arena, or None, between calls."""
-        self._graph, self._spare, self._arena = graph, spare, layout.arena + 64
+        self._inputs, self._outputs = graph.inputs, graph.outputs
+        self._spare, self._arena = spare, layout.arena + 64
         self._constants: list[Array] = []
         regions = {"arena": 1, "input": 2, "output": 2 + len(graph.inputs)}
         words: list[int] = []
@@ -33,13 +35,15 @@ class CpuPlan(Plan):
             call = step.call
             ways = max(1, min(threads, call.items, call.work // THREAD_WORK))
             unpolled += call.work
-            kernel = compiler.kernel_address(isa, call.kernel)
+            kernel, names = _entry(isa, call.kernel)
             steps.append([kernel, 8 * len(words), call.items, ways, unpolled > POLL_WORK])
             unpolled *= unpolled <= POLL_WORK
             self._threads = max(self._threads, ways, call.helpers + 1)
-            for name in call.kernel.signature():
+            for name in names:
                 value = step.args[name]
-                if isinstance(value, Place):
+                if type(value) is int:
+                    words += value, 0
+                elif isinstance(value, Place):
                     words += value.offset, regions[value.region] + value.index
                 elif isinstance(value, np.ndarray):
                     self._constants.append(np.ascontiguousarray(value))
@@ -49,8 +53,11 @@ class CpuPlan(Plan):
         self._args = np.array(words, np.int64)
         self._steps = np.array(steps, np.int64).reshape(-1, entry.STEP_WORDS)
         self._steps[:, 1] += self._args.ctypes.data
-        self._on_failure = partial(_raise, [step.name for step in layout.steps])
-        self._run = self.shortcut(0, 0, {})
+        self._on_failure = functools.partial(_raise, [step.name for step in layout.steps])
+
+    @functools.cached_property
+    def _run(self) -> Callable[[Any, list[Any]], Any]:
+        return self.shortcut(0, 0, {})
 
     def run(self, arrays: Sequence[Array], kept: int) -> list[Array]:
         outputs: list[Array] = self._run(tuple(arrays), [])
@@ -59,7 +66,7 @@ class CpuPlan(Plan):
     def shortcut(
         self, state: int, kept: int, controls: Mapping[int, int]
     ) -> Callable[[Any, list[Any]], Any]:
-        inputs, outputs = self._graph.inputs, self._graph.outputs
+        inputs, outputs = self._inputs, self._outputs
         values = {i: np.array(value, inputs[i].dtype) for i, value in controls.items()}
         records = np.array(
             [
@@ -86,7 +93,8 @@ class CpuPlan(Plan):
         }
         table = np.array([header[name] for name in entry.HEADER], np.int64)
         memory = (
-            self._graph,
+            inputs,
+            outputs,
             self._constants,
             self._args,
             self._steps,
@@ -94,6 +102,11 @@ class CpuPlan(Plan):
             self._on_failure,
         )
         return entry.bound_to(table, records, values, *memory)
+
+
+@functools.cache
+def _entry(isa: InstructionSet, kernel: Kernel) -> tuple[int, tuple[str, ...]]:
+    return compiler.kernel_address(isa, kernel), tuple(kernel.signature())
 
 
 def _raise(names: list[str], number: int) -> NoReturn:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -99,7 +100,7 @@ class RecurrentOperation(Operation):
         self.record |= isa.bytes  # an odd multiple keeps the rows out of each other's cache sets
 
     def schedule(self, steps: int, batch: int) -> Schedule:
-        inputs, recurrence = self._work()
+        inputs, recurrence = self._work
         threads = max(1, min(self.threads, steps * batch * (inputs + recurrence) // THREAD_WORK))
         ways = min(
             threads, batch * self.products[1].work(1, self.packed[1]) // (_SHARED_STEP_WORK // 2)
@@ -120,6 +121,7 @@ class RecurrentOperation(Operation):
             return Schedule(1, 1, min(self.isa.block_rows, steps))
         return Schedule(share, block, min(chunk, 2 * self.isa.tile_rows), lead=1)
 
+    @functools.cached_property
     def _work(self) -> tuple[int, int]:
         """Of one row and step: on its input, and on the rest."""
         first, *rest = (
@@ -131,7 +133,7 @@ class RecurrentOperation(Operation):
         layer, x, (y, *ends) = node.layer, node.operands[0], node.outputs
         assert isinstance(layer, Recurrent)
         steps, batch = dims.known(layer.steps(x)), dims.known(layer.batch(x))
-        plan, work = self.schedule(steps, batch), sum(self._work())
+        plan, work = self.schedule(steps, batch), sum(self._work)
         items, rows = -(-batch // plan.share), plan.chunk * plan.block
         staged_inputs = self.record * plan.block
         input_sums = staged_inputs + rows * self.products[0].row_bytes(layer.input_size)
@@ -179,7 +181,7 @@ def _short_multipliers(recurrence: Recurrence) -> tuple[str, ...]:
 
 def _span(isa: InstructionSet, real: bool, cells: int) -> int:
     """More vectors at once hide more latency, unless they would mostly be padding."""
-    span = isa.lanes if real else 2 * isa.lanes
+    span = isa.lanes if real or isa.bytes < 16 else 2 * isa.lanes
     for _ in range(isa.stage_vectors.bit_length() - 1):
         span *= 2 if 3 * round_up(cells, 2 * span) < 4 * round_up(cells, span) else 1
     return span

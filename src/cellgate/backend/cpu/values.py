@@ -59,7 +59,7 @@ class VectorValues(Code):
     def call(
         self, function: str, dtype: DTypeLike, width: int, *operands: Symbolic | str
     ) -> Symbolic:
-        """Call an intrinsic or a C function. A string is an operand with its type, such as "i1 0"."""
+        """Call an intrinsic or a C function. A string is a typed operand, such as "i1 0"."""
         dtype, texts = np.dtype(dtype), (x if isinstance(x, str) else typed(x) for x in operands)
         return Symbolic(
             self, self.writer.call(ir.type_name(dtype, width), function, *texts), dtype, width

@@ -12,7 +12,9 @@ import numpy as np
 
 from ...graph import Array, Graph, Node, Tensor
 from ...graph.layers import Recurrent, Reshape
-from .kernel import Argument, Call, Operation, Part, Scratch
+from .kernel import Call, Operation, Part, Scratch
+
+_MEMORY = (Tensor, Part, Scratch)
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,7 @@ def lay_out(
     last_read = {root.get(x, x): i for i, (node, _) in enumerate(work) for x in node.operands}
     arena, steps = _Arena(alignment), []
 
-    def resolve(value: Argument, turn: int, optional: bool) -> Place | Array | int | None:
-        if not isinstance(value, Tensor | Part | Scratch):
-            return value
+    def resolve(value: Tensor | Part | Scratch, turn: int, optional: bool) -> Place | Array | None:
         whole, skip = (value.tensor, value.offset) if isinstance(value, Part) else (value, 0)
         if isinstance(whole, Tensor):
             whole = root.get(whole, whole)
@@ -98,11 +98,13 @@ def lay_out(
         return Place(place.region, place.index, place.offset + skip) if skip else place
 
     for turn, (node, calls) in enumerate(work):
-        optional = isinstance(node.layer, Recurrent)
+        optional = node.outputs if isinstance(node.layer, Recurrent) else ()
         for call in calls:
             if call.items:
                 args = {
-                    name: resolve(value, turn, optional and any(value is y for y in node.outputs))
+                    name: resolve(value, turn, value in optional)
+                    if isinstance(value, _MEMORY)
+                    else value
                     for name, value in call.args.items()
                 }
                 steps.append(Step(node.name, call, args))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self, TypeAlias
+from typing import Any, ClassVar, Literal, Self, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -19,6 +21,23 @@ Match: TypeAlias = Literal["litert", "micro"] | None
 Bounds: TypeAlias = tuple[float, float]
 UNBOUNDED: Bounds = (-math.inf, math.inf)
 RELU: Bounds = (0.0, math.inf)
+
+
+T = TypeVar("T")
+
+
+def remembered(method: Callable[..., T]) -> Callable[..., T]:
+    """Keep a layer's answers beside it, not in it: every new input shape asks them again."""
+    answers: WeakKeyDictionary[Any, dict[Any, T]] = WeakKeyDictionary()
+
+    @functools.wraps(method)
+    def ask(layer: Any, *question: Any) -> T:
+        known = answers.setdefault(layer, {})
+        if question not in known:
+            known[question] = method(layer, *question)
+        return known[question]
+
+    return ask
 
 
 class Parameters:

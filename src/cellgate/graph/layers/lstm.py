@@ -120,12 +120,10 @@ class Lstm(Recurrent):
         scale = self.scales.output if self.scales else h.quantization
         return Tensor((*x.shape[:-1], h.shape[1]), x.dtype, scale), h, c
 
-    def problems(self, x: Tensor, *rest: Tensor | None) -> Iterator[str]:
+    def _parameter_problems(self, x: Tensor) -> Iterator[str]:
         if missing := [name for name in GATES[1:] if name not in self.gates]:
             yield from (f"the {name} gate is missing" for name in missing)
             return
-        yield from self._sequence_problems(x, *rest)
-        yield from self._option_problems()
         yield from self._group_problems()
         if self.match == "micro" or x.dtype == INT16:
             yield from self.micro_problems(x)
@@ -187,11 +185,7 @@ class Lstm(Recurrent):
 
     def _integer_option_problems(self) -> Iterator[str]:
         used = (self.activation, self.output_activation or self.activation, self.gate_activation)
-        if [activation.name for activation in used] != [
-            "tanh",
-            "tanh",
-            "sigmoid",
-        ] or self.gate_clip:
+        if self.gate_clip or [each.name for each in used] != ["tanh", "tanh", "sigmoid"]:
             yield "an integer layer uses tanh and sigmoid, without a gate clip"
 
     def _signed_problems(self, x: Tensor) -> Iterator[str]:

@@ -9,8 +9,8 @@ from typing import ClassVar, TypeVar
 
 from ...arithmetic.functions import ACTIVATIONS, Activation
 from ..dims import Dim
-from ..tensor import BOOL, FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, DType, Tensor
-from .base import Layer, Parameters, expect
+from ..tensor import BOOL, FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, DType, Quantization, Tensor
+from .base import Layer, Parameters, expect, remembered
 
 T = TypeVar("T")
 
@@ -66,6 +66,7 @@ class Recurrent(Layer):
     def states(self, x: Tensor) -> tuple[Tensor, ...]:
         """New tensors that describe the state for this input, in the order of `state_names`."""
 
+    @remembered
     def _size(self, role: str, axis: int) -> int:
         """What most gates say, so that a message blames the odd one out."""
         shapes = [getattr(gate, role).sizes for gate in self.gates.values()]
@@ -93,6 +94,21 @@ class Recurrent(Layer):
     def operands(self, inputs: tuple[T | None, ...]) -> tuple[T | None, ...]:
         """The inputs after x, with None for those left out: (*state, valid)."""
         return (*inputs[1:], *[None] * (len(self.state_names) + 2 - len(inputs)))
+
+    def problems(self, x: Tensor, *rest: Tensor | None) -> Iterator[str]:
+        yield from self._sequence_problems(x, *rest)
+        yield from self._own_problems(x.dtype, x.quantization)
+
+    @remembered
+    def _own_problems(self, dtype: DType, quantization: Quantization | None) -> list[str]:
+        return [
+            *self._option_problems(),
+            *self._parameter_problems(Tensor((), dtype, quantization)),
+        ]
+
+    @abstractmethod
+    def _parameter_problems(self, x: Tensor) -> Iterator[str]:
+        """For an input of this type, whatever its shape."""
 
     def _sequence_problems(self, x: Tensor, *rest: Tensor | None) -> Iterator[str]:
         if x.rank not in (2, 3):
@@ -164,11 +180,9 @@ class Gru(Recurrent):
     def states(self, x: Tensor) -> tuple[Tensor]:
         return (Tensor((self.batch(x), self.cells), FLOAT32),)
 
-    def problems(self, x: Tensor, *rest: Tensor | None) -> Iterator[str]:
+    def _parameter_problems(self, x: Tensor) -> Iterator[str]:
         yield from expect("the input", x, dtypes=(FLOAT32,))
-        yield from self._sequence_problems(x, *rest)
         yield from self._gate_problems(REAL_STORAGE, REAL_STORAGE)
-        yield from self._option_problems()
         if self.candidate_bias:
             yield from expect("candidate_bias", self.candidate_bias, (self.cells,), REAL_STORAGE)
         for name, gate in self.gates.items():
