@@ -4,14 +4,15 @@ from ..graph import Graph
 from . import cells
 from .axes import free_axes
 from .editing import with_unique_names
+from .joining import join_once
 from .loops import without_loops
 from .rules import simplify
-from .variables import absorb_variables
+from .variables import absorb_variables, carry_split_runs
 
 
 def prepare(graph: Graph) -> Graph:
     """What every graph goes through between a reader and a model."""
-    graph = without_loops(graph)
+    graph = without_loops(join_once(graph))
     graph = cells.recognise(graph, {v.read: v.written for v in graph.variables})
     graph = absorb_variables(cells.roll_up(graph))
-    return with_unique_names(simplify(free_axes(graph)))
+    return carry_split_runs(with_unique_names(simplify(free_axes(graph))))

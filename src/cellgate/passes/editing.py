@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from ..graph import Array, Graph, GraphBuilder, Node, Tensor, compose
-from ..graph.layers import UNBOUNDED, Broadcast, Concat, Elementwise, Layer, Reshape
+from ..graph.layers import UNBOUNDED, Broadcast, Concat, Elementwise, Layer, Recurrent, Reshape
 from ..graph.tensor import FLOAT32
 from .folding import FoldingBuilder
 
@@ -27,6 +27,13 @@ class Editor(FoldingBuilder):
     def made_by(self, x: Tensor, kind: type[L]) -> L | None:
         node = self.producers.get(x)
         return node.layer if node and isinstance(node.layer, kind) else None
+
+    def recurrent(self, x: Tensor, output: int) -> tuple[Node, Recurrent] | None:
+        """The recurrent layer of which x is that output."""
+        node = self.producers.get(x)
+        if node and isinstance(node.layer, Recurrent) and node.outputs[output] is x:
+            return node, node.layer
+        return None
 
     def source(self, x: Tensor) -> Tensor:
         """The first input of the layer that made x."""

@@ -7,16 +7,18 @@ from ..errors import InputError, ModelError
 from ..graph import GraphBuilder, Node, Tensor
 from ..graph.layers import Choose, Layer, PlannedConstant, Recurrent, Require, Scan
 
+_LEAST_COST = 4096  # in bytes, of one layer; so the limit bounds time as well as memory
+
 
 class FoldingBuilder(GraphBuilder):
     """A builder whose `add` returns constants for a layer with constant inputs.
 
-    Once `limits.CONSTANT_BYTES` have been computed, further layers are left for run time.
+    Once `room` bytes have been computed, further layers are left for run time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, room: int = limits.CONSTANT_BYTES) -> None:
         super().__init__()
-        self._room = limits.CONSTANT_BYTES
+        self._room = room
 
     def add(self, layer: Layer, *inputs: Tensor | None, name: str = "") -> tuple[Tensor, ...]:
         if not _foldable(layer, inputs):
@@ -30,7 +32,7 @@ class FoldingBuilder(GraphBuilder):
         size = sum(y.size * y.dtype.itemsize for y in node.outputs)
         if not isinstance(size, int) or size > self._room:
             return super().add(layer, *inputs, name=name)
-        self._room -= size
+        self._room -= max(size, _LEAST_COST)
         return _evaluated(node)
 
 

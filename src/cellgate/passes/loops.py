@@ -96,7 +96,9 @@ def _recognised(b: Simplifier, scan: Scan, inputs: Sequence[Tensor]) -> tuple[Sc
         nodes=(*entries, *body.nodes),
     )
     body = without_loops(body, {x: value for x, value in shared.items() if value.data is not None})
-    body = cells.recognise(body, dict(zip(body.inputs[:start], body.outputs, strict=False)))
+    body = cells.recognise(
+        body, dict(zip(body.inputs[:start], body.outputs, strict=False)), loop=True
+    )
     varying = [value for value in shared.values() if value.data is None]
     return scan.replace(body=body, sequences=len(sequences)), [
         *inputs[:start],

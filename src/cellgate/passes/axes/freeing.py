@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from ...graph import Dim, Graph, GraphBuilder, Node, Tensor, compose, dims, rewrite
+from ...graph import Dim, Graph, GraphBuilder, Node, Shape, Tensor, compose, dims, rewrite
 from ...graph.layers import Broadcast, Conv, Layer, Pool, Reshape, Slice
 from ..editing import Editor
 from ..rules.shapes import with_axis
+from .links import in_place, uniform
 from .tracing import Tracing
 
 
@@ -25,24 +26,29 @@ def freed(tracing: Tracing) -> Graph:
     def rule(
         b: GraphBuilder, node: Node, inputs: tuple[Tensor | None, ...]
     ) -> Sequence[Tensor] | None:
-        (way,) = tracing.nodes[node].ways
-        if all(a is None for a in way):
-            return None
-        layer, y, given = node.layer, node.outputs[0], list(filter(None, inputs))
-        varying = [
-            (x, a) for x, a in zip(given, way, strict=False) if a is not None and x.data is None
-        ]
-        n = next((x.shape[a] for x, a in varying), None)
-        if isinstance(layer, Broadcast | Reshape) and (target := way[-1]) is not None:
-            n = n if n and tracing.axis.time else y.shape[target] // usual * length
-            if isinstance(layer, Reshape):
-                return [_reshaped(b, node, layer, given[0], way[0] or 0, target, n)]
-            layer = layer.replace(shape=with_axis(layer.shape, target, n))
-        assert n is not None
-        if (a := way[0]) is not None:
-            layer = _resized(layer, node.operands[0].shape[a], a, n)
-        stretched = iter([_stretched(b, x, a, n) for x, a in zip(given, way, strict=False)])
-        return b.add(layer, *(x and next(stretched) for x in inputs), name=node.name)
+        layer, operands = node.layer, list(filter(None, inputs))
+        for way in tracing.nodes[node].routes[0].ways:
+            source, target = way[0], way[-1]
+            places = list(zip(node.operands, operands, way, strict=False))
+            lengths = [x.shape[a] for old, x, a in places if a is not None and old.data is None]
+            if isinstance(layer, Broadcast | Reshape) and target is not None:
+                n = lengths[0] if tracing.axis.time else layer.shape[target] // usual * length
+                layer = layer.replace(shape=with_axis(layer.shape, target, n))
+                if (
+                    isinstance(layer, Reshape)
+                    and source is not None
+                    and not in_place(node, source, target)
+                ):
+                    return [_transposed(b, operands[0], layer.shape, source, target)]
+                continue
+            if source is not None:
+                layer = _resized(layer, node.operands[0].shape[source], source, lengths[0])
+            operands = [
+                x if a is None or old.data is None else _stretched(b, x, a, lengths[0])
+                for old, x, a in places
+            ]
+        given = iter(operands)
+        return b.add(layer, *(x and next(given) for x in inputs), name=node.name)
 
     variables = tuple(
         dataclasses.replace(v, initial=v.initial.take([0], places[v.read]))
@@ -53,22 +59,19 @@ def freed(tracing: Tracing) -> Graph:
     return rewrite(dataclasses.replace(graph, variables=variables), rule, new, Editor())
 
 
-def _stretched(b: GraphBuilder, x: Tensor, axis: int | None, n: Dim) -> Tensor:
+def _stretched(b: GraphBuilder, x: Tensor, axis: int, n: Dim) -> Tensor:
     """A constant that is the same all along the axis follows its length."""
-    if axis is None or x.data is None:
-        return x
-    return compose.broadcast_to(b, compose.take_run(b, x, axis, 0, 1), with_axis(x.shape, axis, n))
+    shape = with_axis(x.shape, axis, n)
+    for a in range(x.rank):  # all such axes, since another may be freed next
+        if a == axis or (x.data is not None and uniform(x.data, a)):
+            x = compose.take_run(b, x, a, 0, 1)
+    return compose.broadcast_to(b, x, shape)
 
 
-def _reshaped(
-    b: GraphBuilder, node: Node, layer: Reshape, x: Tensor, source: int, target: int, n: Dim
-) -> Tensor:
-    shape = with_axis(layer.shape, target, n)
-    if dims.product(x.shape[:source]) == dims.product(shape[:target]):
-        return b.one(layer.replace(shape=shape), x, name=node.name)
-    # At length 1 the axis moved for nothing. Now that is a transposition.
+def _transposed(b: GraphBuilder, x: Tensor, shape: Shape, source: int, target: int) -> Tensor:
+    """What a reshape becomes that moved the axis for nothing while its length was 1."""
     rest = (*shape[:target], *shape[target + 1 :])
-    rows = compose.reshape(b, compose.move_axis(b, x, source, 0), (n, *rest))
+    rows = compose.reshape(b, compose.move_axis(b, x, source, 0), (shape[target], *rest))
     return compose.move_axis(b, rows, 0, target)
 
 

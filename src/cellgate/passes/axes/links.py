@@ -32,15 +32,15 @@ class Axis:
 
 
 def ways(node: Node, axis: Axis) -> list[Way]:
-    """The first is that of an axis that is not here at all."""
     inputs = node.operands
 
     def possible(way: Way) -> bool:
         having = [(x, a) for x, a in zip(inputs, way, strict=False) if a is not None]
-        varying = any(x.data is None for x, _ in having) or isinstance(node.layer, ly.Broadcast)
-        return varying and all(uniform(x.data, a) for x, a in having if x.data is not None)
+        constants = [(x.data, a) for x, a in having if x.data is not None]
+        varying = not having or len(constants) < len(having)
+        return varying and all(uniform(data, a) for data, a in constants)
 
-    return [(None,) * (len(inputs) + len(node.outputs)), *filter(possible, _ways(node, axis))]
+    return list(filter(possible, _ways(node, axis)))
 
 
 def uniform(data: Array, axis: int) -> bool:
@@ -81,7 +81,7 @@ def _ways(node: Node, axis: Axis) -> Iterator[Way]:
             widths = enumerate(layer.widths)
             yield from ((a, None, a) for a, pair in widths if pair == (0, 0) or axis.mixes)
         case ly.Reshape():
-            yield from _reshape(x, y, axis)
+            yield from _reshape(node, axis)
         case ly.Slice():
             yield from _slice(layer, x, axis)
         case ly.Conv() | ly.Pool():
@@ -116,14 +116,20 @@ def _broadcasting(
                 yield (*choice, a)
 
 
-def _reshape(x: Tensor, y: Tensor, axis: Axis) -> Iterator[Way]:
+def in_place(reshape: Node, source: int, target: int) -> bool:
+    """Whether as many elements lie outside these axes of a reshape's input and output."""
+    (x,), (y,) = reshape.operands, reshape.outputs
+    return dims.product(x.shape[:source]) == dims.product(y.shape[:target])
+
+
+def _reshape(node: Node, axis: Axis) -> Iterator[Way]:
+    (x,), (y,) = node.operands, node.outputs
     if axis.time and not axis.mixes and y.rank < min(x.rank, 3):
         return  # taking the only step cannot be told from taking the last
     for a, b in itertools.product(range(x.rank), range(y.rank)):
         m, n = x.shape[a], y.shape[b]
-        in_place = dims.product(x.shape[:a]) == dims.product(y.shape[:b])
         fits = m == n if axis.time else m % axis.length == 0 == n % axis.length
-        if (in_place and fits) or m == n == axis.length == 1:
+        if (fits and in_place(node, a, b)) or m == n == axis.length == 1:
             yield a, b
 
 

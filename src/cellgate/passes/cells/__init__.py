@@ -4,17 +4,17 @@ from collections.abc import Mapping
 
 from ...graph import Graph, Tensor
 from ..rules import simplify, stacking
-from .chaining import chain_steps
+from .chaining import as_steps, chain_steps
 from .masks import absorb_masks
 from .steps import recognise_first_steps, recognise_steps
 
 
-def recognise(graph: Graph, carried: Mapping[Tensor, Tensor]) -> Graph:
-    """Make a layer of each step of a simplified graph.
+def recognise(graph: Graph, carried: Mapping[Tensor, Tensor], loop: bool = False) -> Graph:
+    """Make a layer of each step of a simplified graph, which may be the body of a `loop`.
 
     `carried` maps each source that a loop or a variable remembers to its next value.
     """
-    found = absorb_masks(recognise_first_steps(recognise_steps(graph, carried)))
+    found = absorb_masks(recognise_first_steps(recognise_steps(as_steps(graph, loop), carried)))
     return graph if found is graph else simplify(found)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 
 import numpy as np
 
@@ -167,11 +168,11 @@ def _block(term: Term) -> Tensor:
     return Tensor.of(block.real() * term.factor[:, None])
 
 
-def rows_of(weights: Tensor, rows: Array, *rest: slice) -> Tensor:
+def rows_of(weights: Tensor, rows: Array, columns: slice | EllipsisType = ...) -> Tensor:
     scale = weights.quantization
     if scale and isinstance(scale.scale, tuple):
         scale = Quantization(tuple(scale.scales[rows]), scale.zero_point)
-    return Tensor.of(weights.array[(rows, *rest)], scale)
+    return Tensor.of(weights.array[rows, columns], scale)
 
 
 def _side_by_side(blocks: Sequence[Tensor]) -> Tensor:

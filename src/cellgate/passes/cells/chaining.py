@@ -21,6 +21,32 @@ class _Chain:
     level: int
 
 
+def as_steps(graph: Graph, everywhere: bool) -> Graph:
+    """Write sequences of one step as steps: all of them, or those that continue each other."""
+    b, key = Editor(graph), Identities().key
+    single = {
+        node: layer
+        for node in graph.nodes
+        if isinstance(layer := node.layer, Recurrent)
+        and node.operands[0].rank == 3
+        and layer.steps(node.operands[0]) == 1
+        and not (layer.reverse or layer.operands(node.inputs)[-1])
+    }
+    chosen = dict(single) if everywhere else {}
+    for node, layer in single.items():
+        h = layer.operands(node.inputs)[0]
+        before = b.producers.get(b.unreshaped(h)) if h else None
+        if before in single and key(single[before]) == key(layer):
+            chosen |= {before: single[before], node: layer}
+    new: dict[Tensor, Tensor] = {}
+    for node, layer in chosen.items():
+        axis = int(not layer.time_major)
+        x = compose.squeeze(b, node.operands[0], axis)
+        y, *ends = b.add(layer, x, *node.inputs[1:], name=node.name)
+        new.update(zip(node.outputs, (compose.unsqueeze(b, y, axis), *ends), strict=True))
+    return b.spliced(graph, new)
+
+
 def chain_steps(graph: Graph) -> Graph:
     b = Editor(graph)
     new: dict[Tensor, Tensor] = {}
@@ -78,7 +104,7 @@ def _joined(b: Editor, chain: _Chain) -> dict[Tensor, Tensor]:
     valid = compose.stack(b, masks, 1) if masks else None
     forward = layer.replace(time_major=False, reverse=False)
     y, *ends = b.add(forward, x, *layer.operands(first.inputs)[:-1], valid, name=first.name)
-    new = {}
+    new: dict[Tensor, Tensor] = {}
     for step, node in enumerate(chain.nodes):
         new |= dict.fromkeys(node.outputs[:2], compose.take(b, y, 1, step))
     return new | dict(zip(last.outputs[1:], ends, strict=True))

@@ -63,7 +63,7 @@ def moved_first(b: Editor, product: Node, moves: list[Node]) -> tuple[Tensor, Ar
     for move in moves:
         layer, last = move.layer, move.outputs[0].rank - 1
         if isinstance(layer, Slice):
-            columns = columns[layer.starts[-1] :: layer.steps[-1]][: layer.counts[-1]]  # type: ignore[misc]
+            columns = columns[layer.starts[-1] :: layer.steps[-1]][: layer.counts[-1]]
             layer = Slice(
                 starts=with_axis(layer.starts, last, 0),
                 counts=with_axis(layer.counts, last, x.shape[-1]),
@@ -95,16 +95,16 @@ class Expression:
         step = self._before_movement()
         return step.origin if step else self
 
-    @property
+    @cached_property
     def node(self) -> Node | None:
         return self.b.producers.get(self.origin.tensor)
 
-    @property
+    @cached_property
     def bounds(self) -> Bounds:
         layer = self.node.layer if self.node and self.origin.clamped else None
         return layer.bounds if isinstance(layer, Dense | Elementwise) else UNBOUNDED
 
-    @property
+    @cached_property
     def function(self) -> str:
         """The last thing done: an elementwise function's name, "clamp", or a layer's kind."""
         if self.bounds != UNBOUNDED:

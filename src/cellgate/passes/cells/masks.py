@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ...graph import Graph, Node, Tensor, compose
 from ...graph.layers import Recurrent
 from ..editing import Editor, like, readers
@@ -23,21 +25,31 @@ def _masked(b: Editor, graph: Graph, node: Node, layer: Recurrent) -> dict[Tenso
     masks, kept = set(), {}
     for i, (start, end) in enumerate(zip(starts, ends, strict=True)):
         for reader in readers(graph, end):
-            choice = b.arguments(reader.outputs[0], "where") if reader else ()
-            if not reader or not choice or b.unreshaped(choice[2]) in ends:
+            if not reader or not (choice := _choice(b, reader, ends, end)):
                 return {}
-            test, _, otherwise = choice
-            by_row = test.size == x.shape[0] and test.shape[-1:] in ((), (1,))
-            if not by_row or reader.outputs[0].shape[-1:] != end.shape[1:]:
-                return {}
-            if reader.outputs[0].size != end.size:
-                return {}
-            masks.add(b.unreshaped(test))
+            test, inverted, otherwise = choice
+            masks.add((test, inverted))
             stays = start and b.unreshaped(otherwise) is b.unreshaped(start)
             if stays or (b.is_zero(otherwise) and (not start or b.is_zero(start))):
                 kept[reader.outputs[0]] = i
     if len(masks) != 1 or not kept:
         return {}
-    mask = compose.reshape(b, masks.pop(), x.shape[:1])
+    test, inverted = masks.pop()
+    mask = compose.reshape(b, compose.apply(b, "not", test) if inverted else test, x.shape[:1])
     _, *held = b.add(layer.replace(hold_output=True), x, *starts, mask, name=node.name)
     return dict(zip(ends, held, strict=True)) | {z: like(b, held[i], z) for z, i in kept.items()}
+
+
+def _choice(
+    b: Editor, reader: Node, ends: Sequence[Tensor], end: Tensor
+) -> tuple[Tensor, bool, Tensor] | None:
+    """If a layer picks rows of a new state: its test, whether false picks them, and what else."""
+    y = reader.outputs[0]
+    if not (operands := b.arguments(y, "where")):
+        return None
+    test, *values = operands
+    new = [b.unreshaped(value) in ends for value in values]
+    by_row = test.size == end.shape[0] and test.shape[-1:] in ((), (1,))
+    if sum(new) != 1 or not by_row or (y.size, y.shape[-1:]) != (end.size, end.shape[1:]):
+        return None
+    return b.unreshaped(test), new[1], values[new[0]]

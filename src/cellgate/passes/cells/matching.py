@@ -25,11 +25,13 @@ from ...graph.layers import (
     Reshape,
 )
 from ..editing import readers
+from ..rules.shapes import long_axes
 from ..rules.simplifier import Simplifier
 from .affine import Affine, Matrices, Term, affine, source_width
 from .expressions import Expression, NoMatch
 from .gates import Activated, Blend, Scaled, activated, activations, blends, unclipped
 
+_NONE = Activation("identity")
 _NEAR = 8  # layers, at most, between a step's c and its h
 
 
@@ -54,7 +56,10 @@ class Matcher:
 
     def steps(self, y: Tensor) -> Iterator[Step]:
         """The readings of y as a step's new h, or as what is projected to it."""
-        rows = dims.product(y.shape[:-1])
+        for axis in {y.rank - 1, *long_axes(y.shape)[-1:]}:  # the one that holds the cells
+            yield from self._steps(y, dims.product(y.shape[:axis]))
+
+    def _steps(self, y: Tensor, rows: Dim) -> Iterator[Step]:
         with contextlib.suppress(NoMatch):
             e = Expression.of(self.b, y, rows)
             for blend in blends(e):
@@ -71,11 +76,11 @@ class Matcher:
         total, clip = unclipped(cell)
         for blend in blends(total):
             with contextlib.suppress(NoMatch):
-                gates = {
-                    "forget": activated(blend.keep, blend.old),
-                    "cell": activated(Scaled(blend.new)),
-                    "output": activated(Scaled.of(gate), cell),
-                }
+                gates = {"cell": activated(Scaled(blend.new))}
+                if gates["cell"].form.products or gates["cell"].activation != activation == _NONE:
+                    continue
+                gates["forget"] = activated(blend.keep, blend.old)
+                gates["output"] = activated(Scaled.of(gate), cell)
                 if not blend.coupled:
                     gates["input"] = activated(blend.admit, blend.old)
                 options = _shared_options(gates, "cell") | {"cell_clip": clip}

@@ -45,7 +45,10 @@ def recognise_steps(graph: Graph, carried: Mapping[Tensor, Tensor]) -> Graph:
 
 def _replacement(b: Simplifier, step: Step, name: str) -> dict[Tensor, Tensor]:
     x = compose.concat(b, [as_rows(b, source, step.rows) for source in step.sources], 1)
-    states = (as_rows(b, state, step.rows) for state in step.states)
+    states = (
+        compose.broadcast_to(b, compose.reshape(b, state, (-1, shape[1])), shape)
+        for state, shape in zip(step.states, [s.shape for s in step.layer.states(x)], strict=False)
+    )
     _, *ends = b.add(step.layer, x, *states, name=name)
     return {old: like(b, end, old) for old, end in zip(step.results, ends, strict=True) if old}
 

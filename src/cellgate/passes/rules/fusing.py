@@ -18,6 +18,7 @@ from ...graph.layers import (
     Pad,
     Pool,
     Reshape,
+    Transpose,
     Weighted,
 )
 from ...graph.layers.base import broadcast
@@ -29,7 +30,8 @@ from .simplifier import Rules, Simplifier
 def _constant_matrix(b: Simplifier, layer: MatMul, x: Tensor, matrix: Tensor) -> Tensor | None:
     if x.dtype != FLOAT32 or matrix.data is None or matrix.rank != 2 or not matrix.size:
         return None
-    return b.again(Dense(weights=compose.transpose(b, matrix, (1, 0))), x)
+    weights = compose.transpose(b, matrix, (1, 0))
+    return None if weights.data is None else b.again(Dense(weights=weights), x)
 
 
 def _implied_shape(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor | None:
@@ -73,8 +75,8 @@ def _clamp(b: Simplifier, layer: Elementwise, x: Tensor, *rest: Tensor) -> Tenso
         return None
     if layer.bounds == UNBOUNDED:
         return x
-    inner = b.made_by(x, Weighted) or b.made_by(x, Elementwise) or b.made_by(x, Pool)  # type: ignore[type-abstract]
-    if not inner or x.dtype != FLOAT32 or not b.sole(x):
+    inner = b.producers[x].layer if x in b.producers else None
+    if not isinstance(inner, Weighted | Elementwise | Pool) or x.dtype != FLOAT32 or not b.sole(x):
         return None
     low, high = max(inner.bounds[0], layer.bounds[0]), min(inner.bounds[1], layer.bounds[1])
     return b.remake(x, bounds=(low, high)) if low <= high else None
@@ -124,13 +126,16 @@ def _hard_swish(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor | 
 
 
 def _padded_conv(b: Simplifier, layer: Conv, x: Tensor) -> Tensor | None:
-    if not (pad := b.made_by(x, Pad)) or layer.padding_rule != "fixed":
+    order = turn.order if (turn := b.made_by(x, Transpose)) else tuple(range(x.rank))
+    padded = b.source(x) if turn else x
+    if not (pad := b.made_by(padded, Pad)) or layer.padding_rule != "fixed":
         return None
-    (rows, *space, channels), (source, fill) = pad.widths, b.producers[x].operands
+    rows, *space, channels = (pad.widths[axis] for axis in order)
+    source, fill = b.producers[padded].operands
     if rows != (0, 0) or channels != (0, 0) or not b.is_zero(fill):
         return None
     padding = [(p + q, r + s) for (p, r), (q, s) in zip(layer.padding, space, strict=True)]
-    return b.again(layer.replace(padding=padding), source)
+    return b.again(layer.replace(padding=padding), compose.transpose(b, source, order))
 
 
 RULES: Rules = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...graph import Dim, Tensor, compose, dims
+from ...graph import Dim, Node, Tensor, compose, dims
 from ...graph.layers import (
     Broadcast,
     Concat,
@@ -164,18 +164,15 @@ def _piece(b: Simplifier, x: Tensor) -> tuple[Tensor, Slice] | None:
     x = b.unreshaped(x)
     if cut := b.made_by(x, Slice):
         return b.source(x), cut
-    if (layer := b.made_by(x, Recurrent)) and x is (node := b.producers[x]).outputs[1]:
-        cut = final_step(layer, node.inputs, node.outputs)
-        return cut and (node.outputs[0], cut)
+    if (found := b.recurrent(x, 1)) and (cut := final_step(*found)):
+        return found[0].outputs[0], cut
     return None
 
 
-def final_step(
-    layer: Recurrent, inputs: tuple[Tensor | None, ...], outputs: tuple[Tensor, ...]
-) -> Slice | None:
+def final_step(node: Node, layer: Recurrent) -> Slice | None:
     """The slice of a sequence layer's y that equals its final h, if one does."""
-    y, h = outputs[:2]
-    skips = layer.operands(inputs)[-1] is not None and not layer.hold_output
+    y, h = node.outputs[:2]
+    skips = layer.operands(node.inputs)[-1] is not None and not layer.hold_output
     if y.rank != 3 or skips or y.quantization != h.quantization:
         return None
     axis = int(not layer.time_major)

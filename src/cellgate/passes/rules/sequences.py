@@ -17,8 +17,8 @@ def _defaults(
     """A state of zeros, and a mask or lengths that leave nothing out, need not be given."""
     *states, valid = layer.operands((x, *rest))
     kept = [None if state and b.is_zero(state) else state for state in states]
-    full = valid and (value := b.fill(valid)) is not None
-    if full and valid and value.item() == (True if valid.dtype == BOOL else layer.steps(x)):  # type: ignore[union-attr]
+    value = b.fill(valid) if valid else None
+    if value is not None and value.item() == (True if value.dtype == BOOL else layer.steps(x)):
         valid = None
     kept.append(valid)
     while kept and kept[-1] is None:
@@ -29,14 +29,17 @@ def _defaults(
 def _swapped_axes(
     b: Simplifier, layer: Recurrent, x: Tensor, *rest: Tensor | None
 ) -> Sequence[Tensor] | None:
-    if not (turn := b.made_by(x, Transpose)) or turn.order != (1, 0, 2):
+    """Undo a transposition. A single row goes first, where a free batch is most likely to be."""
+    order, turn = (1, 0, 2), b.made_by(x, Transpose)
+    lone_row = x.rank == 3 and layer.time_major and x.shape[1] == 1 != x.shape[0]
+    if not lone_row and not (turn and turn.order == order):
         return None
     *states, valid = layer.operands((x, *rest))
     if valid and valid.dtype == BOOL:
         valid = compose.transpose(b, valid, (1, 0))
     swapped = layer.replace(time_major=not layer.time_major)
-    y, *ends = b.add(swapped, b.source(x), *states, valid, name=b.name)
-    return compose.transpose(b, y, turn.order), *ends
+    y, *ends = b.add(swapped, compose.transpose(b, x, order), *states, valid, name=b.name)
+    return compose.transpose(b, y, order), *ends
 
 
 def _reversed_input(
@@ -58,10 +61,10 @@ def _reversed_input(
 
 
 def _last_step(b: Simplifier, layer: Slice, y: Tensor) -> Tensor | None:
-    if not (recurrent := b.made_by(y, Recurrent)) or y is not (node := b.producers[y]).outputs[0]:  # type: ignore[type-abstract]
+    if not (found := b.recurrent(y, 0)) or not (last := final_step(*found)):
         return None
-    last = final_step(recurrent, node.inputs, node.outputs)
-    if last and (last.starts, last.counts) == (layer.starts, layer.counts):
+    node, recurrent = found
+    if (last.starts, last.counts) == (layer.starts, layer.counts):
         return compose.unsqueeze(b, node.outputs[1], int(not recurrent.time_major))
     return None
 

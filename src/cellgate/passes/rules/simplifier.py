@@ -51,6 +51,8 @@ class Simplifier(Editor):
 
     def rebuilt(self, graph: Graph, given: Mapping[Tensor, Tensor]) -> Graph:
         new, results = dict(given), Counter(graph.results)
+        # What earlier rounds have folded counts against the limit.
+        self._room -= sum(x.data.nbytes for x in graph.consumers if x.data is not None)
         for node in graph.nodes:
             inputs = tuple(x and new.get(x, x) for x in node.inputs)
             outputs = self._place(node.layer, inputs, node.name, node)
