@@ -17,10 +17,11 @@ from torch.overrides import TorchFunctionMode
 from ...errors import Error, InputError, UnsupportedError
 from ...graph import Graph
 from ...graph.layers import Require
+from ..eager.nests import flatten
 from ..eager.values import Value
 from .lengths import Axes, Length, Restart
 from .modules import inference_copy
-from .tracer import Tracer, leaves
+from .tracer import Tracer
 
 _WAY_OUT = "cellgate.torch.accelerate runs the recurrent layers of any module"
 
@@ -197,7 +198,7 @@ def _padding_matters(module: nn.Module, call: inspect.BoundArguments) -> bool:
         longer = _run(module, call, mode=_LongerPadding())
     except (RuntimeError, IndexError):
         return False  # PyTorch, too, needs the two lengths to agree
-    pairs = zip(leaves(_run(module, call)), leaves(longer), strict=True)
+    pairs = zip(flatten(_run(module, call)), flatten(longer), strict=True)
     return not all(
         torch.allclose(a, b[tuple(map(slice, a.shape))], atol=1e-6, equal_nan=True)
         for a, b in pairs

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from ...errors import Error, UnsupportedError
 from ...graph import DType, Tensor
 from ..eager import indexing
+from ..eager.nests import flatten, mapped
 from ..eager.values import Value
 from .functions import FUNCTIONS
 from .lengths import Axes, Length, Restart, TracingBuilder, length
@@ -55,26 +56,6 @@ class _Traced:
     value: Value | Packed | None  # None is a result that was left out
     writes: int  # to its memory, when it had that value
     view_of: tuple[torch.Tensor, Any] | None = None  # a tensor, and the index that gave this
-
-
-def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, dict | slice):
-        tree = [*tree.values()] if isinstance(tree, dict) else [tree.start, tree.stop, tree.step]
-    if isinstance(tree, list | tuple):
-        for branch in tree:
-            yield from leaves(branch)
-    else:
-        yield tree
-
-
-def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _mapped(function, branch) for key, branch in tree.items()}
-    if isinstance(tree, slice):
-        return slice(*map(function, (tree.start, tree.stop, tree.step)))
-    if isinstance(tree, list | tuple):
-        return (list if isinstance(tree, list) else tuple)(_mapped(function, b) for b in tree)
-    return function(tree)
 
 
 def _memory(x: torch.Tensor) -> int:
@@ -123,7 +104,7 @@ class Tracer(TorchFunctionMode):
                 raise UnsupportedError("the indices of a pooling layer")
             return traced.value
         if traced and traced.view_of:
-            return indexing.subscript(*_mapped(self.value, traced.view_of))
+            return indexing.subscript(*mapped(self.value, traced.view_of))
         if writes:
             raise UnsupportedError("its input was changed in place through another view")
         key = (id(x), 0 if x.is_inference() else x._version)
@@ -138,7 +119,7 @@ class Tracer(TorchFunctionMode):
             raise Restart
         kwargs = kwargs or {}
         name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
-        if name in _QUESTIONS or not any(map(self._is_traced, leaves((args, kwargs)))):
+        if name in _QUESTIONS or not any(map(self._is_traced, flatten((args, kwargs)))):
             return func(*args, **kwargs)
         if name in _LENGTHS:
             return self._lengths(name, *args, **kwargs)
@@ -180,10 +161,10 @@ class Tracer(TorchFunctionMode):
         in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         name = name.removesuffix("_") if in_place and name not in _WRITES else name
         values = self._guarded(name, lambda: self._translate(name, args, kwargs))
-        given, options = _mapped(self._concrete, (args, kwargs))
+        given, options = mapped(self._concrete, (args, kwargs))
         result = func(*given, **options)
         target = args[0] if in_place else kwargs.get("out")
-        tensors = [y for y in leaves(result if target is None else target) if torch.is_tensor(y)]
+        tensors = [y for y in flatten(result if target is None else target) if torch.is_tensor(y)]
         found = values and self._guarded(name, lambda: self._checked(values, tensors))
         if not found:  # go on with stand-ins
             found = [self._scope.lift(Tensor(y.shape, "float32")) for y in tensors]
@@ -217,8 +198,8 @@ class Tracer(TorchFunctionMode):
         options = {_RENAMED.get(k, k): v for k, v in kwargs.items() if k not in _IGNORED}
         if not args and "input" in options:
             args = (options.pop("input"),)
-        given, options = _mapped(self.value, (args, options))
-        if name not in RECURRENT and any(isinstance(x, Packed) for x in leaves((given, options))):
+        given, options = mapped(self.value, (args, options))
+        if name not in RECURRENT and any(isinstance(x, Packed) for x in flatten((given, options))):
             raise UnsupportedError(_PACKED)
         if name == "_pad_packed_sequence" and isinstance(args[-1], _Longest):
             self.padded_to_longest.append(given[0])
@@ -227,9 +208,9 @@ class Tracer(TorchFunctionMode):
         elif (dtype := kwargs.get("dtype")) and isinstance(given[0], Value):
             given = (given[0].cast(_dtype(torch.empty(0, dtype=dtype))), *given[1:])
         try:
-            return list(leaves(OPERATORS[name](*given, **options)))
+            return flatten(OPERATORS[name](*given, **options))
         except (TypeError, AttributeError) as error:
-            for x in leaves((args, kwargs)):  # it may do with numbers in place of free lengths
+            for x in flatten((args, kwargs)):  # it may do with numbers in place of free lengths
                 if isinstance(x, Length):
                     self.axes.pin(x.dim)
             raise UnsupportedError("not with these arguments") from error
@@ -254,7 +235,7 @@ class Tracer(TorchFunctionMode):
         changed = [(x, value)]
         while (traced := self._traced.get(id(x))) and traced.view_of:
             x, index = traced.view_of
-            value = indexing.assigned(self.value(x), _mapped(self.value, index), value)
+            value = indexing.assigned(self.value(x), mapped(self.value, index), value)
             changed.append((x, value))
         self._writes[_memory(x)] += 1
         for x, value in changed:

@@ -1,0 +1,98 @@
+"""What the function for a Keras layer is given."""
+
+from __future__ import annotations
+
+import importlib
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...graph import Array
+from ..eager.values import Value
+
+if TYPE_CHECKING:
+    from .walker import Walker
+
+
+def is_builtin(thing: Any) -> bool:
+    """Whether a class or function is Keras's own."""
+    return str(getattr(thing, "__module__", "")).partition(".")[0] in ("keras", "tf_keras")
+
+
+def builtin_class(layer: Any) -> type:
+    return next(filter(is_builtin, type(layer).__mro__))
+
+
+def kind_of(layer: Any) -> str | None:
+    """The name of the Keras class that a layer computes as; None if it has a `call` of its own."""
+    caller = next(kind for kind in type(layer).__mro__ if "call" in vars(kind))
+    return builtin_class(layer).__name__ if is_builtin(caller) else None
+
+
+class Keras:
+    """The package that a model was made with."""
+
+    def __init__(self, model: Any) -> None:
+        self.package = importlib.import_module(builtin_class(model).__module__.partition(".")[0])
+        self.is_legacy = not hasattr(self.package, "ops")
+
+    def array(self, weight: Any) -> Any:
+        """A variable's or tensor's values. Every float becomes float32, and None stays."""
+        if weight is None:
+            return None
+        array: Array = np.asarray(
+            weight if self.is_legacy else self.package.ops.convert_to_numpy(weight)
+        )
+        return array.astype(dtype_of(array.dtype), copy=False)
+
+
+def dtype_of(dtype: Any) -> np.dtype[Any]:
+    name = str(getattr(dtype, "name", dtype))
+    return np.dtype("float32" if "float" in name else name)
+
+
+def structure(model: Any, side: str) -> Any:
+    """A functional model's "inputs" or "outputs", nested as it takes or returns them."""
+    kept = (getattr(model, name, None) for name in (f"_{side}_struct", f"_nested_{side}"))
+    tree = next((tree for tree in kept if tree is not None), getattr(model, side))
+    return tree[0] if isinstance(tree, list) and len(tree) == 1 else tree
+
+
+# The mask that Keras has attached to a value. Arithmetic makes a new value, which has none.
+MASKS: weakref.WeakKeyDictionary[Value, Value] = weakref.WeakKeyDictionary()
+
+
+def masked(x: Value, mask: Value | None) -> Value:
+    y = Value(x.builder, x.tensor)
+    if mask:
+        MASKS[y] = mask
+    return y
+
+
+def mask_of(x: Any) -> Value | None:
+    return MASKS.get(x) if isinstance(x, Value) else None
+
+
+@dataclass(frozen=True)
+class Call:
+    walker: Walker
+    layer: Any
+    arguments: dict[str, Any]  # after the first, by name
+    masks: list[Value | None]  # for each tensor in the first argument
+
+    @property
+    def mask(self) -> Value | None:
+        return self.masks[0]
+
+    @property
+    def is_legacy(self) -> bool:
+        return self.walker.keras.is_legacy
+
+    def weight(self, name: str) -> Any:
+        """The layer's variable as an array, or None if it has none."""
+        return self.walker.keras.array(getattr(self.layer, name, None))
+
+    def activated(self, x: Value) -> Value:
+        return self.walker.activate(self.layer.activation, x)

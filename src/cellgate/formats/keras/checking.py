@@ -1,0 +1,82 @@
+"""Compares a graph with its Keras model on one random input.
+
+That catches what reading cannot see: an option newer than our tables, a method that a subclass
+replaced, a `call` that takes another path for symbolic tensors.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ... import passes, reference
+from ...errors import InputError, UnsupportedError
+from ...graph import Array, Graph, binding
+from ..eager.nests import flatten
+from .calls import Keras
+
+_BATCH, _STEPS = 2, 19  # for free axes
+# Of the largest output. Loose, since Keras may compute in 16 bits; a misreading is far off.
+_TOLERANCE = 0.05
+
+
+def check(
+    keras: Keras, model: Any, graph: Graph, nested: Callable[[dict[str, Array]], Any]
+) -> None:
+    """`nested` arranges arrays, given by name, as the model takes them."""
+    random, arrays = np.random.default_rng(0), {}
+    for x in graph.inputs:
+        shape = [
+            n if isinstance(n, int) else _STEPS if i else _BATCH for i, n in enumerate(x.shape)
+        ]
+        # As whole numbers these are 1, which is valid as an id, a length or a mask.
+        arrays[x.name] = random.uniform(1, 1.99, shape).astype(x.dtype)
+    layers = model._flatten_layers()
+    padding = [getattr(x, "mask_value", 0) for x in layers if _makes_a_mask(x)]
+    for array in arrays.values():
+        if padding and array.ndim > 1 and array.shape[1] > 1:
+            array[0, -1] = padding[0]  # versions of Keras differ in how masks travel
+    prepared = passes.prepare(graph)
+    try:
+        lengths = binding.lengths(prepared.inputs, [x.shape for x in arrays.values()])
+        controls = (prepared.inputs[i].name for i in binding.controls(prepared))
+        bound = binding.bind(prepared, lengths | dict.fromkeys(controls, 1))
+        values = reference.run(bound, {x: arrays[x.name] for x in bound.inputs})
+    except InputError:
+        return  # the model needs other lengths or values
+    with _zero_state(keras, model), warnings.catch_warnings(action="ignore"):
+        results = flatten(model(nested(arrays), training=False))
+    for name, y, result in zip(graph.output_names, bound.outputs, results, strict=True):
+        ours, theirs = values[y], keras.array(result)
+        if ours.shape != theirs.shape or (
+            ours.dtype.kind == "f"
+            and np.abs(ours - theirs).max(initial=0) > _TOLERANCE * np.abs(theirs).max(initial=1e-3)
+        ):
+            raise UnsupportedError(
+                f"model {model.name!r} does not compute output {name!r} as cellgate reads it. "
+                "The cause may be a custom layer that needs a free length or draws random "
+                f"numbers, or a change in Keras {keras.package.__version__}"
+            )
+
+
+def _makes_a_mask(layer: Any) -> bool:
+    return hasattr(layer, "mask_value") or getattr(layer, "mask_zero", False)
+
+
+@contextlib.contextmanager
+def _zero_state(keras: Keras, model: Any) -> Iterator[None]:
+    layers = (
+        x for x in model._flatten_layers() if getattr(x, "stateful", 0) and hasattr(x, "cell")
+    )
+    states = [(v, keras.array(v).copy()) for layer in layers for v in flatten(layer.states)]
+    try:
+        for variable, old in states:
+            variable.assign(np.zeros_like(old))
+        yield
+    finally:
+        for variable, old in states:
+            variable.assign(old)

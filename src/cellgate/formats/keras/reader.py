@@ -1,0 +1,92 @@
+"""From a Keras model to a graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import InputError, UnsupportedError
+from ...graph import DType, Graph
+from ..eager.nests import flatten, mapped
+from ..eager.values import Value
+from .calls import Keras, dtype_of, is_builtin, structure
+from .checking import check
+from .walker import Walker
+
+
+@dataclass(frozen=True)
+class _Input:
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: DType
+
+
+def read(model: Any) -> Graph:
+    """The graph for inference. Stateful layers start from zero, whatever they hold now."""
+    if not any(is_builtin(kind) and kind.__name__ == "Model" for kind in type(model).__mro__):
+        raise InputError(f"a Keras model is needed, not {type(model).__name__}")
+    keras = Keras(model)
+    inputs = _inputs(keras, model)
+    try:
+        graph = _graph(keras, model, inputs, "batch")
+    except UnsupportedError:
+        # A user's `call` may need the batch as a number. The passes free it again if they can.
+        graph = _graph(keras, model, inputs, 1)
+    check(keras, model, graph, lambda arrays: mapped(lambda x: arrays[x.name], inputs))
+    return graph
+
+
+def _inputs(keras: Keras, model: Any) -> Any:
+    """The inputs, nested as the model takes them."""
+    if getattr(model, "inputs", None):
+
+        def declared(x: Any) -> _Input:
+            if "string" in str(x.dtype) or getattr(x, "ragged", False):
+                raise UnsupportedError(
+                    f"input {x.name!r} is text or ragged, not an array of numbers"
+                )
+            return _Input(x._keras_history[0].name, tuple(x.shape), dtype_of(x.dtype))
+
+        return mapped(declared, structure(model, "inputs"))
+    # A subclassed model knows only what it was first called with; Keras 3 forgets the types.
+    if keras.is_legacy:
+        first = model.save_spec() and model.save_spec()[0][0]
+    else:
+        first = next(iter((model._build_shapes_dict or {}).values()), None)
+    if first is None:
+        raise InputError(
+            f"model {model.name!r} has no input shapes yet: call it on an example first"
+        )
+    names = (f"input_{i}" for i in range(len(flatten(first))))
+
+    def described(tree: Any) -> Any:
+        if isinstance(tree, dict):
+            return {key: described(tree[key]) for key in sorted(tree)}
+        if isinstance(tree, list | tuple) and not isinstance(tree[0], int | None):
+            return list(map(described, tree))
+        shape, dtype = (tree.shape, tree.dtype) if keras.is_legacy else (tree, "float32")
+        return _Input(next(names), (None, *tuple(shape)[1:]), dtype_of(dtype))
+
+    return described(first)
+
+
+def _graph(keras: Keras, model: Any, inputs: Any, batch: str | int) -> Graph:
+    problems: dict[str, str] = {}
+    walker = Walker(keras, problems)
+    builder, values = walker.builder, {}
+    for x in flatten(inputs):
+        shape = (x.shape[0] or batch, *x.shape[1:])
+        values[x.name] = Value(builder, builder.input(x.name, shape, x.dtype))
+    try:
+        result = walker.call(model, mapped(lambda x: values[x.name], inputs))
+    except UnsupportedError as error:
+        problems[f"{type(model).__name__} {model.name!r}"] = str(error)
+    if problems:
+        lines = (f"  {name}: {why}" if why else f"  {name}" for name, why in problems.items())
+        heading = f"model {model.name!r} uses what cellgate does not have:"
+        raise UnsupportedError("\n".join((heading, *lines)))
+    outputs = flatten(result)
+    names = sorted(result) if isinstance(result, dict) else getattr(model, "output_names", None)
+    if len(set(names or ())) != len(outputs):
+        names = [f"output_{i}" for i in range(len(outputs))]
+    return builder.graph([y.tensor for y in outputs], list(names or ()))

@@ -1,0 +1,173 @@
+"""Keras's recurrent layers and their wrappers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...arithmetic.functions import Activation
+from ...errors import UnsupportedError
+from ...graph.layers import Recurrent, Scan
+from ...graph.tensor import BOOL, FLOAT32, INT32
+from ..composites import rearranging
+from ..eager import cells
+from ..eager.nests import flatten
+from ..eager.values import Value, concat, where
+from .calls import Call, is_builtin, kind_of, mask_of, masked
+
+_ACTIVATIONS = {
+    **{n: Activation(n) for n in ("tanh", "sigmoid", "relu", "relu6", "softsign", "softplus")},
+    "linear": Activation("identity"),
+    "elu": Activation("elu", 1.0),
+    "leaky_relu": Activation("leaky_relu", 0.2),
+    "hard_tanh": Activation("relu_n1_to_1"),
+}
+_MERGES: dict[str, Callable[[Value, Value], Value]] = {
+    "concat": lambda a, b: concat([a, b], -1),
+    "sum": lambda a, b: a + b,
+    "mul": lambda a, b: a * b,
+    "ave": lambda a, b: (a + b) * 0.5,
+}
+
+
+def _activation(call: Call, function: Any) -> Activation | None:
+    name = getattr(function, "__name__", "") if is_builtin(function) else ""
+    if name == "hard_sigmoid":
+        return Activation(name, 0.2 if call.is_legacy else 1 / 6, 0.5)
+    return _ACTIVATIONS.get(name)
+
+
+def _layer(call: Call, cell: Any, **options: Any) -> Recurrent | None:
+    """Our layer for a cell, unless it is a user's own or has an unusual activation."""
+    kind = kind_of(cell)
+    if kind not in ("LSTMCell", "GRUCell", "SimpleRNNCell"):
+        return None
+    options["activation"] = _activation(call, cell.activation)
+    if kind != "SimpleRNNCell":
+        options["gate_activation"] = _activation(call, cell.recurrent_activation)
+    if None in options.values():
+        return None
+    w, u, bias = map(call.walker.keras.array, (cell.kernel, cell.recurrent_kernel, cell.bias))
+    biases = 1 + (kind == "GRUCell" and cell.reset_after)
+    parts = np.zeros((biases, w.shape[1]), FLOAT32) if bias is None else bias.reshape(biases, -1)
+    if kind == "GRUCell":
+        return cells.gru(("update", "reset", "candidate"), w.T, u.T, *parts, **options)
+    return (cells.lstm if kind == "LSTMCell" else cells.plain)(w.T, u.T, *parts, **options)
+
+
+def _looped(call: Call, rnn: Any, cell: Any, x: Value, state: list[Any]) -> list[Value]:
+    """Any other cell, as a loop over its `call`."""
+    if call.mask:
+        raise UnsupportedError(f"a mask for {type(cell).__name__}, which is not a standard cell")
+    steps = x.swap_axes(0, 1).flip([0] * rnn.go_backwards)
+    sizes = zip(state, flatten(cell.state_size), strict=True)
+    starts = [part or x.lift(0.0).broadcast_to((steps.shape[1], n)) for part, n in sizes]
+    inner = call.walker.nested()
+    *before, frame = (
+        Value(inner.builder, inner.builder.input(f"input {i}", shape))
+        for i, shape in enumerate([*(part.shape for part in starts), steps.shape[1:]])
+    )
+    y, *after = flatten(inner.expand(cell, cell.call, frame, before))
+    results = [part.tensor for part in (*after, y)]
+    body = inner.builder.graph(results, [f"output {i}" for i in range(len(results))])
+    loop = Scan(body=body, steps=steps.shape[0], carried=len(starts), sequences=1)
+    outputs = x.builder.add(loop, *(v.tensor for v in (*starts, steps)), name=rnn.name)
+    *ends, sequence = map(x.lift, outputs)
+    return [sequence.flip([0] * rnn.go_backwards).swap_axes(0, 1), *ends]
+
+
+def _direction(call: Call, rnn: Any, x: Value, given: list[Value], flip: bool) -> list[Value]:
+    """The output, then the final state. `flip` turns a sequence round once more."""
+    time_major = getattr(rnn, "time_major", False)  # tf-keras has this
+    mask = call.mask and call.mask.cast(BOOL)
+    if given and not call.is_legacy and not call.arguments.get("mask"):
+        mask = None  # Keras 3 passes a mask on by itself only to a call of one tensor argument
+    if time_major:
+        x, mask = x.swap_axes(0, 1), mask and mask.swap_axes(0, 1)
+    hold, ends = bool(mask) and not rnn.zero_output_for_mask, list[Value]()
+    last = 0 if rnn.go_backwards else -1
+    for cell in rnn.cell.cells if kind_of(rnn.cell) == "StackedRNNCells" else [rnn.cell]:
+        count = len(flatten(cell.state_size))
+        state = given[len(ends) : len(ends) + count] or [None] * count
+        if layer := _layer(call, cell, reverse=rnn.go_backwards, hold_output=hold):
+            operands = (part and part.tensor for part in (x, *state, mask))
+            x, *end = map(x.lift, x.builder.add(layer, *operands, name=rnn.name))
+        else:
+            x, *end = _looped(call, rnn, cell, x, state)
+        final = end[0] if layer and (hold or not mask) else x.take(1, last)
+        ends += end
+    if mask and hold and (given or rnn.stateful):
+        # Before its first step that counts, Keras's output is zero whatever the state.
+        seen = mask.cast(INT32).composed(rearranging.cumulative_sum, 1, False, rnn.go_backwards)
+        x, final = (
+            where(seen.unsqueeze(2), x, 0.0),
+            where(seen.take(1, last).unsqueeze(1), final, 0.0),
+        )
+    if not rnn.return_sequences:
+        return [final, *ends]
+    y = x.flip([1] * (rnn.go_backwards != flip))
+    return [y.swap_axes(0, 1) if time_major else y, *ends]
+
+
+def _inputs(call: Call, inputs: Any) -> tuple[Value, list[Value]]:
+    x, *state = flatten(inputs)
+    if x.rank != 3 or call.arguments.get("constants"):
+        raise UnsupportedError("constants, or an input that is not [batch, steps, features]")
+    given = call.arguments.get("initial_state")
+    return x.cast(FLOAT32), state if given is None else flatten(given)
+
+
+def _returned(call: Call, outputs: list[Value], ends: list[Value]) -> Any:
+    outputs = [masked(y, call.mask if call.layer.return_sequences else None) for y in outputs]
+    outputs += ends if call.layer.return_state else []
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _rnn(call: Call, inputs: Any) -> Any:
+    y, *ends = _direction(call, call.layer, *_inputs(call, inputs), flip=False)
+    return _returned(call, [y], ends)
+
+
+def _bidirectional(call: Call, inputs: Any) -> Any:
+    layer, (x, state) = call.layer, _inputs(call, inputs)
+    half = len(state) // 2
+    a, *first = _direction(call, layer.forward_layer, x, state[:half], flip=False)
+    b, *second = _direction(call, layer.backward_layer, x, state[half:], flip=True)
+    merged = [_MERGES[layer.merge_mode](a, b)] if layer.merge_mode else [a, b]
+    return _returned(call, merged, first + second)
+
+
+def _cell(call: Call, x: Value) -> Any:
+    layer = _layer(call, call.layer)
+    if layer is None:
+        return call.walker.expand(call.layer, call.layer.call, x, call.arguments["states"])
+    state = (part.tensor for part in flatten(call.arguments["states"]))
+    _, *end = map(x.lift, x.builder.add(layer, x.tensor, *state, name=call.layer.name))
+    return [end[0], end]
+
+
+def _time_distributed(call: Call, x: Value) -> Value:
+    inner = call.layer.layer
+    if kind_of(inner) == "Dense":  # it works on the last axis anyway
+        return masked(call.walker.call(inner, x), call.mask)
+    mask = call.mask.merge(0, 1) if call.mask and call.mask.rank > 2 else None
+    y = call.walker.call(inner, masked(x.merge(0, 1), mask))
+    own = mask_of(y) if call.is_legacy else None
+    if own:
+        mask = own.reshape((*x.shape[:2], *own.shape[1:]))
+    elif call.is_legacy and call.mask:
+        mask = call.mask.reduce("max", range(2, call.mask.rank))
+    else:
+        mask = call.mask
+    return masked(y.reshape((*x.shape[:2], *y.shape[1:])), mask)
+
+
+# These set the masks of their outputs.
+RECURRENT: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("RNN", "LSTM", "GRU", "SimpleRNN"), _rnn),
+    **dict.fromkeys(("LSTMCell", "GRUCell", "SimpleRNNCell"), _cell),
+    "Bidirectional": _bidirectional,
+    "TimeDistributed": _time_distributed,
+}

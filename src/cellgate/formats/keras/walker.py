@@ -1,0 +1,203 @@
+"""Walks the graph of calls that Keras keeps behind its symbolic tensors."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import numpy as np
+
+from ...errors import Error, UnsupportedError
+from ...graph import Tensor
+from ..composites import functions as fn
+from ..eager.nests import flatten, mapped
+from ..eager.values import Value
+from ..shapes import ShapeBuilder
+from . import functions
+from .calls import Call, Keras, dtype_of, is_builtin, kind_of, mask_of, masked, structure
+from .layers import MASKING, PLAIN
+from .merging import MERGING
+from .recurrent import RECURRENT
+
+LAYERS = PLAIN | MASKING | MERGING | RECURRENT
+OPERATORS = functions.OPERATORS
+
+_BY_CLASS = {name.replace("_", ""): function for name, function in OPERATORS.items()}
+_TENSORFLOW_LAYERS = ("TFOpLambda", "SlicingOpLambda")
+
+
+def _is_symbolic(x: Any) -> bool:
+    return hasattr(x, "_keras_history")
+
+
+def _shape(x: Any) -> list[int | None]:
+    return [n if isinstance(n, int) else None for n in x.shape]
+
+
+class Walker:
+    """What cannot be translated goes into `problems`, and the walk goes on to find the rest."""
+
+    def __init__(self, keras: Keras, problems: dict[str, str]) -> None:
+        self.keras, self.problems, self.builder = keras, problems, ShapeBuilder()
+        self._scope = Value(self.builder, Tensor.of(0))
+
+    def nested(self) -> Walker:
+        """A walker for the body of a loop."""
+        return Walker(self.keras, self.problems)
+
+    def walk(self, inputs: Any, values: Any, outputs: Any) -> Any:
+        """The values of symbolic outputs, given those of the symbolic inputs."""
+        known = {id(x): v for x, v in zip(flatten(inputs), flatten(values), strict=True)}
+
+        def value(x: Any) -> Any:
+            if _is_symbolic(x):
+                return known[id(x)]
+            if isinstance(x, np.generic):
+                return x.item()
+            return self._scope.lift(self.keras.array(x)) if hasattr(x, "shape") else x
+
+        pending = list(filter(_is_symbolic, flatten(outputs)))
+        while pending:
+            if id(pending[-1]) in known:
+                pending.pop()
+                continue
+            operation, index, _ = pending[-1]._keras_history
+            node = operation._inbound_nodes[index]
+            if node.is_input:
+                raise UnsupportedError(f"{operation.name!r} is not among the inputs")
+            if self.keras.is_legacy:
+                arguments = (node.call_args, node.call_kwargs)
+            else:
+                arguments = (node.arguments.args, node.arguments.kwargs)
+            missing = [x for x in flatten(arguments) if _is_symbolic(x) and id(x) not in known]
+            pending += reversed(missing)
+            if not missing:
+                results = self._node(operation, flatten(node.outputs), *mapped(value, arguments))
+                known.update(zip(map(id, flatten(node.outputs)), results, strict=True))
+        return mapped(value, outputs)
+
+    def _node(self, operation: Any, outputs: list[Any], args: Any, kwargs: Any) -> list[Value]:
+        try:
+            results = flatten(self.call(operation, *args, **kwargs))
+            pairs = zip(results, outputs, strict=True)
+            return [masked(y.cast(dtype_of(kept.dtype)), mask_of(y)) for y, kept in pairs]
+        except Error as error:
+            # After the first problem, stand-ins may cause others that are not real.
+            if isinstance(error, UnsupportedError) or not self.problems:
+                self.problems[f"{type(operation).__name__} {operation.name!r}"] = str(error)
+        shapes = ([n or 1 for n in _shape(y)] for y in outputs)
+        return [self._scope.lift(Tensor(tuple(shape), "float32")) for shape in shapes]
+
+    def call(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """What a layer, a model or an operation returns."""
+        kind = kind_of(layer)
+        if kind in _TENSORFLOW_LAYERS:
+            return self._tensorflow(layer, args, kwargs)
+        if not hasattr(layer, "weights"):
+            return self._operation(layer, args, kwargs)
+        names = list(inspect.signature(layer.call).parameters)
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        x = arguments[names[0]]
+        if arguments.get("training"):
+            raise UnsupportedError("it is called with training=True")
+        given = arguments.get("mask")
+        masks = flatten(given) if any(flatten(given)) else list(map(mask_of, flatten(x)))
+        if kind in ("Functional", "Sequential", "Model") and getattr(layer, "outputs", None):
+            values = [masked(v, m) for v, m in zip(flatten(x), masks, strict=False)]
+            return self.walk(layer.inputs, values, structure(layer, "outputs"))
+        if kind == "Sequential":
+            for inner in layer.layers:
+                x = self.call(inner, x)
+            return x
+        if kind in LAYERS:
+            y = LAYERS[kind](Call(self, layer, arguments, masks), x)
+            if not layer.supports_masking:
+                return mapped(lambda output: masked(output, None), y)
+            return masked(y, masks[0]) if kind in PLAIN else y
+        if kind not in (None, "Lambda"):
+            raise UnsupportedError("")
+        return self._own(layer, x, masks, args, kwargs)
+
+    def _own(self, layer: Any, x: Any, masks: list[Any], args: Any, kwargs: Any) -> Any:
+        """A layer or model with a user's `call`."""
+        mask = masks[0] if isinstance(x, Value) else masks if any(masks) else None
+        signature = inspect.signature(layer.call)
+        given = signature.bind(*args, **kwargs)
+        tensors = [v for v in given.arguments.values() if isinstance([*flatten(v), 0][0], Value)]
+        if "mask" in signature.parameters and (self.keras.is_legacy or len(tensors) == 1):
+            given.arguments["mask"] = mask
+        y = self.expand(layer, layer.call, *given.args, **given.kwargs)
+        outputs = flatten(y)
+        if all(map(mask_of, outputs)) or not layer.supports_masking:
+            return y
+        if kind_of(layer) or not is_builtin(type(layer).compute_mask):
+            mask = self.expand(layer, layer.compute_mask, x, mask)
+        pairs = zip(outputs, [*flatten(mask), *[None] * len(outputs)], strict=False)
+        new = {id(output): masked(output, mask_of(output) or own) for output, own in pairs}
+        return mapped(lambda output: new[id(output)], y)
+
+    def expand(self, owner: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a user's function on symbolic tensors, and walks what it made of them."""
+        inputs, values = [], []
+
+        def symbolic(x: Any) -> Any:
+            if not isinstance(x, Value):
+                return x
+            values.append(x)
+            inputs.append(self.keras.package.Input(batch_shape=_shape(x), dtype=x.dtype.name))
+            return inputs[-1]
+
+        args, kwargs = mapped(symbolic, (args, kwargs))
+        calls = [(x, len(x._inbound_nodes)) for x in owner._flatten_layers()] if owner else []
+        try:
+            try:
+                outputs = function(*args, **kwargs)
+            except Exception as error:
+                reason = str(error).strip().partition("\n")[0]
+                raise UnsupportedError(f"it fails on symbolic tensors: {reason}") from error
+            return self.walk(inputs, values, outputs)
+        finally:
+            for layer, count in calls:  # leave no trace in the user's layers
+                del layer._inbound_nodes[count:]
+
+    def activate(self, activation: Any, x: Value) -> Value:
+        name = getattr(activation, "__name__", "") if is_builtin(activation) else ""
+        if name == "hard_sigmoid" and self.keras.is_legacy:
+            return x.composed(fn.hard_sigmoid, 0.2, 0.5)
+        if name in functions.ACTIVATIONS:
+            return functions.ACTIVATIONS[name](x)
+        is_layer = hasattr(activation, "weights")
+        y: Value = self.call(activation, x) if is_layer else self.expand(None, activation, x)
+        return y
+
+    def _operation(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """One of `keras.ops`, which holds its options as attributes."""
+        function = _BY_CLASS.get(str(kind_of(operation)).lower())
+        wanted = inspect.signature(function).parameters if function else {}
+        for name, parameter in inspect.signature(type(operation).__init__).parameters.items():
+            option = getattr(operation, name, parameter.default)
+            is_usual = name in ("name", "dtype") or np.all(option == parameter.default)
+            if option is not parameter.empty and (name in wanted or not is_usual):
+                kwargs[name] = option
+        return self._function(function, args, kwargs)
+
+    def _tensorflow(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A TensorFlow function: what it requires goes by position, and other options by name."""
+        signature, required, options = inspect.signature(layer.function), [], {}
+        for name, given in signature.bind(*args, **kwargs).arguments.items():
+            parameter = signature.parameters[name]
+            if parameter.default is parameter.empty:
+                required += given if parameter.kind is parameter.VAR_POSITIONAL else [given]
+            elif name != "name" and given != parameter.default:
+                options[name] = given
+        name = str(layer.symbol).rpartition(".")[2]
+        function = functions.TENSORFLOW.get(name) or OPERATORS.get(name)
+        return self._function(function, required, options)
+
+    def _function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if function is None:
+            raise UnsupportedError("")
+        try:
+            return mapped(lambda y: masked(y, None), function(*args, **kwargs))
+        except (TypeError, AttributeError) as error:
+            raise UnsupportedError("not with these arguments") from error
