@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from . import layers
 from .arithmetic.functions import Activation
-from .errors import DeviceError, Error, FileError, InputError, ModelError, UnsupportedError
+from .errors import (
+    DeviceError,
+    Error,
+    FileError,
+    InputError,
+    ModelError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
 from .graph import Quantization, Tensor
 from .model import Builder, Model, TensorInfo, from_keras, from_torch, load
 from .running import Session, backends, support
@@ -25,6 +33,7 @@ __all__ = [
     "InputError",
     "Model",
     "ModelError",
+    "OutOfMemoryError",
     "Quantization",
     "Session",
     "Stream",

@@ -1,5 +1,8 @@
 """Everything that can be wrong with a file, model, array or device."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class Error(Exception):
     """Base class of every error that cellgate raises on purpose."""
@@ -23,3 +26,15 @@ class InputError(Error):
 
 class DeviceError(Error):
     """A backend or its device is missing, or failed."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The machine cannot hold a model, or a run at these shapes."""
+
+
+@contextlib.contextmanager
+def needing_memory(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise OutOfMemoryError(f"there is not enough memory to {purpose}") from error

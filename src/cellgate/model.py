@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import files, passes
-from .errors import FileError, ModelError
+from .errors import FileError, ModelError, needing_memory
 from .graph import DType, Graph, GraphBuilder, Node, Tensor
 from .graph.graph import input_problems, labelled
 from .graph.layers import Layer
@@ -92,6 +92,7 @@ class Builder(GraphBuilder):
         raise ModelError("\n".join(labelled(name, problems)))  # too wrong to have outputs at all
 
 
+@needing_memory("load the model")
 def load(
     source: str | os.PathLike[str] | bytes, *, fixed: Mapping[str, Any] | None = None
 ) -> Model:

@@ -32,5 +32,5 @@ def main() -> None:
     try:
         app(prog_name="cellgate")
     except (Error, MemoryError) as error:
-        lines = str(error).split("\n") if str(error) else ["out of memory"]
+        lines = (str(error) or "there is not enough memory").split("\n")
         sys.exit("error: " + "\n  ".join(map(plain, lines)))

@@ -47,11 +47,11 @@ def inspect(model: arguments.ModelPath, fixed: arguments.Fixed = None) -> None:
     )
     show()
     for node in loaded.layers:
-        for fault in litert_faults(node.layer) if isinstance(node.layer, Lstm) else ():
+        if not isinstance(node.layer, Lstm):
+            continue
+        for fault in litert_faults(node.layer):
             show(f"warning: LiteRT gives wrong results for layer {node.name!r}: {fault}")
-        for fault in (
-            node.layer.micro_problems(node.operands[0]) if isinstance(node.layer, Lstm) else ()
-        ):
+        for fault in node.layer.micro_problems(node.operands[0]):
             show(f"note: for layer {node.name!r} as it is, {fault}")
     for target, runtime in (("litert", "LiteRT"), ("micro", "TFLite Micro")):
         objections = tflite.objections(loaded.graph, target)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from ..backend import Plan
-from ..errors import InputError
+from ..errors import InputError, OutOfMemoryError
 from ..graph import DType, Graph, binding
 from ..passes.folding import FoldingBuilder
 from . import arrays, boundary
@@ -15,7 +15,7 @@ from .devices import Devices
 
 Shortcut: TypeAlias = Callable[[Any, list[Any]], list[Any] | None]
 _PLANS, _PLANNED_LAYERS = 512, 40_000  # the most that a cache holds
-_FOLDED_BYTES = 1 << 14  # of constants that one plan computes from lengths
+_FOLDED_BYTES = 1 << 17  # of constants that one plan computes from lengths
 
 
 def _decline(given: Any, state: list[Any]) -> None:
@@ -49,7 +49,9 @@ class Program:
             variant, prepared = typed(dtypes)
             known = binding.lengths(variant.inputs, shapes)
             known |= {graph.inputs[i].name: n for i, n in zip(controls, values, strict=True)}
-            plan = devices.plan(binding.bind(variant, known, FoldingBuilder()), prepared)
+            plan = devices.plan(
+                binding.bind(variant, known, FoldingBuilder(_FOLDED_BYTES)), prepared
+            )
             return plan, plan.shortcut(
                 state, kept, dict(zip(controls, values, strict=True))
             ) or _decline
@@ -64,7 +66,13 @@ class Program:
 
     def run(self, values: Sequence[Any], state: list[Any]) -> list[Any]:
         """The user's outputs from clean inputs. Only on success does `state` become the new one."""
-        values = [*values, *state]
+        try:
+            return self._run([*values, *state], state)
+        except MemoryError as error:
+            shapes = [list(x.shape) for x in values]
+            raise OutOfMemoryError(f"there is not enough memory for inputs of {shapes}") from error
+
+    def _run(self, values: list[Any], state: list[Any]) -> list[Any]:
         plan, shortcut = self._planned(
             tuple([x.dtype for x in values]),
             tuple([x.shape for x in values]),

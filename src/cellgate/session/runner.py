@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ..backend import Options
-from ..errors import InputError
+from ..errors import InputError, needing_memory
 from ..graph import Graph
 from ..graph.layers import Match
 from . import boundary
@@ -23,6 +23,7 @@ _NO_STATE: list[Any] = []
 class Runner:
     """What a `Session` is, for a bare graph."""
 
+    @needing_memory("prepare the model")
     def __init__(
         self,
         graph: Graph,
@@ -51,7 +52,10 @@ class Runner:
     def run(self, inputs: Any) -> list[Any]:
         """The outputs, from the initial state. Several inputs come as a tuple, or by name."""
         program = self._program
-        outputs = program.shortcut(inputs, _NO_STATE)
+        try:
+            outputs = program.shortcut(inputs, _NO_STATE)
+        except MemoryError:  # the checked way tries again, and explains
+            outputs = None
         return program.run(program.clean(inputs), _NO_STATE) if outputs is None else outputs
 
     def stream(self, carry: Mapping[str, str] | None = None) -> Stream:

@@ -41,9 +41,11 @@ class Stream:
     def run(self, inputs: Any) -> list[Any]:
         """As `Session.run`, without the carried inputs. A call that fails changes no state."""
         later, state = self._later, self._state
-        outputs = later.shortcut(inputs, state)
-        if outputs is not None:
-            return outputs
+        try:
+            if (outputs := later.shortcut(inputs, state)) is not None:
+                return outputs
+        except MemoryError:  # the checked way tries again, and explains
+            pass
         values = later.clean(inputs)
         if len(state) == later.state:
             return later.run(values, state)

@@ -19,7 +19,7 @@ import numpy as np
 
 from ...graph import Array
 from ...graph.tensor import BOOL, UINT8
-from ..kernels.code import Buffer, Symbolic
+from ..kernels.code import Buffer, Symbolic, Variable
 from . import compiler, frame, ir
 from .code import LlvmCode
 from .isa import PORTABLE
@@ -30,7 +30,8 @@ _WORDS = 16  # of a mailbox, which so has its cache lines to itself; the first h
 _OWNER = 0
 _STATE, _FUNCTION, _FRAME, _ARGS, _BEGIN, _END, _ASLEEP, _LOCK = range(8)
 _IDLE, _POSTED, _TAKEN = range(3)
-_SPINS = 100_000  # looks at the mailbox before sleeping: some tens of microseconds
+_SPINS = 2_000_000  # looks at the mailbox before sleeping: under a millisecond
+_YIELD_EVERY = 1 << 15  # looks, in case the other thread is waiting for this very core
 
 
 def automatic_threads() -> int:
@@ -85,7 +86,7 @@ def _define_worker(code: LlvmCode, name: str) -> None:
         sleep()  # takes the new lock, so that the next attempt waits
         spins = code.variable(code.index(0))
         with code.repeat(lambda: code.literal(True, BOOL)):
-            spins.set(spins.get() + 1)
+            _spin(code, spins)
             with code.when(_read(code, box + _STATE) == _POSTED):
                 with code.when(_swap_if(code, box + _STATE, _POSTED, _TAKEN)):
                     _run(code, box)
@@ -137,9 +138,7 @@ def define_services(code: LlvmCode) -> None:
                 _run(code, box)
             spins = code.variable(code.index(0))
             with code.repeat(lambda: _read(code, box + _STATE) != _IDLE):
-                spins.set(spins.get() + 1)
-                with code.when(spins.get() > _SPINS):  # the worker may be waiting for this core
-                    code.call("SwitchToThread" if os.name == "nt" else "sched_yield", np.int32, 1)
+                _spin(code, spins)
 
     code.store(code.frame, frame.FORK, code.address_of("fork"))
     code.store(code.frame, frame.JOIN, code.address_of("join"))
@@ -171,6 +170,12 @@ def share(
     code.invoke_at(function, [args, 0, items // ways])
     with code.loop(ways, 1) as worker:
         frame.service(code, frame.JOIN, worker)
+
+
+def _spin(code: LlvmCode, spins: Variable) -> None:
+    spins.set(spins.get() + 1)
+    with code.when(spins.get() % _YIELD_EVERY == 0):
+        code.call("SwitchToThread" if os.name == "nt" else "sched_yield", np.int32, 1)
 
 
 def _run(code: LlvmCode, box: Buffer) -> None:

@@ -31,7 +31,7 @@ from .code import LlvmCode
 from .isa import InstructionSet
 from .tile import ROW_SCALE, ROW_SUM, ROW_ZERO, Tile
 
-THREAD_WORK = 100_000  # the fewest vector instructions that are worth waking a thread for
+THREAD_WORK = 50_000  # the fewest vector instructions that are worth waking a thread for
 _NEAR_BYTES = 96 << 10  # weights that mostly stay in the first-level cache
 _HUGE_PAGE = 2 << 20
 
@@ -48,7 +48,10 @@ def aligned_bytes(size: int) -> Array:
     if size < _HUGE_PAGE // 4 or not hasattr(mmap, "MADV_HUGEPAGE"):
         memory, alignment = np.zeros(size + 64, np.uint8), 64
     else:
-        pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        try:
+            pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise MemoryError from error
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
         memory, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...arithmetic.cell import Summary
 from ...arithmetic.lanes import Multiplier, is_short
 from ...graph import Array, Node, dims
 from ...graph.layers import Recurrent
@@ -19,7 +20,7 @@ from .isa import InstructionSet
 from .product import THREAD_WORK, Products, aligned_bytes, round_up
 from .recurrent_kernel import RecurrentKernel
 
-_SHARED_STEP_WORK = 6000  # the least work in one step's product that pays for meeting twice in it
+_SHARED_WORK = 1800  # the least part of a product that pays for two threads to meet twice
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Schedule:
     share: int  # rows of an item
     block: int
     chunk: int
-    ways: int = 1  # threads that share each product
+    ways: int = 1  # threads that share each product within a step
+    input_ways: int = 1  # and each product of a chunk's inputs
     lead: int = 0  # 1 if another thread multiplies the inputs
 
 
@@ -49,7 +51,8 @@ class RecurrentOperation(Operation):
             products.pack(matrix, round_up(matrix.weights.shape[1], isa.lanes))
             for products, matrix in zip(self.products, matrices, strict=True)
         ]
-        self.span = span = _span(isa, cell.vectors["h"].dtype.kind == "f", layer.cells)
+        real = cell.vectors["h"].dtype.kind == "f"
+        self.span = span = _span(isa, real, layer.cells)
 
         at_rest = zip(("y", *layer.state_names), node.outputs, strict=True)
         constants = recurrence.constants | {
@@ -58,6 +61,7 @@ class RecurrentOperation(Operation):
         numbers = {name: value for name, value in constants.items() if value.ndim == 0}
         arrays = {name: value for name, value in constants.items() if value.ndim}
         valid = layer.operands(node.inputs)[-1]
+        apart = valid is not None or any(isinstance(phase, Summary) for phase in cell.phases)
         self.kernel = RecurrentKernel(
             cell,
             layer.state_names,
@@ -66,6 +70,7 @@ class RecurrentOperation(Operation):
             tuple((name, value.dtype) for name, value in arrays.items()),
             _short_multipliers(recurrence),
             span,
+            (1, span) if apart else _abreast(isa, real, layer.cells),
             valid and valid.dtype,
             valid and ("state" if layer.hold_output else "zero"),
         )
@@ -100,26 +105,25 @@ class RecurrentOperation(Operation):
         self.record |= isa.bytes  # an odd multiple keeps the rows out of each other's cache sets
 
     def schedule(self, steps: int, batch: int) -> Schedule:
-        inputs, recurrence = self._work
-        threads = max(1, min(self.threads, steps * batch * (inputs + recurrence) // THREAD_WORK))
-        ways = min(
-            threads, batch * self.products[1].work(1, self.packed[1]) // (_SHARED_STEP_WORK // 2)
-        )
+        threads = max(1, min(self.threads, steps * batch * sum(self._work) // THREAD_WORK))
         # Threads that split the batch never wait for each other, but each reads all the weights.
         spills = sum(packed.data.size for packed in self.packed[1:]) > self.isa.cache_bytes * 3 // 4
-        by_rows = batch >= threads * (self.isa.tile_rows if spills else 1)
+        by_rows = batch >= (threads * self.isa.tile_rows if spills else 2)
         share = -(-batch // threads) if by_rows else batch
         block = -(-share // -(-share // self.isa.block_rows))
         chunk = max(1, min(self.isa.block_rows // block, steps))
         if by_rows or threads == 1:
             return Schedule(share, block, chunk)
-        if ways > 1:
-            return Schedule(
-                share, block, chunk, ways=min(ways, *(p.panels for p in self.packed[:2]))
-            )
-        if batch > 1:
-            return Schedule(1, 1, min(self.isa.block_rows, steps))
-        return Schedule(share, block, min(chunk, 2 * self.isa.tile_rows), lead=1)
+
+        def ways(product: int, rows: int) -> int:
+            packed = self.packed[product]
+            parts = self.products[product].work(rows, packed) // _SHARED_WORK
+            return max(1, min(threads, packed.panels, parts))
+
+        short = 2 * self.isa.tile_rows
+        if ways(1, block) == 1 and steps > 3 * short and self._work[0] * short > 4 * _SHARED_WORK:
+            return Schedule(share, block, short, lead=1)
+        return Schedule(share, block, chunk, ways(1, block), ways(0, block * chunk // 4))
 
     @functools.cached_property
     def _work(self) -> tuple[int, int]:
@@ -166,7 +170,15 @@ class RecurrentOperation(Operation):
             args[f"{name}_step"], args[f"{name}_row"] = strides
         for name, start, end in zip(layer.state_names, starts, ends, strict=True):
             args[f"{name} in"], args[f"{name} out"] = start, end
-        return [Call(self.kernel, args, items, steps * batch * work, max(plan.ways - 1, plan.lead))]
+        return [
+            Call(
+                self.kernel,
+                args,
+                items,
+                steps * batch * work,
+                max(plan.ways - 1, plan.input_ways - 1, plan.lead),
+            )
+        ]
 
 
 def _short_multipliers(recurrence: Recurrence) -> tuple[str, ...]:
@@ -180,11 +192,20 @@ def _short_multipliers(recurrence: Recurrence) -> tuple[str, ...]:
 
 
 def _span(isa: InstructionSet, real: bool, cells: int) -> int:
-    """More vectors at once hide more latency, unless they would mostly be padding."""
-    span = isa.lanes if real or isa.bytes < 16 else 2 * isa.lanes
-    for _ in range(isa.stage_vectors.bit_length() - 1):
-        span *= 2 if 3 * round_up(cells, 2 * span) < 4 * round_up(cells, span) else 1
-    return span
+    """Each turn of a stage's loop waits out the equations' latency once, which costs about as
+    much as one more vector of cells."""
+    vector = isa.lanes if real or isa.bytes < 16 else 2 * isa.lanes
+    spans = (vector * count for count in range(1, isa.stage_vectors + 1))
+    return min(spans, key=lambda span: -(-cells // span) * (span + vector))
+
+
+def _abreast(isa: InstructionSet, real: bool, cells: int) -> tuple[int, int]:
+    """Rows too short to hide that latency go through a stage side by side."""
+    room, span = isa.stage_vectors * isa.lanes * (1 if real else 2), round_up(cells, isa.lanes)
+    span = span if span == isa.lanes else _span(isa, real, cells)
+    return (
+        4 if room >= 4 * span else 2 if room >= 2 * span else 1
+    ) if isa.stage_vectors > 1 else 1, span
 
 
 def _padded(values: Array, span: int) -> Array:

@@ -22,12 +22,12 @@ from . import frame
 from .code import LlvmCode
 from .product import Products
 from .shared_product import Multiplication
-from .stages import RowMemory, VectorRow
+from .stages import LayerMemory, RowMemory, VectorRow
 
 _SIZES = (
     *("steps", "batch", "cells", "outputs", "depth", "first", "direction"),
     *(f"{name}_{axis}" for name in ("x", "y", "valid") for axis in ("step", "row")),
-    *("share", "block", "chunk", "ways", "lead", "poll_every"),
+    *("share", "block", "chunk", "ways", "input_ways", "lead", "poll_every"),
     *("item_bytes", "record_bytes", "staged_inputs", "input_sums"),
 )
 
@@ -41,6 +41,7 @@ class RecurrentKernel(Kernel):
     arrays: tuple[tuple[str, DType], ...]  # the other constants
     short: tuple[str, ...]  # the multipliers that are `ShortMultiplier`s
     span: int  # cells that a stage works on at once
+    abreast: tuple[int, int]  # how many rows of a batch it takes together, and their span
     valid: DType | None  # the type of the lengths or the mask
     idle: Literal["zero", "state"] | None  # y at a step that is not valid
 
@@ -148,7 +149,10 @@ class _Schedule:
         )
 
     def copy(self, source: Buffer, target: Buffer, vector: str) -> None:
-        for span in self.code.spans(self.length(vector), self.kernel.span):
+        width = self.code.isa.bytes // source.dtype.itemsize
+        for span in self.code.spans(
+            self.length(vector), min(width, 1 << self.kernel.span.bit_length() - 1)
+        ):
             span.store(target, span.load(source))
 
     # The schedule
@@ -218,25 +222,21 @@ class _Schedule:
             sums=sums,
             sum_stride=self.columns(0),
             backward=0,
-            ways=args["ways"],
+            ways=args["input_ways"],
             aside=lead,
         )
 
     def run_step(self, step: Symbolic, inputs: Buffer) -> None:
         code, numbers = self.code, iter(self.phases)
         runs = itertools.groupby(self.cell.phases, lambda phase: isinstance(phase, Product))
-        groups = [list(group) for _, group in runs]
-        for group in groups:
+        for group in [list(run) for _, run in runs]:
             if stages := [phase for phase in group if not isinstance(phase, Product)]:
-                with code.loop(self.rows) as row:
-                    live = self.live(step, row)
-                    with code.when(live):
-                        self.run_stages(stages, row, inputs + row * self.columns(0))
-                    if group is groups[-1]:
-                        self.store_result(step, row, live)
+                self.run_stages(stages, step, inputs)
             else:
                 for _ in group:
                     self.multiply_vector(next(numbers), step)
+        with code.when(code.present(self.args["y"])), code.loop(self.rows) as row:
+            self.store_result(step, row)
 
     def multiply_vector(self, i: int, step: Symbolic) -> None:
         code, args, products, source = self.code, self.args, self.products[i], self.phases[i].source
@@ -265,39 +265,42 @@ class _Schedule:
             return code.load(args["valid"], self.position("valid", step, row))
         return self.time(step) < code.index(code.load(args["valid"], self.first_row + row))
 
-    def run_stages(self, stages: Sequence[Stage | Summary], row: Symbolic, inputs: Buffer) -> None:
-        args = self.args
-        memory = RowMemory(
-            {gate: inputs + i * args["stride 0"] for i, gate in enumerate(self.cell.gates)},
+    def run_stages(self, stages: Sequence[Stage | Summary], step: Symbolic, inputs: Buffer) -> None:
+        code, (count, span) = self.code, self.kernel.abreast
+        widths: Any = {width: self.args[width] for width in ("cells", "outputs")}
+        layer = LayerMemory(self.cell, widths, self.constants, self.kernel.short)
+        grouped = self.rows // count * count if count > 1 else code.index(0)
+        if count > 1:
+            with code.loop(grouped, step=count) as first:
+                rows = [self.row_memory(first + i, inputs) for i in range(count)]
+                VectorRow(code, layer, rows, span).run(stages)
+        with code.loop(self.rows, grouped) as row, code.when(self.live(step, row)):
+            VectorRow(code, layer, [self.row_memory(row, inputs)], self.kernel.span).run(stages)
+
+    def row_memory(self, row: Symbolic, inputs: Buffer) -> RowMemory:
+        args, own = self.args, inputs + row * self.columns(0)
+        sums = {
+            i: self.in_record(row, f"sums {i}", self.kernel.forms[i].result) for i in self.phases
+        }
+        return RowMemory(
+            {gate: own + i * args["stride 0"] for i, gate in enumerate(self.cell.gates)},
             {
-                target: self.in_record(row, f"sums {i}", self.kernel.forms[i].result)
-                + t * args[f"stride {i}"]
+                target: sums[i] + t * args[f"stride {i}"]
                 for i, phase in self.phases.items()
                 for t, target in enumerate(phase.targets)
             },
             {name: self.vector(row, name) for name in self.cell.vectors},
             self.staged(row),
         )
-        widths: Any = {width: args[width] for width in ("cells", "outputs")}
-        VectorRow(
-            self.code,
-            self.cell,
-            self.kernel.span,
-            widths,
-            self.constants,
-            self.kernel.short,
-            memory,
-        ).run(stages)
 
-    def store_result(self, step: Symbolic, row: Symbolic, live: Symbolic) -> None:
-        code, args, result = self.code, self.args, self.cell.result
-        with code.when(code.present(args["y"])):
-            y = args["y"] + self.position("y", step, row)
-            with code.when(live):
-                self.copy(self.vector(row, result), y, result)
-            with code.when(~live):
-                if self.kernel.idle == "state":
-                    self.copy(self.vector(row, "h"), y, "h")
-                elif self.kernel.idle == "zero":
-                    for span in code.spans(self.length(result)):
-                        span.store(y, self.at_rest("y"))
+    def store_result(self, step: Symbolic, row: Symbolic) -> None:
+        code, result, live = self.code, self.cell.result, self.live(step, row)
+        y = self.args["y"] + self.position("y", step, row)
+        with code.when(live):
+            self.copy(self.vector(row, result), y, result)
+        with code.when(~live):
+            if self.kernel.idle == "state":
+                self.copy(self.vector(row, "h"), y, "h")
+            elif self.kernel.idle == "zero":
+                for span in code.spans(self.length(result)):
+                    span.store(y, self.at_rest("y"))

@@ -1,10 +1,10 @@
-"""Runs a cell's stages over one row, a few vectors of cells at a time."""
+"""Runs a cell's stages over a row, or several side by side, a few vectors of cells at a time."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,16 @@ from .product import Products
 
 
 @dataclass(frozen=True)
+class LayerMemory:
+    """What all the rows share."""
+
+    cell: Cell
+    widths: Mapping[Width, Symbolic]
+    constants: Mapping[str, Buffer | Symbolic]
+    short: Collection[str]  # the multipliers that are `ShortMultiplier`s
+
+
+@dataclass(frozen=True)
 class RowMemory:
     """Where one row's values are. Every vector has room to be read and written in whole spans."""
 
@@ -28,23 +38,16 @@ class RowMemory:
 
 
 class VectorRow(Row):
+    """A value has `span` lanes for each row. Only a single row can have sums."""
+
     lanes: LlvmCode
 
     def __init__(
-        self,
-        code: LlvmCode,
-        cell: Cell,
-        span: int,
-        widths: Mapping[Width, Symbolic],
-        constants: Mapping[str, Buffer | Symbolic],
-        short: Collection[str],
-        memory: RowMemory,
+        self, code: LlvmCode, layer: LayerMemory, rows: Sequence[RowMemory], span: int
     ) -> None:
-        self.lanes, self.cell, self.span = code, cell, span
-        self.widths, self.constants, self.memory = widths, constants, memory
-        self.short = short  # the names of the multipliers that are
+        self.lanes, self.layer, self.rows, self.span = code, layer, rows, span
         self._numbers: dict[str, Value] = {}
-        self._known: dict[str, Value] = {}  # the vectors that this span has already read or set
+        self._known: dict[str, Value] = {}  # the vectors that this span has already set
         self._sums: dict[str, Variable] = {}
         self._start = self._left = code.index(0)
 
@@ -54,50 +57,56 @@ class VectorRow(Row):
             if isinstance(phase, Summary):
                 phase.run(self)
                 continue
-            zeros = {
-                name: code.spread(code.literal(0, dtype), code.width) for name, dtype in phase.sums
+            self._sums = {
+                name: code.variable(code.spread(code.literal(0, dtype), code.width))
+                for name, dtype in phase.sums
             }
-            self._sums = {name: code.variable(zero) for name, zero in zeros.items()}
-            with code.loop(self.widths[phase.width], step=self.span) as start:
-                self._start, self._left, self._known = start, self.widths[phase.width] - start, {}
+            width = self.layer.widths[phase.width]
+            with code.loop(width, step=self.span) as start:
+                self._start, self._left, self._known = start, width - start, {}
                 phase.run(self)
             self._numbers |= {name: code.across("sum", v.get()) for name, v in self._sums.items()}
 
-    def _load(self, buffer: Buffer) -> Symbolic:
-        return self.lanes.load_vector(buffer + self._start, self.span)
+    def _load(self, buffers: Iterable[Buffer]) -> Symbolic:
+        return self.lanes.join(
+            [self.lanes.load_vector(b + self._start, self.span) for b in buffers]
+        )
 
     def input(self, gate: str) -> Value:
-        return self.cell.input_term(self, gate, self._load(self.memory.inputs[gate]))
+        return self.layer.cell.input_term(self, gate, self._load(r.inputs[gate] for r in self.rows))
 
     def product(self, target: str) -> Value:
-        return self._load(self.memory.products[target])
+        return self._load(row.products[target] for row in self.rows)
 
     def constant(self, name: str) -> Value:
-        found = self.constants[name]
-        return self._load(found) if isinstance(found, Buffer) else found
+        found = self.layer.constants[name]
+        return self._load([found] * len(self.rows)) if isinstance(found, Buffer) else found
 
     def multiplier(self, name: str) -> Multiplier:
         found = super().multiplier(name)
-        return ShortMultiplier(*found) if name in self.short else found
+        return ShortMultiplier(*found) if name in self.layer.short else found
 
     def table(self, name: str) -> Value:
-        return self.constants[name]
+        return self.layer.constants[name]
 
     def get(self, name: str) -> Value:
-        if name not in self.memory.vectors:
+        if name not in self.layer.cell.vectors:
             return self._numbers[name]
-        return self._known[name] if name in self._known else self._load(self.memory.vectors[name])
+        if name in self._known:
+            return self._known[name]
+        return self._load(row.vectors[name] for row in self.rows)
 
     def set(self, name: str, value: Value) -> None:
         code = self.lanes
-        if name not in self.memory.vectors:
+        if name not in self.layer.cell.vectors:
             self._numbers[name] = value
             return
         self._known[name] = value
-        code.store_vector(self.memory.vectors[name] + self._start, value)
-        if name in self.memory.staged:
-            products, buffer = self.memory.staged[name]
-            code.store_vector(buffer + self._start, products.staged(code, value))
+        for row, part in zip(self.rows, code.split(value, self.span), strict=True):
+            code.store_vector(row.vectors[name] + self._start, part)
+            if name in row.staged:
+                products, buffer = row.staged[name]
+                code.store_vector(buffer + self._start, products.staged(code, part))
 
     def add(self, name: str, value: Value) -> None:
         self._accumulate(name, self._live(value))
@@ -107,7 +116,7 @@ class VectorRow(Row):
         code, wide = self.lanes, self.lanes.cast(self._live(value), INT32)
         self._accumulate(total, code.cast(self._folded(wide), INT64))
         squared = code.cast(wide * wide, np.uint32)
-        if squared.width > code.width:
+        if squared.width % (2 * code.width) == 0:
             squared = operator.add(*code.split(squared, squared.width // 2))
         self._accumulate(squares, code.cast(squared, INT64))
 

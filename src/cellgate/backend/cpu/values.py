@@ -112,11 +112,13 @@ class VectorValues(Code):
         ]
 
     def join(self, parts: Sequence[Symbolic]) -> Symbolic:
-        """The inverse of `split`, for a power of two of parts."""
+        """The inverse of `split`."""
         if len(parts) == 1:
             return parts[0]
-        a, b = self.join(parts[: len(parts) // 2]), self.join(parts[len(parts) // 2 :])
-        return self.shuffle(a, b, range(2 * a.width))
+        half = (len(parts) + 1) // 2
+        a, b = self.join(parts[:half]), self.join(parts[half:])
+        padded = b if b.width == a.width else self.shuffle(b, b, range(a.width))
+        return self.shuffle(a, padded, range(a.width + b.width))
 
     def by_register(
         self, width: int, function: Callable[..., Symbolic], *operands: Value

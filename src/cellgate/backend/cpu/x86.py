@@ -157,8 +157,16 @@ _BY_SIZE = {
 }
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-_narrow = partial(InstructionSet, code=X86Code, bytes=32, masks_from=4, tile_rows=6, tile_vectors=2)
-_wide = partial(_narrow, bytes=64, masks_from=1, tile_vectors=4, stage_vectors=4)
+_narrow = partial(
+    InstructionSet,
+    code=X86Code,
+    bytes=32,
+    masks_from=4,
+    tile_rows=6,
+    tile_vectors=2,
+    stage_vectors=2,
+)
+_wide = partial(_narrow, bytes=64, masks_from=1, tile_vectors=4, stage_vectors=5)
 
 # Best first.
 SETS = (

@@ -74,7 +74,7 @@ class Lstm(Recurrent):
         order: Sequence[str] = JOINED_ORDER,
         **options: Any,
     ) -> Lstm:
-        """From one matrix [4 * cells, inputs + cells], whose blocks of rows are gates in `order`."""
+        """From one matrix [4 * cells, inputs + cells], with a block of rows for each gate."""
         w, b = (t if isinstance(t, Tensor) else Tensor.of(t) for t in (weights, bias))
         cells = w.sizes[0] // 4 if w.rank == 2 else 0
         if not cells or w.sizes[0] % 4 or w.sizes[1] <= cells or b.shape != w.shape[:1]:

@@ -13,6 +13,7 @@ from ..tensor import BOOL, FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, DType, Q
 from .base import Layer, Parameters, expect, remembered
 
 T = TypeVar("T")
+TANH, SIGMOID = Activation("tanh"), Activation("sigmoid")
 
 # How a float layer's parameters may be stored. int8 matrices make it "dynamic".
 REAL_STORAGE = (FLOAT32, FLOAT16, INT16, INT8)
@@ -46,8 +47,8 @@ class Recurrent(Layer):
     time_major: bool = False
     reverse: bool = False
     hold_output: bool = False
-    activation: Activation = Activation("tanh")  # of the candidate; a name will do
-    gate_activation: Activation = Activation("sigmoid")
+    activation: Activation = TANH  # of the candidate; a name will do
+    gate_activation: Activation = SIGMOID
     gate_clip: float = 0.0  # bounds each gate's sum before its activation; 0 is no clip
     symmetric: bool = False  # how float rows are quantized for int8 matrices
 
