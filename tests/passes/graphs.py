@@ -8,6 +8,7 @@ from cellgate.graph import GraphBuilder, Tensor, compose
 from cellgate.graph.layers import Dense, Elementwise, Gate, Gru, Reduce
 from cellgate.passes import prepare
 from cellgate.session.runner import Runner
+from tests.support.cases import assert_same
 
 
 class Sketch(GraphBuilder):
@@ -69,15 +70,6 @@ def random_inputs(graph, free=3, seed=0):
 
 def run(graph, inputs):
     return Runner(graph, backend="reference", raw=True).run(inputs)
-
-
-def assert_same(actual, expected, tolerance=2e-5):
-    for a, b in zip(actual, expected, strict=True):
-        assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        if a.dtype.kind == "f":
-            np.testing.assert_allclose(a, b, atol=tolerance, rtol=tolerance)
-        else:
-            np.testing.assert_array_equal(a, b)
 
 
 def prepared(graph, judge=None, tolerance=2e-5):

@@ -4,7 +4,8 @@ import pytest
 
 from cellgate.graph import Tensor, compose, dims
 from cellgate.graph.layers import MatMul, Pool, Softmax
-from tests.passes.graphs import Sketch, assert_same, gru, normal, prepared, run, shapes
+from tests.passes.graphs import Sketch, gru, normal, prepared, run, shapes
+from tests.support.cases import assert_same
 
 
 def pooled(b, x, rule):

@@ -10,8 +10,9 @@ from cellgate.graph.layers import Gate, Lstm
 from cellgate.passes import prepare
 from cellgate.passes.cells.checking import agree
 from cellgate.session.runner import Runner
-from tests.passes.graphs import Sketch, assert_same, kinds, normal, only, prepared, run, shapes
+from tests.passes.graphs import Sketch, kinds, normal, only, prepared, run, shapes
 from tests.passes.spellings import CELLS, INPUTS, GruCell, LstmCell, sequence
+from tests.support.cases import assert_same
 
 CELLS_TO_FIND = [
     *(LstmCell(order="".join(order)) for order in list(itertools.permutations("ifgo"))[::5]),

@@ -9,8 +9,9 @@ from cellgate.graph import Tensor, compose
 from cellgate.graph.layers import Gather, Scan
 from cellgate.passes import prepare
 from cellgate.passes.folding import FoldingBuilder
-from tests.passes.graphs import Sketch, assert_same, kinds, normal, run, shapes
+from tests.passes.graphs import Sketch, kinds, normal, run, shapes
 from tests.passes.spellings import INPUTS, LstmCell, sequence
+from tests.support.cases import assert_same
 
 
 def loop(step, steps):

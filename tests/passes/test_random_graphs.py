@@ -8,7 +8,8 @@ import pytest
 
 from cellgate.graph import Tensor, dims
 from cellgate.graph.layers import Conv, Gather, MatMul, Pad, Pool, Reduce, Softmax
-from tests.passes.graphs import Sketch, assert_same, gru, normal, prepared, random_inputs, run
+from tests.passes.graphs import Sketch, gru, normal, prepared, random_inputs, run
+from tests.support.cases import assert_same
 
 
 class RandomGraph:

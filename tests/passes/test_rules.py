@@ -1,11 +1,14 @@
 """What simplification removes, and what it has to leave."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import cellgate
 from cellgate.graph import Quantization, Tensor
 from cellgate.graph.layers import Conv, Convert, Dense, Gather, MatMul, Pad
+from cellgate.passes import prepare
 from tests.passes.graphs import Sketch, gru, kinds, normal, only, prepared, run
 
 
@@ -123,3 +126,16 @@ def test_a_slice_of_a_slice_still_refuses_a_short_input():
     graph = prepared(b.done(b.take(b.take_range(x, 0, None, -1), 0, 1)))
     with pytest.raises(cellgate.InputError):
         run(graph, normal(2))
+
+
+def test_a_huge_declared_width_costs_no_memory():
+    b = Sketch()
+    x = b.input("x", (1, 2**30))
+    centred = b.subtract(x, b.mean(x, 1))
+    y = b.divide(centred, b.sqrt(b.plus(b.mean(b.multiply(centred, centred), 1), 1e-5)))
+    tracemalloc.start()
+    try:
+        prepare(b.done(y))
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()

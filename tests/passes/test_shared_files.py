@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import cellgate
-from tests.passes.graphs import assert_same, kinds, normal, run
+from tests.passes.graphs import kinds, normal, run
+from tests.support.cases import assert_same
 from tests.support.shared import shared
 
 ANY = None

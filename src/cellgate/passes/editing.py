@@ -13,6 +13,8 @@ from ..graph.layers import UNBOUNDED, Broadcast, Concat, Elementwise, Layer, Rec
 from ..graph.tensor import FLOAT32
 from .folding import FoldingBuilder
 
+WIDEST_ROW = 2**20  # of a cell or a norm that is looked for; a file can declare any width
+
 L = TypeVar("L", bound=Layer)
 
 

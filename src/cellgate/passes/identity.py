@@ -37,7 +37,7 @@ class Identities:
     def key(self, layer: Parameters) -> Hashable:
         """Equal for layers that compute the same."""
         if layer not in self._keys:
-            self._keys[layer] = type(layer), tuple(map(self._option, vars(layer).values()))
+            self._keys[layer] = type(layer).__name__, tuple(map(self._option, vars(layer).values()))
         return self._keys[layer]
 
     def _option(self, value: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from ...graph import Array, Graph, Node, Tensor, binding, dims
 from ..editing import ancestors
 
 _SPREADS = (0.1, 2.0)  # of the inputs: gates that are nearly linear, and gates that saturate
+_LARGEST = 2**26  # elements in a tensor; a match that needs more to check is not trusted
 _TOLERANCE = 1e-4  # as a fraction of the largest value
 
 
@@ -27,6 +29,8 @@ def agree(
     inputs = tuple(x for x in read if x.data is None and x not in made)
     try:
         graph = binding.bind(Graph(inputs, nodes, results, ()), _small_lengths([*inputs, *made]))
+        if any(math.prod(x.sizes) > _LARGEST for x in (*graph.inputs, *graph.producers)):
+            return False
         random = np.random.default_rng(0)
         for spread in _SPREADS:
             given = {

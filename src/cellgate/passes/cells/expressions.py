@@ -19,7 +19,7 @@ from ...graph.layers import (
     Transpose,
 )
 from ...graph.tensor import FLOAT32
-from ..editing import Editor
+from ..editing import WIDEST_ROW, Editor
 from ..rules.shapes import with_axis
 
 
@@ -87,7 +87,9 @@ class Expression:
 
     @staticmethod
     def of(b: Editor, x: Tensor, rows: Dim) -> Expression:
-        return Expression(b, rows, x, np.arange(width(x, rows)))
+        if (count := width(x, rows)) > WIDEST_ROW:
+            raise NoMatch
+        return Expression(b, rows, x, np.arange(count))
 
     @cached_property
     def origin(self) -> Expression:
@@ -147,7 +149,8 @@ class Expression:
     @property
     def whole(self) -> Tensor:
         """The tensor that holds exactly these values."""
-        if not np.array_equal(self.columns, np.arange(width(self.tensor, self.rows))):
+        count = len(self.columns)
+        if count != width(self.tensor, self.rows) or (self.columns != np.arange(count)).any():
             raise NoMatch
         return self.b.unreshaped(self.tensor)
 

@@ -9,7 +9,7 @@ import numpy as np
 from ...graph import Tensor, compose
 from ...graph.layers import RELU, UNBOUNDED, Elementwise, LayerNorm, Reduce
 from ...graph.tensor import FLOAT32
-from ..editing import like
+from ..editing import WIDEST_ROW, like
 from .shapes import long_axes
 from .simplifier import Rules, Simplifier
 
@@ -61,7 +61,7 @@ def _normalized(b: Simplifier, x: Tensor, mean: Tensor, padded: Tensor) -> Tenso
         epsilon, n = b.fill(number), shape[-1]
         if epsilon is None or not isinstance(n, int) or padded.shape != mean.shape:
             continue
-        if _is_variance(b, variance, x, mean):
+        if n <= WIDEST_ROW and _is_variance(b, variance, x, mean):
             weights, bias = Tensor.of(np.ones(n)), Tensor.of(np.zeros(n))
             layer = LayerNorm(weights=weights, bias=bias, epsilon=float(epsilon))
             return like(b, b.one(layer, compose.reshape(b, x, shape)), x)
