@@ -17,7 +17,6 @@ from .quantizer.outcome import Report
 from .quantizer.progress import silently, with_bar
 from .quantizer.samples import Samples
 
-DEFAULT_SNR = 25.0
 LOG = logging.getLogger("cellgate.quantize")
 
 
@@ -34,7 +33,7 @@ def quantize(
     *,
     scheme: Scheme = "int8",
     full_integer: bool = False,
-    min_snr: float = DEFAULT_SNR,
+    min_snr: float | None = None,
     carry: Mapping[str, str] | None = None,
     stateful: bool | None = None,
     backend: str = "cpu",
@@ -50,15 +49,16 @@ def quantize(
     TFLite Micro) or "dynamic" (int8 weights only; needs no samples).
 
     The result is measured on the samples, and as few layers as will bring every output to
-    `min_snr` dB are left in float. With `full_integer` none is, whatever the SNR. Either of the
-    two is logged as a warning.
+    `min_snr` dB are left in float. That is 30 by default, lowered as far as 20 if it keeps the
+    LSTMs in integers. With `full_integer` no layer is left in float, whatever the SNR. Layers in
+    float and a missed target are logged as a warning.
     """
     _check_model(model)
     if scheme not in get_args(Scheme):
         raise InputError(f"scheme is {scheme!r}, but needs to be one of {list(get_args(Scheme))}")
     if full_integer and scheme == "dynamic":
         raise InputError("scheme 'dynamic' keeps values in float, so it cannot be full integer")
-    if not isinstance(min_snr, Real) or math.isnan(min_snr):
+    if min_snr is not None and (not isinstance(min_snr, Real) or math.isnan(min_snr)):
         raise InputError(f"min_snr is {min_snr!r}, but needs to be a number of decibels")
     given = None if samples is None else Samples(model.graph, samples, carry, stateful)
     recipe, track = Recipe(scheme, full_integer), with_bar if progress else silently

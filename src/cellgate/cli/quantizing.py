@@ -36,7 +36,8 @@ def quantize(
         bool, typer.Option("--full-integer", help="Leave no layer in float, whatever the SNR.")
     ] = False,
     min_snr: Annotated[
-        float | None, typer.Option(help="Leave layers in float until every output has these dB.")
+        float | None,
+        typer.Option(help="In dB; layers stay in float to reach it. Default: 20 to 30."),
     ] = None,
     target: Annotated[
         Literal["litert", "micro", "cellgate"] | None,
@@ -59,7 +60,7 @@ def quantize(
         _read_samples(samples, model, carried) if samples else None,
         scheme=scheme,
         full_integer=full_integer,
-        min_snr=quantizing.DEFAULT_SNR if min_snr is None else min_snr,
+        min_snr=min_snr,
         carry=carried,
         stateful=stateful or None,
     )

@@ -25,7 +25,7 @@ _IN_MICRO = (
     "identity", "abs", "add", "subtract", "multiply", "squared_difference", "rsqrt", "sigmoid",
     "tanh", "minimum", "maximum", "where",
 )  # fmt: skip
-_FUNCTIONS = {INT16: _IN_MICRO, INT8: (*_IN_MICRO, "hard_swish", "prelu", "exp", *_COMPARISONS)}
+_FUNCTIONS = {INT16: _IN_MICRO, INT8: (*_IN_MICRO, "prelu", *_COMPARISONS)}
 _FIXED = {
     (INT8, "sigmoid"): Quantization(2**-8, -128),
     (INT8, "softmax"): Quantization(2**-8, -128),
@@ -62,7 +62,7 @@ def is_passive(node: Node) -> bool:
 
 def computes(node: Node) -> bool:
     """Whether the node makes real numbers of its own, and so is either in float or in integers."""
-    return node.dtype == FLOAT32 and not is_passive(node) and not _dequantizes(node)
+    return node.dtype == FLOAT32 and not is_passive(node) and not dequantizes(node)
 
 
 def compares(node: Node) -> bool:
@@ -74,16 +74,13 @@ def has_one_scale(node: Node) -> bool:
     return is_passive(node) or is_embedding(node) or function_of(node) in _ONE_SCALE
 
 
-def rescales(node: Node) -> bool:
-    """Whether it is a conversion to or from integers that the model already had."""
-    return _dequantizes(node) or (
-        isinstance(node.layer, Convert)
-        and node.layer.output is not None
-        and node.operands[0].dtype == FLOAT32
-    )
+def quantizes(node: Node) -> bool:
+    """Whether it leads into layers that were in integers already."""
+    layer = node.layer
+    return isinstance(layer, Convert) and layer.output is not None and bool(real_operands(node))
 
 
-def _dequantizes(node: Node) -> bool:
+def dequantizes(node: Node) -> bool:
     return (
         isinstance(node.layer, Convert)
         and node.dtype == FLOAT32
@@ -110,8 +107,13 @@ def objection(node: Node, recipe: Recipe) -> str | None:
         return _lstm_objection(layer, recipe)
     if isinstance(layer, kinds.Gru):
         return "a GRU has no full-integer form; scheme 'dynamic' gives it int8 weights"
+    if isinstance(layer, kinds.LayerNorm):
+        return "layer norm is coarse in integers, so only full_integer converts it"
     if isinstance(layer, Elementwise):
-        able = name in _FUNCTIONS[recipe.dtype]
+        # A function of one int8 value is a table of 256.
+        able = name in _FUNCTIONS[recipe.dtype] or (recipe.dtype, len(node.operands)) == (INT8, 1)
+    elif isinstance(layer, kinds.MatMul):
+        able = recipe.dtype == INT8
     elif isinstance(layer, Softmax):
         able = fixed_output(node, recipe.dtype) is not None and 0 < layer.beta < math.inf
     else:

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from ..graph import Graph, GraphBuilder, Node, Tensor
-from ..graph.layers import Layer, Lstm, Weighted
+from ..graph.layers import Layer, Lstm, MatMul, Weighted
 from ..graph.tensor import FLOAT32
-from .abilities import Recipe, fixed_output, has_one_scale, is_passive, real_operands, rescales
+from .abilities import (
+    dequantizes,
+    fixed_output,
+    has_one_scale,
+    is_passive,
+    quantizes,
+    real_operands,
+)
 from .calibration import Statistics
-from .layout import BYTE_CELL, BYTE_STATE, Layout
+from .layout import BYTE_CELL, BYTE_STATE, Choice, Layout
 from .lstms import byte_lstm, signed_lstm
 from .products import integer_product
 from .storage import REAL, Storage
@@ -30,28 +37,23 @@ class Conversion:
         self,
         graph: Graph,
         statistics: Statistics,
-        recipe: Recipe,
-        integer: Set[str],
-        bytewise: Set[str],
+        choice: Choice,
         carry: Mapping[str, str],
         memory: Memory,
     ) -> None:
-        self._statistics, self._dtype, self._memory = statistics, recipe.dtype, memory
-        self._integer, self._bytewise = integer, bytewise
+        self._statistics, self._dtype, self._memory = statistics, choice.dtype, memory
+        self._integer, self._bytewise = choice.integer, choice.bytewise
         inputs = {x.name: x for x in graph.inputs}
         fed = [inputs.get(carry.get(name, "")) for name in graph.output_names]
         loops = {y: x for y, x in zip(graph.outputs, fed, strict=True) if x}
         loops |= {variable.written: variable.read for variable in graph.variables}
-        self._layout = Layout(graph, statistics, recipe, integer, bytewise, loops)
+        self._layout = Layout(graph, statistics, choice, loops)
         self._builder = builder = GraphBuilder()
         self._converted: dict[tuple[Tensor, Storage], Tensor] = {}
         self.new = {x: self._source(x) for x in (*graph.inputs, *(v.read for v in graph.variables))}
         builder.inputs += [self.new[x] for x in graph.inputs]
         for node in graph.nodes:
-            layer, operands = self._rewritten(node)
-            self.new.update(
-                zip(node.outputs, builder.add(layer, *operands, name=node.name), strict=True)
-            )
+            self.new.update(zip(node.outputs, self._added(node), strict=True))
         for variable in graph.variables:
             read = self.new[variable.read]
             changed = read is not variable.read
@@ -100,6 +102,16 @@ class Conversion:
         usable = present.dtype == self._dtype and not self._layout.holds_cells(old)
         return self._stored(old, present if usable else self._layout.as_values(old))
 
+    def _added(self, node: Node) -> Sequence[Tensor]:
+        if dequantizes(node):  # each reader converts to what it needs
+            return [self.new.get(x, x) for x in node.operands]
+        layer, operands = self._rewritten(node)
+        outputs = self._builder.add(layer, *operands, name=node.name)
+        if isinstance(layer, MatMul) and node.name in self._integer:  # which gives int32 sums
+            converter = self._layout.storage(node.outputs[0]).signed().converter
+            return self._builder.add(converter, *outputs, name=f"{node.name} as int8")
+        return outputs
+
     def _rewritten(self, node: Node) -> tuple[Layer, Sequence[Tensor | None]]:
         layer, y = node.layer, node.outputs[0]
 
@@ -108,9 +120,9 @@ class Conversion:
                 x and (change(x) if x.dtype == FLOAT32 else self.new.get(x, x)) for x in node.inputs
             ]
 
-        if rescales(node):
-            kept = layer if y.quantization else self._layout.storage(y).converter
-            return kept, operands(lambda x: self.new.get(x, x))
+        if quantizes(node):
+            x = self.new.get(node.operands[0], node.operands[0])
+            return layer if x.dtype == FLOAT32 else Storage.of(y).converter, [x]
         if not is_passive(node) and node.name not in self._integer:
             return layer, operands(lambda x: self._stored(x, REAL))
         if has_one_scale(node):
@@ -121,6 +133,8 @@ class Conversion:
         if isinstance(layer, Lstm):
             return self._lstm(node, layer)
         given = operands(self._values)
+        if isinstance(layer, MatMul):
+            return layer, given
         if isinstance(layer, Weighted):
             assert given[0]
             source, moments = Storage.of(given[0]), self._statistics.moments.get(node.name)

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 
 from ..graph import Array, Graph, Tensor
 from ..graph.tensor import FLOAT32
-from .samples import Samples
+from .samples import Sample, Samples
 from .watching import Watcher
 
 _KEPT_BYTES = 64 << 20  # of the float model's results
+# Each trial plans every layer anew for each shape of input, which takes longer than running it.
+_PLANNED_LAYERS = 1600
+_FEWEST = 8
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -21,6 +26,10 @@ def decibels(signal: float, noise: float) -> float:
     if noise == 0:
         return math.inf
     return 10 * math.log10(signal / noise) if 0 < signal / noise < math.inf else -math.inf
+
+
+def worst(snr: Mapping[str, float]) -> float:
+    return min(snr.values(), default=math.inf)
 
 
 def power(values: Array) -> float:
@@ -42,27 +51,41 @@ class Judge:
     def __init__(self, graph: Graph, samples: Samples, backend: str) -> None:
         self._samples, self._backend = samples, backend
         self._judged = dict(_judged(graph, samples))
+        shapes = max(_PLANNED_LAYERS // max(len(graph.nodes), 1), _FEWEST)
+        chosen = _of_few_shapes(samples.kept, shapes, samples.streaming)
         watcher, room = Watcher(graph, self._judged.values(), samples, backend), _KEPT_BYTES
-        self._exact: list[dict[Tensor, Array]] = []
-        for sample in samples.kept:
-            self._exact.append(watcher(sample))
-            if (room := room - sum(y.nbytes for y in self._exact[-1].values())) < 0:
+        self._cases: list[tuple[Sample, dict[Tensor, Array]]] = []
+        for sample in chosen:
+            exact = watcher(sample)
+            self._cases.append((sample, exact))
+            if (room := room - sum(y.nbytes for y in exact.values())) < 0:
                 break
+        few = _of_few_shapes(chosen, shapes // _FEWEST, in_order=True)
+        self._few = min(len(few), max(len(chosen) // _FEWEST, _FEWEST))
 
-    def __len__(self) -> int:
-        return len(self._exact)
-
-    def snr(self, trial: Trial, count: int | None = None) -> dict[str, float]:
-        """In dB for each output, on the first `count` samples."""
+    def snr(self, trial: Trial, roughly: bool = False) -> dict[str, float]:
+        """In dB for each output. A rough figure comes from a few of the samples."""
         twins = {y: trial.new.get(y, y) for y in self._judged.values()}
         watcher = Watcher(trial.graph, twins.values(), self._samples, self._backend)
         signal, noise = dict.fromkeys(twins, 0.0), dict.fromkeys(twins, 0.0)
-        for sample, exact in zip(self._samples.kept, self._exact[:count], strict=False):
+        for sample, exact in self._cases[: self._few if roughly else None]:
             found = watcher(sample)
             for y, values in exact.items():
                 signal[y] += power(values)
                 noise[y] += power(found[twins[y]] - values)
         return {name: decibels(signal[y], noise[y]) for name, y in self._judged.items()}
+
+
+def _of_few_shapes(samples: Sequence[Sample], limit: int, in_order: bool) -> list[Sample]:
+    """The first samples that have that many shapes, or else those of the commonest shapes."""
+    shaped = [(tuple(array.shape for array in sample), sample) for sample in samples]
+    counts = Counter(shape for shape, _ in shaped)
+    if in_order:
+        allowed = set(list(counts)[:limit])
+        return [sample for _, sample in takewhile(lambda pair: pair[0] in allowed, shaped)]
+    ranks = {shape: rank for rank, (shape, _) in enumerate(counts.most_common(limit))}
+    common = [(ranks[shape], sample) for shape, sample in shaped if shape in ranks]
+    return [sample for _, sample in sorted(common, key=lambda pair: pair[0])]
 
 
 def _judged(graph: Graph, samples: Samples) -> Iterator[tuple[str, Tensor]]:

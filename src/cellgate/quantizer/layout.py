@@ -9,14 +9,22 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass
 from enum import Enum, auto
 
-from ..graph import Graph, Node, Tensor
+from ..graph import DType, Graph, Node, Tensor
 from ..graph.layers import Concat, Lstm, Pool
 from ..graph.layers.lstm import UINT8_CELL, UINT8_STATE
 from ..graph.tensor import FLOAT32, INT16, UINT8
 from . import ranges
-from .abilities import Recipe, has_one_scale, is_embedding, is_passive, real_operands, rescales
+from .abilities import (
+    dequantizes,
+    has_one_scale,
+    is_embedding,
+    is_passive,
+    quantizes,
+    real_operands,
+)
 from .calibration import Statistics, channels
 from .ranges import Reading
 from .statistics import Spread
@@ -40,23 +48,27 @@ def _common(contents: Iterable[Content | None]) -> Content | None:
     return Content.FLOATS if len(found) > 1 else next(iter(found), None)
 
 
-class Layout:
-    """`integer` names the layers that compute in integers, `bytewise` the uint8 LSTMs among them.
+@dataclass(frozen=True)
+class Choice:
+    dtype: DType  # of the values between layers
+    integer: Set[str]  # the layers that compute in integers
+    bytewise: Set[str]  # the uint8 LSTMs among them
+    cell_limit: float  # the widest range that a cell is given
 
-    `loops` pairs each tensor that a stream feeds back with the one that it feeds.
-    """
+
+class Layout:
+    """`loops` pairs each tensor that a stream feeds back with the one that it feeds."""
 
     def __init__(
         self,
         graph: Graph,
         statistics: Statistics,
-        recipe: Recipe,
-        integer: Set[str],
-        bytewise: Set[str],
+        choice: Choice,
         loops: Mapping[Tensor, Tensor],
     ) -> None:
-        self._graph, self._statistics, self._dtype = graph, statistics, recipe.dtype
-        self._integer, self._bytewise = integer, bytewise
+        self._graph, self._statistics, self._dtype = graph, statistics, choice.dtype
+        self._integer, self._bytewise = choice.integer, choice.bytewise
+        self._cell_limit = choice.cell_limit
         self._contents = self._find_contents()
         self._groups: dict[Tensor, list[Tensor]] = {}
         for a, b in (*self._links(), *loops.items()):
@@ -64,7 +76,7 @@ class Layout:
                 self._join(a, b)
         self._lstms = defaultdict(list)  # by a tensor that they read or write
         for node in graph.nodes:
-            if isinstance(node.layer, Lstm) and node.name in integer:
+            if isinstance(node.layer, Lstm) and node.name in self._integer:
                 for x in (node.operands[0], *node.outputs):
                     self._lstms[x].append(node)
         self._chosen = functools.cache(self._choose)
@@ -97,8 +109,8 @@ class Layout:
             made = [Content.VALUES if node.name in self._integer else Content.FLOATS] * 3
             if isinstance(node.layer, Lstm) and node.name in self._integer:
                 made[2] = Content.CELLS
-            elif rescales(node):
-                made[0] = wanted.get(node.outputs[0]) or Content.VALUES
+            elif dequantizes(node):
+                made[0] = Content.VALUES
             elif is_passive(node):
                 given = _common(found.get(x) for x in real_operands(node))
                 made[0] = given or wanted.get(node.outputs[0]) or Content.FLOATS
@@ -115,7 +127,7 @@ class Layout:
                 continue
             if is_passive(node):
                 yield x, wanted.get(node.outputs[0])
-            elif node.name not in self._integer and not rescales(node):
+            elif node.name not in self._integer and not quantizes(node):
                 yield x, Content.FLOATS
             else:
                 cell = isinstance(node.layer, Lstm) and position == 2
@@ -159,19 +171,19 @@ class Layout:
                 return BYTE_CELL
             return Storage.for_cell(max(map(self._cell_peak, makers), default=_RESTING_CELL))
         readings = [reading for x in group for reading in self._readings(x)]
-        low, high = ranges.extremes(readings)
-        users = [node.name for x in group for node in self._lstms[x]]
-        if not self._bytewise.isdisjoint(users) and max(-low, high) <= 1:
+        low, high = ranges.hull(*(reading.spread.extremes for reading in readings))
+        reach, users = max(-low, high), [node.name for x in group for node in self._lstms[x]]
+        if not self._bytewise.isdisjoint(users) and reach <= 1:
             return BYTE_STATE
-        states = [node.layer for node in makers if isinstance(node.layer, Lstm)]
-        if any(self._statistics.lstms[node.name].resting for node in makers):
-            low, high = min(low, -1.0), max(high, 1.0)
-        elif self._dtype != INT16:
-            low, high = ranges.best_range(readings)
-        elif not states:
+        if self._dtype == INT16:
             low, high = low * _HEADROOM, high * _HEADROOM
-        else:  # h is at most 1, unless it is given
-            low, high = min(low, -1.0), max(high, 1.0)
+        else:
+            low, high = ranges.best_range(readings)
+        if any(self._statistics.lstms[node.name].resting for node in makers):
+            low, high = ranges.hull((low, high), (-1, 1))
+        states = [node.layer for node in makers if isinstance(node.layer, Lstm)]
+        if states and reach <= 1 and not any(layer.projection for layer in states):
+            low, high = max(low, -1), min(high, 1)  # which h cannot leave
         # LiteRT's projection clip ignores the zero point.
         clipped = any(layer.projection and layer.projection_clip for layer in states)
         return Storage.spanning(low, high, self._dtype, symmetric=clipped)
@@ -180,7 +192,7 @@ class Layout:
         assert isinstance(node.layer, Lstm)
         seen = self._statistics.lstms[node.name]
         peak = max(seen.cell_peak * _HEADROOM, _RESTING_CELL * seen.resting)
-        return min(peak, node.layer.cell_clip or peak)
+        return min(peak, node.layer.cell_clip or peak, self._cell_limit)
 
     def _readings(self, x: Tensor) -> Iterator[Reading]:
         """Values that are only moved about, and never read, may be clipped."""
@@ -190,7 +202,8 @@ class Layout:
         maker = graph.producers.get(x)
         if maker and is_embedding(maker):  # rows that no sample looks up count too
             table = maker.operands[0]
-            yield Reading(Spread.of(table.array.reshape(-1, channels(table))))
+            yield Reading(Spread.between(table.array.min(), table.array.max()))
+            return
         if x in graph.results or (maker and isinstance(maker.layer, Lstm)):
             yield Reading(spread)
         for node in graph.consumers[x]:

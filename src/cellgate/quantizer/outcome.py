@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .abilities import Scheme
+from .judging import worst
 
 
 @dataclass(frozen=True)
@@ -20,13 +20,12 @@ class Report:
 
     @property
     def reached(self) -> bool:
-        return min(self.snr.values(), default=math.inf) >= self.target
+        return worst(self.snr) >= self.target
 
     def __str__(self) -> str:
         """Names are quoted, so that none can pass for a terminal's control codes."""
-        lines = [
-            f"Quantized to {self.scheme}" + f" with {self.samples} samples" * bool(self.samples)
-        ]
+        given = f" with {self.samples:,} sample{'s' * (self.samples > 1)}" if self.samples else ""
+        lines = [f"Quantized to {self.scheme}{given}"]
         for name, snr in self.snr.items():
             short = f", below the target of {self.target:g}" * (snr < self.target)
             lines.append(f"  output {name!r}: SNR {snr:.1f} dB{short}")

@@ -1,7 +1,8 @@
-"""Chooses the interval that an int8 tensor spans."""
+"""Chooses the interval that a quantized tensor spans."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -18,6 +19,7 @@ from .storage import Storage
 Response: TypeAlias = Callable[[Array], Array]
 
 _SHRINKS = np.geomspace(1, 1 / 32, 31)
+TAIL = [0.5, 0.1]
 
 
 @dataclass(frozen=True)
@@ -32,47 +34,77 @@ def response_of(node: Node) -> Response | None:
     """The function of a layer that saturates, and so does not need all of its input's range."""
     if isinstance(node.layer, Softmax) and not node.layer.log:
         beta = node.layer.beta
-        return lambda rows: softmax(beta * rows)
+        return lambda rows: _softmax(beta * rows)
     responses: dict[str, Response] = {"tanh": np.tanh, "sigmoid": lambda x: np.tanh(x / 2)}
     return responses.get(function_of(node))
 
 
-def softmax(rows: Array) -> Array:
+def _softmax(rows: Array) -> Array:
     powers: Array = np.exp(rows - rows.max(-1, keepdims=True))
     return powers / np.sum(powers, -1, keepdims=True)
 
 
-def extremes(readings: Sequence[Reading]) -> tuple[float, float]:
-    ends = [end for reading in readings for end in reading.spread.extremes]
-    return min([0.0, *ends]), max([0.0, *ends])
+def hull(*intervals: tuple[float, float]) -> tuple[float, float]:
+    """The least interval that holds these and 0."""
+    ends = [0.0, *(end for interval in intervals for end in interval)]
+    return min(ends), max(ends)
+
+
+def likely_range(spread: Spread) -> tuple[float, float]:
+    """What was seen, widened for what a few samples are likely to have missed.
+
+    Past the largest of n values lies a share of about 1/n. If that tail decays with scale b, a
+    margin m leaves a clipping error of power 2b² exp(-m/b) / n, while rounding has span² / (12 *
+    255²). Their sum is least at m = b ln(12 * 255² * b / (n * span)). A hard limit, such as a
+    pixel's, shows as b = 0.
+    """
+    low, high = hull(spread.extremes)
+    values = spread.drawn.ravel()
+    count = min(math.isqrt(len(values)), len(values) - 1)
+    if high == low or count < 1:
+        return low, high
+    n = spread.count * len(spread.low) ** TAIL[0]  # the values of a row are not independent
+
+    def margin(values: Array) -> float:
+        tail = np.partition(values, -count - 1)[-count - 1 :]
+        decay = float(np.mean(tail[1:] - tail[0]))
+        return decay * math.log(max(12 * 255**2 * decay / (n * (high - low)), 1))
+
+    return low and low - margin(-values), high and high + margin(values)
 
 
 def best_range(readings: Sequence[Reading]) -> tuple[float, float]:
     """The interval with the least error in the responses, found by moving one end at a time."""
-    needed = extremes([reading for reading in readings if not reading.response])
+    needed = hull(*(likely_range(r.spread) for r in readings if not r.response))
     judges = [_Judge(r.spread, r.response) for r in readings if r.response]
-    widest = extremes(readings)
-    if not judges:
-        return widest
-    best = list(widest)
-    for end in (0, 1, 0):
+    widest = hull(needed, *(judge.widest for judge in judges))
+    best = widest
+    for end in (0, 1, 0) if judges else ():
         candidates = [
             (value, best[1]) if end == 0 else (best[0], value)
-            for value in widest[end] * _SHRINKS
+            for value in (widest[end] * _SHRINKS).tolist()
             if abs(value) >= abs(needed[end])
         ]
-        best = list(min(candidates, key=lambda ends: sum(judge.noise(*ends) for judge in judges)))
-    return best[0], best[1]
+        best = min(candidates, key=lambda ends: sum(judge.noise(*ends) for judge in judges))
+    return best
 
 
 class _Judge:
+    """The drawn rows, and a few of them stretched to the likely range to stand for unseen ones."""
+
     def __init__(self, spread: Spread, response: Response) -> None:
-        self._rows, self._response = spread.drawn.astype(np.float32), response
-        self._exact = response(self._rows)
+        self.widest, seen = likely_range(spread), hull(spread.extremes)
+        stretch = (self.widest[1] - self.widest[0]) / (seen[1] - seen[0] or 1)
+        rows, mean = spread.drawn, spread.drawn.mean(0)
+        stretched = mean + (rows[:: max(len(rows) // 256, 1)] - mean) * stretch
+        self._rows = np.concatenate([rows, stretched]).astype(np.float32)
+        shares = [1 / len(rows), TAIL[1] / len(stretched)]
+        self._weights = np.repeat(shares, [len(rows), len(stretched)])
+        self._response, self._exact = response, response(self._rows)
         # The same rounding errors for every candidate, so that luck does not pick the winner.
         self._dither = np.random.default_rng(0).random(self._rows.shape, np.float32) - 0.5
 
     def noise(self, low: float, high: float) -> float:
         step = Storage.spanning(low, high, INT8).scale.step
-        stored = np.clip(self._rows + step * self._dither, float(low), float(high))
-        return float(np.mean((self._response(stored) - self._exact) ** 2))
+        stored = np.clip(self._rows + step * self._dither, low, high)
+        return float(self._weights @ np.mean((self._response(stored) - self._exact) ** 2, 1))

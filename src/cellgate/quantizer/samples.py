@@ -63,6 +63,10 @@ class Samples:
         if not self.streaming:
             chance.shuffle(self.kept)  # so that the first few stand for all
 
+    def read(self) -> None:
+        for _ in self:
+            pass
+
     def _clean(self, given: Any) -> Sample:
         values = zip(arrays.in_order(given, self.inputs), self.inputs, strict=True)
         # A generator may fill the same buffer again, hence the copy.

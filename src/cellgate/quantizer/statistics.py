@@ -27,10 +27,9 @@ class Spread:
     count: int  # of all rows
 
     @staticmethod
-    def of(rows: Array) -> Spread:
-        collector = SpreadCollector(rows.shape[-1])
-        collector.add(rows)
-        return collector.result()
+    def between(low: float, high: float) -> Spread:
+        """Of values that are known to reach these ends, and never to pass them."""
+        return Spread(np.array([low]), np.array([high]), np.zeros((1, 1)), 1)
 
     @property
     def extremes(self) -> tuple[float, float]:

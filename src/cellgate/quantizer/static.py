@@ -1,0 +1,93 @@
+"""Quantization with fixed scales: calibrates once, then makes a graph for any choice of layers."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Set
+
+import numpy as np
+
+from ..errors import UnsupportedError
+from ..graph import Graph, Node
+from ..graph.layers import Lstm
+from .abilities import Recipe, compares, computes, objection, real_operands
+from .calibration import Statistics, calibrate
+from .conversion import Conversion, Memory
+from .equalisation import equalise, find_equalisers
+from .judging import Trial
+from .layout import Choice
+from .lstms import byte_misfit
+from .progress import Track
+from .samples import Samples
+from .saturation import relieved
+
+
+class Static:
+    """`candidates` may be in integers. `unable` says why the others that compute may not."""
+
+    def __init__(
+        self, graph: Graph, samples: Samples, recipe: Recipe, backend: str, track: Track
+    ) -> None:
+        self._graph, self._recipe, self._carry = graph, recipe, samples.carry
+        nodes = [n for n in graph.nodes if computes(n) or (recipe.full_integer and compares(n))]
+        self.unable = {node.name: why for node in nodes if (why := objection(node, recipe))}
+        self._check_none_left()
+        self.statistics = statistics = calibrate(graph, samples, backend, track)
+        self.unable |= {node.name: why for node in nodes if (why := _unknown(node, statistics))}
+        self._check_none_left()
+        self.candidates = [node.name for node in nodes if node.name not in self.unable]
+
+        self.notes: dict[str, str] = {}
+        self._bytewise: set[str] = set()
+        self._relieved: dict[str, Node] = {}
+        for node in nodes:
+            if isinstance(node.layer, Lstm) and node.name not in self.unable:
+                self._prepare_lstm(node, node.layer)
+        self._equalisers = [
+            equaliser
+            for equaliser in find_equalisers(graph, statistics, recipe)
+            if self._bytewise.isdisjoint(node.name for node in equaliser.readers)
+        ]
+        self._memory: Memory = {}
+
+    def __call__(self, integer: Set[str], cell_limit: float) -> Trial:
+        """With these layers in integers, and no cell's range wider than the limit."""
+        recipe = self._recipe
+        nodes = tuple(
+            self._relieved.get(node.name, node) if node.name in integer else node
+            for node in self._graph.nodes
+        )
+        graph = dataclasses.replace(self._graph, nodes=nodes)
+        graph, statistics = equalise(
+            graph, self.statistics, self._equalisers, integer, not recipe.full_integer
+        )
+        choice = Choice(recipe.dtype, integer, self._bytewise & integer, cell_limit)
+        made = Conversion(graph, statistics, choice, self._carry, self._memory)
+        return Trial(made.graph, made.new)
+
+    def _prepare_lstm(self, node: Node, layer: Lstm) -> None:
+        seen = self.statistics.lstms[node.name]
+        if self._recipe.scheme == "uint8":
+            if not (why := byte_misfit(layer, self.statistics.spreads[node.operands[0]], seen)):
+                self._bytewise.add(node.name)
+                return
+            self.notes[node.name] = f"int8, because {why}"
+        self._relieved[node.name] = dataclasses.replace(node, layer=relieved(layer, seen.rows))
+
+    def _check_none_left(self) -> None:
+        if self._recipe.full_integer and self.unable:
+            lines = (f"layer {name!r}: {why}" for name, why in self.unable.items())
+            raise UnsupportedError("\n".join(["these layers cannot be in integers:", *lines]))
+
+
+def _unknown(node: Node, statistics: Statistics) -> str | None:
+    """Why calibration gave no scales for a node."""
+    tensors = [x for x in (*real_operands(node), *node.outputs) if x.dtype.kind == "f"]
+    spreads = [statistics.spreads.get(x) for x in tensors if x.data is None]
+    if None in spreads or (isinstance(node.layer, Lstm) and node.name not in statistics.lstms):
+        return "no sample reaches it; add some, or load the model with its branch fixed"
+    constants = [x.data for x in tensors if x.data is not None]
+    constants += [parameter.real() for _, parameter in node.layer.parameters()]
+    if not all(s and s.finite for s in spreads) or not all(np.isfinite(c).all() for c in constants):
+        return "its values are not all finite"
+    return None
