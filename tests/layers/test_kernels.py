@@ -1,6 +1,7 @@
 """Every compiled backend against the reference."""
 
 import ctypes
+import itertools
 import mmap
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 import cellgate
 from cellgate import Quantization, Tensor
 from cellgate import layers as ly
+from tests.conftest import ENGINES
 
 from .cases import FAMILIES, cases
 from .models import assert_agree, by_reference, one_layer, operand, scale, values, weighted
@@ -31,7 +33,20 @@ def guarded(array, side):
     return copy
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def swept(engine, family):
+    """Compiling takes the time, so some engines get only a part of the sweep."""
+    if engine in ("avx512", "avxvnni"):  # only their products are not avx512vnni's or avx2's
+        return family.startswith("dense") and family != "dense-float32"
+    if engine == "opencl":  # one integer type of each family
+        return not family.endswith(("-u", "-b", "-uint8", "-int16", "-int64", "-bool"))
+    return True
+
+
+@pytest.mark.parametrize(
+    ("engine", "family"),
+    [pair for pair in itertools.product(ENGINES, FAMILIES) if swept(*pair)],
+    indirect=["engine"],
+)
 def test_matches_reference_between_guard_pages(engine, family):
     for number, (layer, operands) in enumerate(cases(family)):
         session = engine(one_layer(layer, *operands), raw=True)

@@ -46,7 +46,7 @@ def _fused(node: Node, layer: Fused, arrays: Sequence[Array]) -> list[Array]:
             (array,) = run(Node(node.name, view, (before,), (after,)), [array])
         values[source] = array
     for member in layer.body:
-        operands = (values[x] if x in values else x.array for x in member.operands)
+        operands = (values[x] if x.data is None else x.data for x in member.operands)
         values[member.outputs[0]] = _pointwise(member, *operands)
     return [np.broadcast_to(values[y], node.outputs[0].sizes) for y in layer.results]
 

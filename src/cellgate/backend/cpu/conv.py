@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,35 +20,18 @@ from ..kernels import windows
 from ..kernels.code import Code, Symbolic
 from ..kernels.kernel import Argument, Call, Kernel, Operation, Scratch
 from ..kernels.products import bounded, bounds_of
+from ..kernels.windows import SEGMENT, Segment
 from .code import LlvmCode
 from .dense import Product
 from .isa import InstructionSet
 
-_SEGMENT = 96  # positions along the last axis of space in one item
 _TILE = 8  # positions whose depthwise sums are in registers together
-
-
-class _Segment(NamedTuple):
-    """Some positions in one line of the output. `window` has the axes before the last."""
-
-    window: windows.Window
-    line: Symbolic
-    first: Symbolic
-    stop: Symbolic
-
-
-def _segment(code: Code, args: Mapping[str, Any], rank: int, number: Symbolic) -> _Segment:
-    positions = args[f"positions {rank - 1}"]
-    segments = (positions + (_SEGMENT - 1)) // _SEGMENT
-    line, first = number // segments, number % segments * _SEGMENT
-    stop = code.minimum(first + _SEGMENT, positions)
-    return _Segment(windows.Window(code, args, rank - 1, line), line, first, stop)
 
 
 def _segment_starts(node: Node) -> Array:
     """The row-major number of each segment's first position, and then how many there are."""
     *lines, positions, _ = node.outputs[0].sizes
-    starts = np.arange(math.prod(lines))[:, None] * positions + np.arange(0, positions, _SEGMENT)
+    starts = np.arange(math.prod(lines))[:, None] * positions + np.arange(0, positions, SEGMENT)
     return np.append(starts, math.prod(lines) * positions)
 
 
@@ -68,25 +51,39 @@ class Unfolding(Kernel):
         return {**buffers, **dict.fromkeys(names), **windows.signature(self.rank)}
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
-        window, line, first, stop = _segment(code, args, self.rank, args["skipped"] + item)
+        assert isinstance(code, LlvmCode)
+        window, line, first, stop = Segment.at(code, args, self.rank, args["skipped"] + item)
         last, depth, run = self.rank - 1, args["depth"], args["run"]
         length, stride, before = (
             args[f"{name} {last}"] * args["channels"] for name in ("length", "stride", "before")
         )
-        rows = args["rows"] + (line * args[f"positions {last}"] - args["top"]) * depth
+        rows = args["rows"] + (line - args["top"]) * depth
         for span in code.spans((stop - first) * depth):
             span.store(rows + first * depth, code.cast(args["zero"], self.dtype))
-        with (
-            window.taps() as (tap, place),
-            code.loop(args["runs"]) as i,
-            code.loop(stop, first) as at,
-        ):
-            start = at * stride + (i * args["gap"] + args["channel"] - before)
-            low = code.clamp(-start, 0, run)
-            source = args["x"] + (place * length + start + low)
-            target = rows + (at * depth + (tap * args["runs"] + i) * run + low)
-            for span in code.spans(code.clamp(length - start, low, run) - low):
-                span.store(target, span.load(source))
+        with window.taps() as (tap, place), code.loop(args["runs"]) as i:
+            start = i * args["gap"] + args["channel"] - before  # of the run at position 0
+            source, target = (
+                args["x"] + (place * length + start),
+                rows + (tap * args["runs"] + i) * run,
+            )
+
+            def clipped(at: Symbolic) -> None:
+                low = code.clamp(-(start + at * stride), 0, run)
+                for span in code.spans(code.clamp(length - (start + at * stride), low, run) - low):
+                    span.store(target + (at * depth + low), span.load(source + (at * stride + low)))
+
+            # From both ends, until the runs that are left lie wholly inside.
+            left, right = code.variable(first), code.variable(stop)
+            with code.repeat(lambda: (left.get() < stop) & (start + left.get() * stride < 0)):
+                clipped(left.get())
+                left.set(left.get() + 1)
+            limit = length - run - start + stride
+            with code.repeat(lambda: (right.get() > left.get()) & (right.get() * stride > limit)):
+                right.set(right.get() - 1)
+                clipped(right.get())
+            for span in code.spans(run):
+                with code.loop(right.get(), left.get()) as at:
+                    span.store(target + at * depth, span.load(source + at * stride))
 
 
 class ConvOperation(Operation):
@@ -104,8 +101,8 @@ class ConvOperation(Operation):
         assert isinstance(layer, Conv)
         channels, (*_, extent, width) = x.sizes[-1], layer.weights.sizes
         joined = layer.groups == 1 and layer.dilations[-1] == 1
-        starts, step = _segment_starts(node), -(-product.rows_at_once // min(y.sizes[-2], _SEGMENT))
-        most = min(step * min(y.sizes[-2], _SEGMENT), int(starts[-1]))
+        starts, step = _segment_starts(node), -(-product.rows_at_once // min(y.sizes[-2], SEGMENT))
+        most = min(step * min(y.sizes[-2], SEGMENT), int(starts[-1]))
         rows, staged = Scratch(most * product.depth * x.dtype.itemsize), product.staged(most)
         common: dict[str, Argument] = {
             "x": x,
@@ -159,7 +156,7 @@ class Depthwise(Kernel):
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         assert isinstance(code, LlvmCode)
-        window, line, first, stop = _segment(code, args, self.rank, item)
+        window, line, first, stop = Segment.at(code, args, self.rank, item)
         last, channels, clamp = self.rank - 1, args["channels"], bounded(code, args)
         length = args[f"length {last}"]
         # Which (position, tap) pairs use the input at each distance from the tile's origin.
@@ -189,7 +186,7 @@ class Depthwise(Kernel):
                         )
                         for i, t in uses[distance]:
                             totals[i].set(_add_product(code, totals[i].get(), value, weights[t]))
-                y = args["y"] + (line * args[f"positions {last}"] + at) * channels
+                y = args["y"] + (line + at) * channels
                 for i, total in enumerate(totals):
                     with code.when(at + i < stop):
                         span.store(y + i * channels, clamp(code.cast(total.get(), self.result)))
@@ -221,5 +218,5 @@ class DepthwiseOperation(Operation):
     def calls(self, node: Node) -> list[Call]:
         (x,), (y,) = node.operands, node.outputs
         args = {**self._args, **windows.arguments(node), "x": x, "y": y}
-        items = math.prod(y.sizes[:-2]) * -(-y.sizes[-2] // _SEGMENT)
+        items = windows.segments(y)
         return [Call(self.kernels[0], args, items, math.prod(y.sizes) * self._taps // 8)]

@@ -119,7 +119,7 @@ class Reduction(_Folds):
 
 @dataclass(frozen=True)
 class Pooling(_Folding):
-    """An item is one position; lanes are channels."""
+    """An item is a segment; lanes are channels."""
 
     rank: int
 
@@ -128,13 +128,14 @@ class Pooling(_Folding):
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         fold, channels = numbers.loaded(code, args, self.fold), args["columns"]
-        window = windows.Window(code, args, self.rank, item)
-        count = code.cast(window.count, INT64)
-        for span in code.spans(channels):
-            total = Total(code, fold.combine, np.dtype(fold.dtype))
-            with window.taps() as (_, place):
-                total.add(fold.read(code, span.load(args["x"] + place * channels)))
-            span.store(args["y"] + item * channels, fold.finish(code, total.lanes, count))
+        outer, line, first, stop = windows.Segment.at(code, args, self.rank, item)
+        with code.loop(stop, first) as at:
+            window, y = outer.further(at), args["y"] + (line + at) * channels
+            for span in code.spans(channels):
+                total = Total(code, fold.combine, np.dtype(fold.dtype))
+                with window.taps() as (_, place):
+                    total.add(fold.read(code, span.load(args["x"] + place * channels)))
+                span.store(y, fold.finish(code, total.lanes, code.cast(window.size, INT64)))
 
 
 class Pools(_Folds):
@@ -147,4 +148,4 @@ class Pools(_Folds):
         (x,), (y,) = node.operands, node.outputs
         args = {"x": x, "y": y, "columns": y.sizes[-1], **windows.arguments(node), **self._numbers}
         work = math.prod((*y.sizes, *node.layer.window)) // 4
-        return [Call(self.kernels[0], args, math.prod(y.sizes[:-1]), work)]
+        return [Call(self.kernels[0], args, windows.segments(y), work)]

@@ -54,7 +54,7 @@ class Convolve(Kernel):
         form, outputs = self.form, args["outputs"]
         blocks = (outputs + (_COLUMNS - 1)) // _COLUMNS
         position, left = item // blocks, item % blocks * _COLUMNS
-        window = windows.Window(code, args, self.rank, position)
+        window = windows.Window.at(code, args, self.rank, position)
         wide = INT32 if form.dynamic else self.result
         if form.dynamic:
             scale = row_scale(code, form, _window_spans(code, args, window))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from ...graph import DType, Node, dims
+from ...graph import DType, Node, Tensor, dims
 from ...graph.layers.windows import Windowed
 from .code import Code, Symbolic
 from .kernel import Argument
 
+SEGMENT = 96
 _SIZES = ("length", "positions", "extent", "stride", "dilation", "before")
 
 
@@ -44,40 +46,76 @@ class Reach(NamedTuple):
     stop: Symbolic
 
 
-class Window:
-    """The window at one output position, by its row-major number in [batch, *space]."""
+def _reach(code: Code, args: Mapping[str, Any], axis: int, position: Symbolic) -> Reach:
+    length, _, extent, stride, dilation, before = (args[f"{name} {axis}"] for name in _SIZES)
+    origin = position * stride - before
+    first, stop = (code.variable(code.maximum(n, 0)) for n in (-origin, length - origin))
+    with code.when(dilation != 1):  # dividing takes longer than a small window does
+        for distance in (first, stop):
+            distance.set((distance.get() + dilation - 1) // dilation)
+    return Reach(origin, first.get(), code.minimum(stop.get(), extent))
 
-    def __init__(self, code: Code, args: Mapping[str, Any], rank: int, number: Symbolic) -> None:
-        self._code, self._args = code, args
-        self.reaches: list[Reach] = []
+
+class Window(NamedTuple):
+    """A window on the first few axes of space, in one row of the batch."""
+
+    code: Code
+    args: Mapping[str, Any]
+    batch: Symbolic
+    reaches: tuple[Reach, ...]
+
+    @staticmethod
+    def at(code: Code, args: Mapping[str, Any], rank: int, number: Symbolic) -> Window:
+        """By the row-major number of an output position in the batch and those axes."""
+        reaches: tuple[Reach, ...] = ()
         for axis in reversed(range(rank)):
-            length, positions, extent, stride, dilation, before = (
-                args[f"{name} {axis}"] for name in _SIZES
-            )
-            origin, number = number % positions * stride - before, number // positions
-            first, stop = (
-                (code.maximum(distance, 0) + dilation - 1) // dilation
-                for distance in (-origin, length - origin)
-            )
-            self.reaches.insert(0, Reach(origin, first, code.minimum(stop, extent)))
-        self._batch = number
+            positions = args[f"positions {axis}"]
+            reaches = (_reach(code, args, axis, number % positions), *reaches)
+            number = number // positions
+        return Window(code, args, number, reaches)
+
+    def further(self, position: Symbolic) -> Window:
+        """With the next axis too."""
+        reach = _reach(self.code, self.args, len(self.reaches), position)
+        return self._replace(reaches=(*self.reaches, reach))
 
     @property
-    def count(self) -> Symbolic:
+    def size(self) -> Symbolic:
         """Of the taps inside the input."""
-        total = self._code.index(1)
+        total = self.code.index(1)
         for reach in self.reaches:
-            total = total * self._code.maximum(reach.stop - reach.first, 0)
+            total = total * self.code.maximum(reach.stop - reach.first, 0)
         return total
 
     @contextmanager
     def taps(self) -> Iterator[tuple[Symbolic, Symbolic]]:
         """Loops. Gives the row-major numbers of a tap in the window and of its input position."""
-        code, args = self._code, self._args
-        tap, place = code.index(0), self._batch
+        code, args = self.code, self.args
+        tap, place = code.index(0), self.batch
         with ExitStack() as loops:
             for axis, reach in enumerate(self.reaches):
                 t = loops.enter_context(code.loop(reach.stop, reach.first))
                 tap = tap * args[f"extent {axis}"] + t
                 place = place * args[f"length {axis}"] + reach.origin + t * args[f"dilation {axis}"]
             yield tap, place
+
+
+class Segment(NamedTuple):
+    """Up to `SEGMENT` positions in one line of the output, along its last axis of space."""
+
+    window: Window  # on the other axes
+    line: Symbolic  # the row-major number of the line's first position
+    first: Symbolic
+    stop: Symbolic
+
+    @staticmethod
+    def at(code: Code, args: Mapping[str, Any], rank: int, number: Symbolic) -> Segment:
+        positions = args[f"positions {rank - 1}"]
+        segments = (positions + (SEGMENT - 1)) // SEGMENT
+        line, first = number // segments, number % segments * SEGMENT
+        stop = code.minimum(first + SEGMENT, positions)
+        return Segment(Window.at(code, args, rank - 1, line), line * positions, first, stop)
+
+
+def segments(y: Tensor) -> int:
+    return math.prod(y.sizes[:-2]) * -(-y.sizes[-2] // SEGMENT)
