@@ -115,7 +115,10 @@ def test_layouts_directions_and_masks(options, state, valid, kind, target):
 @pytest.mark.parametrize("valid", [None, "lengths"])
 def test_gru(valid, reset_after, target):
     model = recurrent_model(gru(reset_after, reverse=bool(valid)), state=True, valid=valid)
-    check(model, arrays_for(model), target)
+    data = check(model, arrays_for(model), target)
+    assert operators(data).count("WHILE") == 1
+    check(without_outputs(model, 0), arrays_for(model), target)
+    check(model, [a.clip(None, 1) for a in arrays_for(model, steps=1)], target)
 
 
 @each_target

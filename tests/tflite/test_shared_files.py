@@ -98,10 +98,10 @@ def denoised(suffix, noisy):
     streams = []
     for stage in (1, 2):
         model = cellgate.load(shared("models", f"dtln_{stage}{suffix}.tflite"))
-        state, signal = (
-            [x.name for x in part if len(x.shape) == 4][0] for part in (model.inputs, model.outputs)
+        fed, given = (
+            {len(x.shape): x.name for x in part} for part in (model.inputs, model.outputs)
         )
-        stream = cellgate.Session(model).stream(carry={signal: state})
+        stream = cellgate.Session(model).stream(carry={given[4]: fed[4]})
         streams.append(
             lambda x, s=stream: next(y for y in s.run(x[None, None]) if y.ndim == 3)[0, 0]
         )

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from ...graph import Array, Tensor
 from . import schema
 from .codes import BUILTIN
-from .emitter import Emitter, Operator
+from .emitter import Body, Emitter, Operator
 
 _RESOURCE = 13
 _OLDEST_VERSIONS = {"BROADCAST_TO": 2, "LSTM": 2}  # that LiteRT takes, where that is not 1
@@ -33,35 +33,36 @@ class Assembly:
             self.buffers.append(schema.Buffer(content))
         return self._stored[content]
 
-    def subgraph(
-        self,
-        name: str,
-        w: Emitter,
-        inputs: Sequence[Tensor] = (),
-        outputs: Sequence[Tensor] = (),
-        names: Mapping[Tensor, str] = {},
-    ) -> schema.Subgraph:
+    def subgraph(self, name: str, body: Body, names: Mapping[Tensor, str]) -> int:
+        """Adds it and those that it calls, and gives its index."""
+        w, index = body.emitter, len(self.subgraphs)
         indices: dict[Tensor, int] = {}
 
         def numbered(tensors: Sequence[Tensor | None]) -> list[int]:
             return [-1 if x is None else indices.setdefault(x, len(indices)) for x in tensors]
 
-        subgraph = schema.Subgraph(inputs=numbered(inputs), outputs=numbered(outputs), name=name)
+        def options(operator: Operator) -> dict[str, object]:
+            return {
+                key: self.subgraph(key, value, {}) if isinstance(value, Body) else value
+                for key, value in operator.options.items()
+            }
+
+        subgraph = schema.Subgraph((), numbered(body.inputs), numbered(body.outputs), name=name)
+        self.subgraphs.append(subgraph)
+        self._ordered.append([i for i, o in enumerate(w.operators) if _has_effects(w, o)])
         subgraph.operators = [
             schema.Operator(
                 self._codes.setdefault(operator.name, len(self._codes)),
                 numbered(operator.inputs),
                 numbered(operator.outputs),
                 tag := schema.OPTION_TAGS.get(operator.name, 0),
-                dict(operator.options) if tag else None,
+                options(operator) if tag else None,
                 intermediates=numbered(operator.intermediates) or (),
             )
             for operator in w.operators
         ]
         subgraph.tensors = [self._tensor(w, x, names.get(x, str(i))) for x, i in indices.items()]
-        self.subgraphs.append(subgraph)
-        self._ordered.append([i for i, o in enumerate(w.operators) if _has_effects(w, o)])
-        return subgraph
+        return index
 
     def _tensor(self, w: Emitter, x: Tensor, name: str) -> schema.Tensor:
         declared = schema.Tensor(

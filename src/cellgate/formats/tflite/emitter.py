@@ -27,8 +27,20 @@ class Operator:
     intermediates: Sequence[Tensor] = ()
 
 
+@dataclass(frozen=True)
+class Body:
+    """A subgraph. As the value of an option, it stands for its index."""
+
+    emitter: Emitter
+    inputs: Sequence[Tensor] = ()
+    outputs: Sequence[Tensor] = ()
+
+
 class Emitter(FoldingBuilder):
-    """A translation may add simpler layers, so all of `graph.compose` works here."""
+    """A translation may add simpler layers, so all of `graph.compose` works here.
+
+    A graph whose axes cannot be fixed has no `translations`: each layer is a custom operator.
+    """
 
     def __init__(self, target: Target, translations: Mapping[type[Layer], Translation]) -> None:
         super().__init__()
@@ -45,6 +57,10 @@ class Emitter(FoldingBuilder):
     def add(self, layer: Layer, *inputs: Tensor | None, name: str = "") -> tuple[Tensor, ...]:
         outputs = super().add(layer, *inputs, name=name)
         return outputs if outputs[0].data is not None else self.translate(self.nodes[-1])
+
+    def inner(self) -> Emitter:
+        """For a subgraph."""
+        return Emitter(self.target, self.translations)
 
     def translate(self, node: Node) -> tuple[Tensor, ...]:
         """The tensors that hold the node's outputs."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ... import limits
-from ...errors import FileError, UnsupportedError
+from ...errors import FileError, ModelError, UnsupportedError
 from ...graph import Array, DType, Quantization, Tensor
 from ...graph.tensor import BOOL, INT8, UINT8
 from . import flatbuffer, schema
@@ -26,11 +26,20 @@ def entry(table: Sequence[T], index: int, what: str) -> T:
 
 class File:
     def __init__(self, data: bytes) -> None:
-        self.data = data
+        self.data, outline = data, flatbuffer.decode(schema.Outline, data)
+        if sum(len(subgraph.operators) for subgraph in outline.subgraphs) > limits.LAYERS:
+            raise ModelError(f"the model has more than {limits.LAYERS:,} layers, the limit")
         self.model = flatbuffer.decode(schema.Model, data)
         self._names = [_operator_name(code) for code in self.model.codes]
         self._constants: dict[schema.Tensor, Tensor | None] = {}
         self._arrays: dict[tuple[int, int], Array] = {}
+        self._room = limits.CONSTANT_BYTES + 8 * len(data)
+
+    def make_room(self, floats: int) -> None:
+        """Count weights that are rearranged or widened, as many operators may share one buffer."""
+        self._room -= 4 * floats
+        if self._room < 0:
+            raise ModelError(f"the weights grow past {limits.CONSTANT_BYTES:,} bytes, the limit")
 
     def subgraph(self, index: int) -> schema.Subgraph:
         return entry(self.model.subgraphs, index, "subgraph")

@@ -14,7 +14,9 @@ from ..shapes import ShapeBuilder
 from . import schema
 from .file import entry
 from .read_movement import zeros
-from .scope import Call, EmptyList, Translation, Value, tensor
+from .scope import Call, EmptyList, Scope, Translation, Value, tensor
+
+_TOO_LONG = f"the loop makes more than {limits.UNROLLED_TRIPS:,} trips, the limit"
 
 
 def _while(call: Call) -> Sequence[Value]:
@@ -22,9 +24,12 @@ def _while(call: Call) -> Sequence[Value]:
     values = call.values()
     if not len(values) == len(body.inputs) == len(body.outputs) or len(condition.outputs) != 1:
         raise ModelError("its operands do not fit its condition and its body")
+    loop = _Loop(call, condition, body)
     try:
-        return _Loop(call, condition, body).scanned(values)
+        return loop.scanned(values)
     except NoScan:
+        if dims.less(limits.UNROLLED_TRIPS, loop.trips) == 1:
+            raise ModelError(_TOO_LONG) from None
         return _unrolled(call, condition, body, values)
 
 
@@ -42,8 +47,19 @@ def _unrolled(
         if not going:
             call.scope.state = scope.state
             return values
-        values = scope.run(body, values)
-    raise ModelError(f"the loop makes more than {limits.UNROLLED_TRIPS:,} trips, the limit")
+        before, values = (_numbers(scope, values)), scope.run(body, values)
+        if _numbers(scope, values) == before:
+            break
+    raise ModelError(_TOO_LONG)
+
+
+def _numbers(scope: Scope, values: list[Value]) -> list[object]:
+    """All that a condition can go by: shapes, and what is known of the elements."""
+    tensors = [x for x in (*values, *scope.state.values()) if isinstance(x, Tensor)]
+    return [
+        (x.shape, repr(scope.builder.dims_of(x)) if x.data is None else x.data.tobytes())
+        for x in tensors
+    ]
 
 
 class _Loop:
@@ -53,13 +69,15 @@ class _Loop:
         self.call, self.condition, self.body = call, condition, body
         self.walk = Walk(call.builder, call.scope.depth)
         self.step = self.walk.step
+        self.trips: Dim = 0  # once the condition has shown how many there are
         self.moving = {k: None for k, i in enumerate(body.inputs) if body.outputs[k] != i}
 
     def scanned(self, values: list[Value]) -> Sequence[Value]:
         counters = {k: stride for k in self.moving if (stride := self._stride(k, values))}
         builder, _, (going,) = self._translate(self.condition, values, counters)
         bounds = self.walk.limits(builder, tensor(going))
-        if not bounds or (steps := functools.reduce(dims.minimum, bounds)) == 0:
+        self.trips = steps = functools.reduce(dims.minimum, bounds or [limits.ELEMENTS])
+        if not bounds or steps == 0:
             raise NoScan
         if any(isinstance(values[k], EmptyList) for k in self.moving):
             values = self._with_lists_filled(values, counters)

@@ -43,7 +43,7 @@ def _layer(call: Call, x: Tensor, parts: _Parts, **options: Any) -> Lstm:
         if missing := {"input", "recurrent", "bias"} - set(parts[name]):
             raise ModelError(f"{name} gate: the {' and '.join(sorted(missing))} tensor is missing")
         if call.options.get("diagonal"):
-            parts[name]["recurrent"] = _diagonal(parts[name]["recurrent"])
+            parts[name]["recurrent"] = _diagonal(call, parts[name]["recurrent"])
         gates[name] = Gate(**parts[name])
     projection = parts["projection"]
     return Lstm.from_gates(
@@ -60,9 +60,10 @@ def _layer(call: Call, x: Tensor, parts: _Parts, **options: Any) -> Lstm:
     )
 
 
-def _diagonal(weights: Tensor) -> Tensor:
-    if weights.rank != 1 or weights.sizes[0] > 2**13:
+def _diagonal(call: Call, weights: Tensor) -> Tensor:
+    if weights.rank != 1:
         raise ModelError(f"diagonal recurrent weights cannot have shape {list(weights.shape)}")
+    call.file.make_room(weights.sizes[0] ** 2)
     return Tensor.of(np.diag(weights.array), weights.quantization, weights.name)
 
 
@@ -127,7 +128,7 @@ def _lstm(call: Call) -> Tensor | Sequence[Tensor]:
 
 
 def _basic(call: Call) -> Sequence[Tensor]:
-    """The last two outputs are scratch space, which nothing may read."""
+    """The last two outputs are scratch space, and stand here as empty tensors."""
     x, weights, bias = call.tensor(), call.parameter(2), call.parameter(3)
     _, h, c = _run(call, Lstm.from_joined(weights, bias), x, (1, 4))
     scratch = [call.result(i) for i in (2, 3)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import operator
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -114,9 +113,13 @@ def _graph(description: Any, values: _Values, fixed: Mapping[str, Any]) -> Graph
             raise UnsupportedError(f"this release has no {node.kind!r} layer: upgrade cellgate")
         inputs = (None if x is None else edge(x) for x in node.inputs)
         edges += builder.add(values.of(_KINDS[node.kind], node.layer), *inputs, name=node.name)
+    single = (x for x in given if x.size == 1 and x.dtype.kind != "f")
+    axes = (*(n for x in given for n in x.shape), *(dims.control(x.name) for x in single))
+    if values.symbols.difference(*map(dims.symbols, axes)):
+        raise _Misfit("a length comes from no input")
     for variable, read in zip(record.variables, reads, strict=True):
         written, initial = edge(variable.written), variable.initial
-        if any(x.dtype != read.dtype or x.rank != read.rank for x in (written, initial)):
+        if {written.dtype, initial.dtype} != {read.dtype} or written.rank != read.rank:
             raise _Misfit(f"variable {variable.name!r} changes its type or rank")
         builder.variables.append(Variable(variable.name, read, written, initial.array))
     return builder.graph([edge(y.tensor) for y in record.outputs], [y.name for y in record.outputs])
@@ -125,6 +128,7 @@ def _graph(description: Any, values: _Values, fixed: Mapping[str, Any]) -> Graph
 class _Values:
     def __init__(self, file: File) -> None:
         self.file = file
+        self.symbols: set[dims.Symbol] = set()
         self.known: dict[str, Dim] = {}  # what inputs that are fixed make of symbols
 
     def sized(self, shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
@@ -184,11 +188,13 @@ class _Values:
     def _sum(self, terms: Any) -> Dim:
         if type(terms) is not list or not all(type(term) is list and term for term in terms):
             raise _Misfit("a length is no sum of terms")
+        if len(terms) > _MOST_TERMS:
+            raise _Misfit("a length's formula is too long")
         products = []
-        for coefficient, *factors in terms[:_MOST_TERMS]:
+        for coefficient, *factors in terms:
             product = self.of(int, coefficient)
             for factor in factors:
-                product = operator.mul(product, self._factor(factor))
+                product = product * self._factor(factor)
                 if len(repr(product)) > 16 * _MOST_TERMS:
                     raise _Misfit("a length's formula is too long")
             products.append(product)
@@ -196,7 +202,9 @@ class _Values:
 
     def _factor(self, value: Any) -> Dim:
         if type(value) is dict:
-            return Size((((self.of(dims.Symbol, value),), 1),))
+            symbol = self.of(dims.Symbol, value)
+            self.symbols.add(symbol)
+            return Size((((symbol,), 1),))
         name, a, b = self.of(tuple[str, Dim, Dim], value)
         if name not in _CALLS:
             raise _Misfit(f"there is no function {name!r} of lengths")

@@ -197,6 +197,23 @@ class Subgraph:
 
 
 @dataclass(eq=False, repr=False)
+class SubgraphOutline:
+    tensors: int = slot("I")
+    inputs: int = slot("I")
+    outputs: int = slot("I")
+    operators: Sequence[int] = slot(["I"])
+
+
+@dataclass(eq=False, repr=False)
+class Outline:
+    """Just enough of a model to count its operators."""
+
+    version: int = slot("I")
+    codes: int = slot("I")
+    subgraphs: Sequence[SubgraphOutline] = slot([SubgraphOutline])
+
+
+@dataclass(eq=False, repr=False)
 class OperatorCode:
     short_builtin: int = slot("b")  # the only code in old files; 127 for all later operators
     custom: str = slot(str, "")

@@ -15,6 +15,7 @@ from ... import limits
 from ...errors import FileError, InputError, ModelError, UnsupportedError
 from ...graph import Array, Dim, DType, Quantization, Tensor, Variable, compose
 from ...graph.layers import Bounds, Convert, Elementwise, Layer
+from ...graph.tensor import FLOAT32
 from ..shapes import ShapeBuilder
 from . import schema
 from .file import File, dtype_of, entry, quantization_of
@@ -210,12 +211,16 @@ class Call:
             raise UnsupportedError(f"tensor {value.name!r} has scales along axis {scaled_axis}")
         if not axis:
             return value
+        self.file.make_room(value.data.size)
         moved = np.moveaxis(value.data, compose.axis_of(axis, value.rank), 0)
         return Tensor.of(moved, value.quantization, value.name)
 
     def real_parameter(self, position: int) -> Tensor:
         """A constant as the float numbers that it means."""
         stored = self.parameter(position, None)
+        if stored.dtype == FLOAT32:
+            return stored
+        self.file.make_room(stored.array.size)
         if stored.quantization:
             channels = stored.shape[0] if stored.shape else 1
             for problem in stored.quantization.problems(stored.dtype, channels):

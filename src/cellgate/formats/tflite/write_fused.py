@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ... import limits
 from ...errors import UnsupportedError
 from ...graph import Quantization, Tensor, compose
 from ...graph.layers import Lstm, Projection
@@ -16,7 +17,6 @@ from . import schema
 from .emitter import Emitter, Operator
 from .write_products import as_float, is_hybrid
 from .write_state import variable_tensor
-from .write_steps import MOST_STEPS
 
 _SEQUENCE = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 _ACTIVATIONS = {name: code for code, name in schema.CELL_ACTIVATIONS.items()}
@@ -133,7 +133,7 @@ def _intermediates(layer: Lstm, x: Tensor) -> list[Tensor]:
 def _basic(w: Emitter, layer: Lstm, x: Tensor, starts: Sequence[Tensor | None]) -> list[Tensor]:
     """The uint8 operator takes one step, and copies the new state back into its variables."""
     batch, steps, inputs = x.sizes
-    if steps > MOST_STEPS:
+    if steps > limits.UNROLLED_TRIPS:
         raise w.lacks(f"uint8 LSTM over a sequence, and {steps} steps are too many to unroll")
     gates, like = [layer.gates[name] for name in JOINED_ORDER], layer.states(x)
     first = layer.forget_gate

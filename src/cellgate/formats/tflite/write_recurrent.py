@@ -24,7 +24,7 @@ from .emitter import Emitter, Translation, number
 from .read_movement import zeros
 from .write_fused import fused, fuses_in_float, widened
 from .write_state import current
-from .write_steps import unrolled
+from .write_steps import looped
 
 
 def _recurrent(w: Emitter, layer: Recurrent, node: Node) -> Sequence[Tensor]:
@@ -82,7 +82,8 @@ def _forward(
     if fuses and isinstance(layer, Lstm):
         y, *ends = _fused(w, layer, x, starts, mask, [wanted[1 + i] or i in stores for i in (0, 1)])
     else:
-        y, *ends = unrolled(w, layer, x, [start for start in starts if start], mask)
+        sequences = [x, mask] if mask else [x]
+        y, *ends = looped(w, layer, sequences, [start for start in starts if start], wanted[0])
     for i, store in stores.items():
         write_state.write(w, store, ends[i])
     return [y, *ends]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ...graph import Quantization, Tensor, Variable, compose
 from ...graph.tensor import INT8, INT32, UINT8
-from .emitter import Emitter, Operator, ints
+from .emitter import Body, Emitter, Operator, ints
 
 
 def variable_tensor(w: Emitter, like: Tensor, start: Tensor | None = None) -> Tensor:
@@ -46,14 +48,14 @@ def read(w: Emitter, start: Emitter, variable: Variable) -> tuple[Tensor, Tensor
     """
     x = variable.read
     zeroed = (variable.initial == x.zero_point).all()
-    plain = 0 < x.rank < 4 and x.shape == variable.initial.shape and x.size
-    if zeroed and plain and w.has("PACK", x.dtype) and w.translations:
+    if zeroed and w.translations and 0 < x.rank < 4 and x.size and w.has("PACK", x.dtype):
         return kept(w, x)
     if not start.operators:
-        w.operators.insert(0, Operator("CALL_ONCE", [], [], {"subgraph": 1}))
+        w.operators.insert(0, Operator("CALL_ONCE", [], [], {"subgraph": Body(start)}))
     name = f"{variable.name}:{len(w.handles)}"
     first, handle = _handle(start, name), _handle(w, name)
-    initial = Tensor.of(variable.initial, x.quantization)
+    values = np.broadcast_to(variable.initial, x.sizes) if w.translations else variable.initial
+    initial = Tensor.of(values, x.quantization)
     start.operators.append(Operator("ASSIGN_VARIABLE", [first, initial], []))
     w.operators.append(Operator("READ_VARIABLE", [handle], [x]))
     return handle, x

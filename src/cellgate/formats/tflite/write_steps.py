@@ -1,4 +1,4 @@
-"""Writes a float recurrent layer step by step, for the cells that no fused operator computes."""
+"""Writes a float recurrent layer as a loop, for the cells that no fused operator computes."""
 
 from __future__ import annotations
 
@@ -9,12 +9,10 @@ import numpy as np
 from ...arithmetic.cell import Product, Row
 from ...arithmetic.lanes import Value
 from ...graph import Tensor, compose
-from ...graph.layers import Dense, Gru, Lstm, Recurrent, Reduce
+from ...graph.layers import Dense, Gather, Gru, Lstm, Recurrent, Reduce
 from ...lowering.lstm import lower
-from .emitter import Emitter
+from .emitter import Body, Emitter, Operator, ints
 from .tracing import Traced, TracingLanes
-
-MOST_STEPS = 1024
 
 
 class _TracedRow(Row):
@@ -62,36 +60,63 @@ def _products(layer: Recurrent) -> dict[str, Dense]:
     return found
 
 
-def unrolled(
-    w: Emitter, layer: Recurrent, x: Tensor, starts: Sequence[Tensor], mask: Tensor | None
+def _step(
+    w: Emitter, layer: Recurrent, x: Tensor, state: Sequence[Tensor], live: Tensor | None
 ) -> list[Tensor]:
-    """Forward over [batch, steps, inputs]. Gives y, which holds at masked steps, and the state."""
-    if x.sizes[1] > MOST_STEPS:
-        raise w.lacks(
-            f"fused operator for this cell, and {x.sizes[1]} steps are too many to unroll"
-        )
+    """The state after x [batch, inputs]. Rows that are not `live` [batch] keep theirs."""
     row, products = _TracedRow(w, layer, x), _products(layer)
-    inputs = {
-        name: w.one(_dense(layer, gate.input, None if gate.norm else gate.bias), x)
-        for name, gate in layer.gates.items()
+    old = {n: Traced(row.lanes, s) for n, s in zip(layer.state_names, state, strict=True)}
+    row.values |= old
+    for name, gate in layer.gates.items():
+        sums = w.one(_dense(layer, gate.input, None if gate.norm else gate.bias), x)
+        row.set(f"{name}.input", Traced(row.lanes, sums))
+    for phase in row.recurrence.cell.phases:
+        if not isinstance(phase, Product):
+            phase.run(row)
+            continue
+        for target in phase.targets:
+            product = w.one(products[target], row.get(phase.source).tensor)
+            row.set(f"{target}.product", Traced(row.lanes, product))
+    if live is None:
+        return [row.get(name).tensor for name in old]
+    test = Traced(row.lanes, compose.unsqueeze(w, live, 1))
+    return [row.lanes.where(test, row.get(name), old[name]).tensor for name in old]
+
+
+def looped(
+    w: Emitter,
+    layer: Recurrent,
+    sequences: Sequence[Tensor],
+    starts: Sequence[Tensor],
+    gathering: bool,
+) -> list[Tensor]:
+    """Forward over x [batch, steps, inputs], and a mask if `sequences` has one after it.
+
+    Gives y, which holds at masked steps, and the state. Unless `gathering`, y is the last step.
+    """
+    batch, steps, _ = sequences[0].sizes
+
+    def advanced(w: Emitter, items: list[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
+        return _step(w, layer, items[0], state, items[1] if items[1:] else None)
+
+    if steps == 1:
+        ends = advanced(w, [compose.squeeze(w, x, 1) for x in sequences], starts)
+        return [compose.unsqueeze(w, ends[0], 1), *ends]
+    zero = Tensor.of(np.float32(0))
+    shape = (batch, steps, layer.output_size)
+    results = [w.op("BROADCAST_TO", [zero, ints(shape)], zero.like(shape))] if gathering else []
+    operands, count = [ints(0), *starts, *results, *sequences], 1 + len(starts)
+    before, inside, after = ([x.like(x.shape) for x in operands] for _ in range(3))
+    test, body, counter, wholes = w.inner(), w.inner(), inside[0], inside[-len(sequences) :]
+    items = [body.one(Gather(axis=1, from_end=False), x, counter) for x in wholes]
+    ends = advanced(body, items, inside[1:count])
+    if gathering:
+        place = compose.apply(body, "multiply", ints([0, 1, 0]), counter)
+        update = [inside[count], compose.unsqueeze(body, ends[0], 1), place]
+        ends.append(body.op("DYNAMIC_UPDATE_SLICE", update, zero.like(shape)))
+    subgraphs = {
+        "condition": Body(test, before, [compose.apply(test, "less", before[0], steps)]),
+        "body": Body(body, inside, [compose.apply(body, "add", counter, 1), *ends, *wholes]),
     }
-    state = {n: Traced(row.lanes, s) for n, s in zip(layer.state_names, starts, strict=True)}
-    ys = []
-    for step in range(x.sizes[1]):
-        row.values = dict(state)
-        for name, sums in inputs.items():
-            row.set(f"{name}.input", Traced(row.lanes, compose.take(w, sums, 1, step)))
-        for phase in row.recurrence.cell.phases:
-            if not isinstance(phase, Product):
-                phase.run(row)
-                continue
-            for target in phase.targets:
-                product = w.one(products[target], row.get(phase.source).tensor)
-                row.set(f"{target}.product", Traced(row.lanes, product))
-        live = mask and Traced(row.lanes, compose.take_run(w, mask, 1, step, 1))
-        state = {
-            name: row.get(name) if live is None else row.lanes.where(live, row.get(name), old)
-            for name, old in state.items()
-        }
-        ys.append(state["h"].tensor)
-    return [compose.stack(w, ys, 1), *(value.tensor for value in state.values())]
+    w.operators.append(Operator("WHILE", operands, after, subgraphs))
+    return [after[count] if gathering else after[1], *after[1:count]]

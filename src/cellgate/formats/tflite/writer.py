@@ -23,7 +23,7 @@ from . import (
     write_state,
 )
 from .assembly import Assembly
-from .emitter import Emitter, Operator
+from .emitter import Body, Emitter, Operator
 from .kernels import RUNTIMES, Target
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]] | None
@@ -89,16 +89,14 @@ class _Writing:
         self.objections: list[str] = []
         bound = self._bound(graph, shapes)
         self.graph = graph = bound or graph
-        self.main, self.start = (Emitter(target, _TRANSLATIONS if bound else {}) for _ in range(2))
+        self.main = Emitter(target, _TRANSLATIONS if bound else {})
         self.main.carries = not any(getattr(node.layer, "reverse", 0) for node in graph.nodes)
         results = set(graph.results)
         self.main.unread = {y for y in graph.producers if not graph.consumers[y]} - results
         self.values: dict[Tensor, Tensor] = {}
-        stores = {}
-        for variable in graph.variables:
-            stores[variable], self.values[variable.read] = write_state.read(
-                self.main, self.start, variable
-            )
+        stores, start = {}, self.main.inner()
+        for v in graph.variables:
+            stores[v], self.values[v.read] = write_state.read(self.main, start, v)
         for node in graph.nodes if bound or target == "cellgate" else ():
             self._node(node)
         for variable, store in stores.items():
@@ -171,9 +169,8 @@ class _Writing:
             y: node.name for node in self.graph.nodes if (y := self.values.get(node.outputs[0]))
         }
         names |= {x: x.name for x in inputs} | dict(zip(self.outputs, output_names, strict=True))
-        main = assembly.subgraph("main", self.main, inputs, self.outputs, names)
-        if self.start.operators:
-            assembly.subgraph("start", self.start)
+        index = assembly.subgraph("main", Body(self.main, inputs, self.outputs), names)
+        main = assembly.subgraphs[index]
         return schema.Signature(
             list(map(schema.Named, (x.name for x in inputs), main.inputs)),
             list(map(schema.Named, output_names, main.outputs)),
