@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ...graph import Graph, Node
-from ...graph.layers import Lstm, Reshape
-from ...lowering.int8_lstm import needs_reference
-from ..base import Backend, Options, Plan
+from ...graph.layers import Reshape
+from ..base import Options, Plan
 from ..kernels import memory
+from ..kernels.backend import KernelBackend
 from ..kernels.copies import COPY, copy
-from ..kernels.fusion import fuse
 from ..kernels.kernel import Operation
 from . import compiler, host, pool
 from .operations import operation
 from .plan import CpuPlan
 
 
-class CpuBackend(Backend):
+class CpuBackend(KernelBackend):
     name = "cpu"
 
     def __init__(self, options: Options) -> None:
@@ -30,14 +29,6 @@ class CpuBackend(Backend):
     @property
     def description(self) -> str:
         return f"{self.isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
-
-    @classmethod
-    def unsupported(cls, node: Node) -> Iterator[str]:
-        if isinstance(node.layer, Lstm) and needs_reference(node.layer):
-            yield "only the reference backend reproduces LiteRT's fault in this layer"
-
-    def optimize(self, graph: Graph) -> Graph:
-        return fuse(graph)
 
     def prepare(self, node: Node) -> Operation | None:
         if isinstance(node.layer, Reshape):
