@@ -1,5 +1,7 @@
 """Files that we build, read here and run by LiteRT's reference kernels."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -8,9 +10,24 @@ from cellgate.formats import tflite
 from tests.layers.models import values
 
 from . import control_flow, fused
-from .files import Net, litert
-from .operators import CASES, built, f32, i32
+from .files import VARIANT, Net, litert
+from .operators import CASES, X, built, f32, i32
 from .saving import agree, run
+
+FLEX = {
+    **{f"FlexA{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "tanh")},
+    **{
+        f"Flex{name}": getattr(np, name.lower())
+        for name in ("Cosh", "Sinh", "Tan", "Expm1", "Log1p")
+    },
+    "FlexAcosh": np.arccosh,
+    "FlexErf": np.vectorize(math.erf),
+    "FlexSoftplus": lambda x: np.logaddexp(x, 0),
+    "FlexAddV2": np.add,
+    "FlexMul": np.multiply,
+    "FlexRealDiv": np.divide,
+    "FlexSub": np.subtract,
+}
 
 
 def inputs_of(data, seed=0):
@@ -30,6 +47,20 @@ def test_operators(case):
     as_litert(*built(*case))
 
 
+@pytest.mark.parametrize("name", FLEX)
+def test_tensorflow_functions(name):
+    x = X(9, span=(1, 2) if name == "FlexAcosh" else (0.1, 0.9))
+    data, arrays = built(name, [x] * getattr(FLEX[name], "nin", 1), {})
+    agree(run(cellgate.load(data), arrays), [FLEX[name](*arrays)])
+
+
+def test_the_length_of_a_list():
+    net = Net()
+    items = net.op("FlexTensorListFromTensor", [net.input((-1, 2)), [2]], net.tensor((), VARIANT))
+    data = net.gives(net.op("FlexTensorListLength", [items], net.tensor((), "int32"))).file()
+    assert run(cellgate.load(data), [np.zeros((7, 2), np.float32)]) == [7]
+
+
 def test_every_operator_is_tested():
     files = [
         control_flow.loop("list", "list"),
@@ -39,7 +70,7 @@ def test_every_operator_is_tested():
         fused.bidirectional(),
     ]
     names = {name for data in files for name in tflite.file.File(data).operator_names()}
-    others = {"LSTM", "FlexTensorListLength"}
+    others = {"LSTM", "FlexTensorListLength", *FLEX}
     assert names | others | {case[0] for case in CASES} == set(tflite.OPERATORS)
 
 
@@ -138,8 +169,8 @@ def test_shape_arithmetic_keeps_axes_free():
 
 def test_all_unsupported_operators_are_named_at_once():
     net = Net()
-    y = net.op("My\x1bOp", [net.op("SVDF", [net.op("FlexErf", [net.input((2,))])])])
+    y = net.op("My\x1bOp", [net.op("SVDF", [net.op("FlexRoll", [net.input((2,))])])])
     with pytest.raises(
-        cellgate.UnsupportedError, match=r"FlexErf, SVDF, custom operator 'My\\x1bOp'"
+        cellgate.UnsupportedError, match=r"FlexRoll, SVDF, custom operator 'My\\x1bOp'"
     ):
         cellgate.load(net.gives(y).file())

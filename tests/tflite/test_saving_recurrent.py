@@ -194,7 +194,7 @@ def test_the_delegate_does_not_read_a_state_before_its_layer_has_run():
     check(model, arrays_for(model))
 
 
-def test_what_litert_gets_wrong_is_refused_by_name():
+def test_what_a_runtime_gets_wrong_is_refused_by_name():
     layer = random_layer("int8", 4, 6)
     lstm = to_lstm(layer)
     for changes, reason in (
@@ -202,8 +202,9 @@ def test_what_litert_gets_wrong_is_refused_by_name():
         ({"output": Quantization(0.02, 3)}, "scales to be equal"),
     ):
         model = model_of(layer, lstm.replace(scales=dataclasses.replace(lstm.scales, **changes)))
-        with pytest.raises(cellgate.UnsupportedError, match=f"layer 'lstm'.*{reason}"):
-            tflite.write(model.graph)
+        for target in ("litert", "micro"):
+            with pytest.raises(cellgate.UnsupportedError, match=f"layer 'lstm'.*{reason}"):
+                tflite.write(model.graph, target)
         assert operators(check(model, arrays_for(model), "cellgate")) == [
             "custom operator 'cellgate.lstm'"
         ]

@@ -15,6 +15,17 @@ from . import schema
 from .file import dtype_of
 from .scope import Call, Translation
 
+# TensorFlow's own operators, which converters keep where the format has no built-in one.
+_FLEX_UNARY = "acos acosh asin asinh atan atanh cosh erf expm1 log1p sinh softplus tan"
+_FLEX = {
+    **{f"Flex{name.capitalize()}": name for name in _FLEX_UNARY.split()},
+    "FlexAddV2": "add",
+    "FlexMul": "multiply",
+    "FlexRealDiv": "divide",
+    "FlexSub": "subtract",
+}
+FUNCTIONS = schema.FUNCTIONS | _FLEX
+
 
 def _apply(
     call: Call, function: str, inputs: Sequence[Tensor], bounds: Bounds | None = None
@@ -88,9 +99,7 @@ def _softmax(call: Call) -> Tensor:
 
 
 OPERATORS: dict[str, Translation] = {
-    **dict.fromkeys(
-        schema.FUNCTIONS, lambda call: _apply(call, schema.FUNCTIONS[call.name], call.tensors())
-    ),
+    **dict.fromkeys(FUNCTIONS, lambda call: _apply(call, FUNCTIONS[call.name], call.tensors())),
     **dict.fromkeys(
         schema.CLAMPS,
         lambda call: _apply(call, "identity", call.tensors(), schema.CLAMPS[call.name]),

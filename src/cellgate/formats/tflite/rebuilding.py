@@ -21,7 +21,7 @@ from . import schema
 from .file import File, entry
 
 _KINDS = {
-    layer.kind: layer
+    vars(layer)["kind"]: layer
     for layer in vars(ly).values()
     if isinstance(layer, type) and "kind" in vars(layer) and layer is not ly.Scan
 }

@@ -74,7 +74,7 @@ class TracingLanes(Lanes):
     def math(self, function: str, *operands: Value) -> Value:
         return self.apply(function, *operands)
 
-    def _lacking(self, *operands: Value) -> Value:
+    def _lacking(self, *operands: Value, **named: Value) -> Value:
         raise self.emitter.lacks(f"kernel for this function of {operands[0].dtype}")
 
     bitcast = quotient = leading_zeros = lookup = _lacking

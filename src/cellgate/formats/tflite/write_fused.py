@@ -19,6 +19,7 @@ from .write_products import as_float, is_hybrid
 from .write_state import variable_tensor
 
 _SEQUENCE = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+_MICRO_CELL_EXPONENTS = range(-15, -6)
 _ACTIVATIONS = {name: code for code, name in schema.CELL_ACTIVATIONS.items()}
 
 
@@ -49,6 +50,8 @@ def _integer_faults(w: Emitter, layer: Lstm, x: Tensor) -> Iterator[str]:
         yield from layer.micro_problems(x)
         if layer.match is None and layer.scales.output != layer.scales.state:
             yield "TFLite Micro takes the state and output scales to be equal, and they are not"
+        if layer.match is None and layer.cell_exponent not in _MICRO_CELL_EXPONENTS:
+            yield f"TFLite Micro's tanh is wrong for a cell scale of 2**{layer.cell_exponent}"
     elif x.dtype == INT16 or layer.match == "micro":
         yield f"only TFLite Micro has this {x.dtype} LSTM's arithmetic"
     elif layer.match is None:
