@@ -38,3 +38,19 @@ def needing_memory(purpose: str) -> Iterator[None]:
         yield
     except MemoryError as error:
         raise OutOfMemoryError(f"there is not enough memory to {purpose}") from error
+
+
+class MissingPackageError(Error, ImportError):
+    """A framework that cellgate does not install is needed."""
+
+
+@contextlib.contextmanager
+def needing_package(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise MissingPackageError(
+            f"this needs {name}; install it with: pip install {name}"
+        ) from None

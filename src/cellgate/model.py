@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from . import files, passes
-from .errors import FileError, ModelError, needing_memory
+from .errors import FileError, ModelError, needing_memory, needing_package
 from .graph import DType, Graph, GraphBuilder, Node, Tensor
 from .graph.graph import input_problems, labelled
 from .graph.layers import Layer
@@ -34,7 +34,7 @@ class TensorInfo:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """An immutable network. `load`, `from_torch`, `from_keras`, `quantize` and `Builder` make them."""
+    """An immutable network, from `load`, `from_torch`, `from_keras`, `quantize` or a `Builder`."""
 
     graph: Graph
 
@@ -48,7 +48,7 @@ class Model:
 
     @property
     def layers(self) -> list[Node]:
-        """In running order. Each has a `name`, `kind` and `dtype`, and its parameters in `layer`."""
+        """In running order. Each has a `name`, `kind` and `dtype`, and parameters in `layer`."""
         return list(self.graph.nodes)
 
     def save(
@@ -72,7 +72,7 @@ class Model:
 
 
 class Builder(GraphBuilder):
-    """Makes a model from layers. It takes invalid ones too, so that `support` can list their faults."""
+    """Makes a model from layers. It takes invalid ones too, so that `support` can judge them."""
 
     def model(self, *outputs: Tensor, **named: Tensor) -> Model:
         """Outputs without a name are called `output_0`, `output_1` and so on."""
@@ -118,13 +118,15 @@ def load(
 
 def from_torch(module: Any, example: Any) -> Model:
     """Trace a PyTorch module for inference, given a tuple of example arguments."""
-    from .formats import torch
+    with needing_package("torch"):
+        from .formats import torch
 
     return Model(passes.prepare(torch.read(module, example)))
 
 
 def from_keras(model: Any) -> Model:
     """Read a built Keras 3 or tf-keras model."""
-    from .formats import keras
+    with needing_package("keras"):
+        from .formats import keras
 
     return Model(passes.prepare(keras.read(model)))

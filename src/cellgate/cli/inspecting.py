@@ -55,9 +55,10 @@ def inspect(model: arguments.ModelPath, fixed: arguments.Fixed = None) -> None:
             show(f"note: for layer {node.name!r} as it is, {fault}")
     for target, runtime in (("litert", "LiteRT"), ("micro", "TFLite Micro")):
         objections = tflite.objections(loaded.graph, target)
-        show(
-            f"{runtime} {'cannot' if objections else 'can'} run this model as cellgate saves it{':' * bool(objections)}"
+        verdict = (
+            "cannot run this model:" if objections else "can run this model as `save` writes it"
         )
+        show(f"{runtime} {verdict}")
         for objection in objections:
             show(f"  {objection}")
 
