@@ -9,9 +9,9 @@ PAGE = Path(__file__).with_suffix(".md")
 HEAD = """\
 # Supported operators
 
-This page is generated from the readers' tables by `python -m docs.operators`. Every operator runs on
-every backend. A model with others is refused, with all of them in one message; so is an attribute or
-type that cannot be honoured.
+This page is generated from the readers' tables by `python -m docs.operators`. Every operator runs
+on every backend. A model with others is refused, with all of them in one message; so is an
+attribute or type that cannot be honoured.
 """
 
 

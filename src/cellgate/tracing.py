@@ -35,7 +35,7 @@ def trace(model: Model, inputs: Any, *, match: Match = None) -> dict[str, Trace]
     Session(model, backend="reference", match=match)  # checks the model
     graph, values = evaluated(matching(model.graph, match), inputs)
     return {
-        node.name: _trace(node, node.layer, [x and values[x] for x in node.inputs])
+        node.name: _trace(node, node.layer, [None if x is None else values[x] for x in node.inputs])
         for node in graph.nodes
         if isinstance(node.layer, Recurrent)
     }

@@ -11,7 +11,7 @@ from tests.support.shared import need
 
 DRIVER = """
 import runpy, sys, ray
-ray.init(num_cpus=3, include_dashboard=False, object_store_memory=10**8, _node_ip_address="127.0.0.1")
+ray.init(num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1")
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0], run_name="__main__")
 """

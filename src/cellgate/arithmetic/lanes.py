@@ -96,7 +96,7 @@ class Lanes(ABC):
 
     def saturate(self, x: Value, dtype: DTypeLike) -> Value:
         """Narrow a signed integer, clamping to the new type's range."""
-        limits = np.iinfo(np.dtype(dtype))
+        limits = np.iinfo(np.dtype(dtype).name)
         return self.cast(self.clamp(x, int(limits.min), int(limits.max)), dtype)
 
     def add_saturating(self, a: Value, b: Value) -> Value:

@@ -253,8 +253,8 @@ class Int8Lstm(LstmCell):
     def _project(self, row: Row) -> None:
         for name in dict.fromkeys(("h", self.result)):
             scaled = row.lanes.rescale(row.product("projection"), row.multiplier(name))
-            ends = (row.constant(f"{name}.{part}") for part in ("zero", "low", "high"))
-            row.set(name, fixed_point.offset_and_clamp(row.lanes, scaled, *ends, dtype=I8))
+            zero, low, high = (row.constant(f"{name}.{part}") for part in ("zero", "low", "high"))
+            row.set(name, fixed_point.offset_and_clamp(row.lanes, scaled, zero, low, high, I8))
 
     def _measuring(self, gates: tuple[str, ...]) -> Iterator[Phase]:
         sums = tuple((f"{gate}.{name}", I64) for gate in gates for name in ("total", "squares"))

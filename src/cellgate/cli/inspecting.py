@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Literal
 
 from .. import running
 from ..formats import tflite
@@ -11,6 +12,8 @@ from ..graph.layers import Lstm, Recurrent, Weighted
 from ..lowering.int8_lstm import litert_faults
 from . import arguments
 from .terminal import shape_text, show, show_table
+
+_RUNTIMES: dict[Literal["litert", "micro"], str] = {"litert": "LiteRT", "micro": "TFLite Micro"}
 
 
 def inspect(model: arguments.ModelPath, fixed: arguments.Fixed = None) -> None:
@@ -53,7 +56,7 @@ def inspect(model: arguments.ModelPath, fixed: arguments.Fixed = None) -> None:
             show(f"warning: LiteRT gives wrong results for layer {node.name!r}: {fault}")
         for fault in node.layer.micro_problems(node.operands[0]):
             show(f"note: for layer {node.name!r} as it is, {fault}")
-    for target, runtime in (("litert", "LiteRT"), ("micro", "TFLite Micro")):
+    for target, runtime in _RUNTIMES.items():
         objections = tflite.objections(loaded.graph, target)
         verdict = (
             "cannot run this model:" if objections else "can run this model as `save` writes it"
@@ -86,7 +89,10 @@ def _details(node: Node) -> Iterator[str]:
     if isinstance(layer, Recurrent):
         weights = next(iter(layer.gates.values())).input
         yield f"{layer.input_size} inputs, {layer.cells} cells"
-        flags = {"backward": layer.reverse, "masked": layer.operands(node.inputs)[-1]}
+        flags: dict[str, object] = {
+            "backward": layer.reverse,
+            "masked": layer.operands(node.inputs)[-1],
+        }
         if isinstance(layer, Lstm):
             flags |= {
                 "CIFG": not layer.input_gate,

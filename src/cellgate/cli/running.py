@@ -56,7 +56,7 @@ def _encoded(results: dict[str, Array], path: Path) -> bytes:
     if path.suffix == ".npy":
         if len(results) != 1:
             raise InputError(f"the outputs are {list(results)}, so they need a .npz file")
-        np.save(buffer, *results.values())
+        np.save(buffer, next(iter(results.values())))
     else:
         # np.savez would take an output named "file" for its own argument.
         with zipfile.ZipFile(buffer, "w") as archive:

@@ -105,8 +105,9 @@ def _short_peephole(layer: Lstm) -> bool:
 
 
 def _peephole(layer: Lstm, x: Tensor, weights: Array) -> tuple[Array, Array]:
-    """Each cell's weight, and whether its ties leave zero: past LiteRT's last vector of 16 they do."""
-    width, index = layer.cells, np.arange(layer.cells)
+    """Each cell's weight, and whether its ties leave zero, as they do past the last whole 16."""
+    width = layer.cells
+    index: Array = np.arange(width)
     if layer.match == "litert" and _short_peephole(layer):
         # LiteRT walks the rows that it runs together as one array, `outputs` cells at a time.
         rows = dims.known(layer.batch(x)) if x.rank == 2 or layer.time_major else 1

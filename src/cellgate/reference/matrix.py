@@ -28,7 +28,8 @@ def multiplier_of(matrix: Matrix) -> Callable[[Array], Array]:
             scale = dynamic.row_scale(LANES, low, high, poison, matrix.form.dynamic == "symmetric")
             levels = dynamic.quantize(LANES, rows, scale).astype(np.float64) - scale.zero_point
             result = sums(levels).astype(np.float32) * (scale.scale[..., None] * matrix.scales)
-            return result + matrix.bias
+            result += matrix.bias
+            return result
         result = sums(rows.astype(np.float64) - matrix.source_zero) + matrix.bias
         return (result.astype(np.int64) if matrix.form.integer else result).astype(
             matrix.form.result

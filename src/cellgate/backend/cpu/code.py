@@ -162,7 +162,8 @@ class LlvmCode(VectorValues):
             self.store(buffer, i * stride, self.load(spare, i))
 
     def lanes_below(self, count: Symbolic, width: int) -> Symbolic:
-        return self.constant_vector(range(width), INT32) < self.cast(count, INT32)
+        limit: Symbolic = self.cast(count, INT32)
+        return self.constant_vector(range(width), INT32) < limit
 
     # Control
 

@@ -72,7 +72,7 @@ def python_words() -> dict[str, int]:
     prototype = ctypes.PYFUNCTYPE(
         ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_void_p
     )
-    capsule = np._core.multiarray._ARRAY_API  # type: ignore[attr-defined]
+    capsule = np._core.multiarray._ARRAY_API
     api = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
     objects = {"none": None, "ndarray": np.ndarray, "tuple": tuple, "byte_type": UINT8}
     # NumPy's C interface numbers its functions: PyArray_NewFromDescr and PyArray_EquivTypes.

@@ -71,8 +71,8 @@ class RecurrentOperation(Operation):
             _short_multipliers(recurrence),
             span,
             (1, span) if apart else _abreast(isa, real, layer.cells),
-            valid and valid.dtype,
-            valid and ("state" if layer.hold_output else "zero"),
+            valid.dtype if valid else None,
+            ("state" if layer.hold_output else "zero") if valid else None,
         )
         self.kernels = [self.kernel]
 

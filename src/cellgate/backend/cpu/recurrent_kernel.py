@@ -183,7 +183,7 @@ class _Schedule:
         count = (args["steps"] + chunk - 1) // chunk
         multiplication = Multiplication(code, self.products[0])
 
-        def sums(number: Symbolic) -> Buffer:
+        def sums(number: Symbolic) -> Any:
             first = code.view(self.scratch + args["input_sums"], self.kernel.forms[0].result)
             return first + (number & lead) * (chunk * args["block"] * self.columns(0))
 

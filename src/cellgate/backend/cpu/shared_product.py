@@ -65,7 +65,11 @@ class Multiplication:
             sums = code.view(args["sums"], self.products.form.result)
             self.products.multiply(
                 code,
-                *(args[name] for name in ("rows", "row_stride", "count", "weights", "depth")),
+                args["rows"],
+                args["row_stride"],
+                args["count"],
+                args["weights"],
+                args["depth"],
                 panels=(args["begin"], args["end"]),
                 finish=lambda row, column, value: code.store_vector(
                     sums + row * args["sum_stride"] + column, value

@@ -66,10 +66,10 @@ class Symbolic:
     __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
 
     def __neg__(self) -> Symbolic:
-        return self * -1.0 if self.dtype.kind == "f" else 0 - self
+        return self * -1.0 if self.dtype.kind == "f" else self.__rsub__(0)
 
     def __invert__(self) -> Symbolic:
-        return self ^ (~np.zeros((), self.dtype)).item()
+        return self ^ self.code.literal((~np.zeros((), self.dtype)).item(), self.dtype)
 
     def __bool__(self) -> bool:
         raise TypeError("this value is known only when the kernel runs: use `when` or `where`")
