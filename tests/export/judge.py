@@ -33,6 +33,7 @@ def check(folder, model, target, calls, wanted=None, **options):
     exported, results = run_exported(folder, model, target, calls, wanted[0], **options)
     for result, outputs in zip(results, wanted, strict=True):
         assert result.status == 0
+        assert 0 < result.stack < (2048 if target in CORTEX_M else 16384)
         for y, right in zip(result.outputs, outputs, strict=True):
             if right.dtype.kind == "f":
                 assert_allclose(y, right, rtol=1e-5, atol=1e-5)

@@ -100,6 +100,7 @@ def link(machine, exported):
 @dataclass(frozen=True)
 class Result:
     status: int
+    stack: int  # bytes
     outputs: list
 
 
@@ -111,7 +112,14 @@ def run(machine, program, calls, like, options=()):
     )
     (folder / "calls").write_bytes(b"".join(script))
     _call(*machine.emulator[:1], *options, *machine.emulator[1:], program, cwd=folder)
-    fields = [("status", np.int8), *((f"y{i}", y.dtype, y.shape) for i, y in enumerate(like))]
+    fields = [
+        ("status", np.int32),
+        ("stack", np.int32),
+        *((f"y{i}", y.dtype, y.shape) for i, y in enumerate(like)),
+    ]
     records = np.fromfile(folder / "results", fields)
     assert len(records) == sum(call is not None for call in calls)
-    return [Result(int(r["status"]), [r[f"y{i}"] for i in range(len(like))]) for r in records]
+    return [
+        Result(int(r["status"]), int(r["stack"]), [r[f"y{i}"] for i in range(len(like))])
+        for r in records
+    ]

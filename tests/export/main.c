@@ -1,12 +1,13 @@
 /* Plays the file "calls" to an exported model: 'R' resets, and 'C' with the inputs runs it.
- * Each run's status and outputs go to the file "results". The compiler's command line names the
- * model and lists its arrays. */
+ * Each run's status, depth of stack and outputs go to the file "results". The compiler's command
+ * line names the model and lists its arrays. */
 #include <stdio.h>
 #include <string.h>
 
 #include HEADER
 
 #define GUARD 64
+#define STACK 32768
 #define FILL 0xA5
 #define DECLARE(type, name, count) static struct { type data[count]; unsigned char guard[GUARD]; } name;
 #define SPOIL(type, name, count) memset(&name, FILL, sizeof name);
@@ -25,6 +26,8 @@ static int untouched(const unsigned char *guard) {
     return 1;
 }
 
+static void *stack_pointer(void) { return __builtin_frame_address(0); }
+
 int main(void) {
     FILE *calls = fopen("calls", "rb"), *results = fopen("results", "wb");
     unsigned char *given = memory + GUARD + 1; /* as badly aligned as can be */
@@ -38,7 +41,12 @@ int main(void) {
         }
         INPUTS(READ)
         OUTPUTS(SPOIL)
-        fputc(MODEL(run)(state INPUTS(PASS) OUTPUTS(PASS)), results);
+        volatile unsigned char *top = stack_pointer();
+        int32_t record[2] = {0, STACK};
+        for (int i = 1; i <= STACK; i++) top[-i] = FILL;
+        record[0] = MODEL(run)(state INPUTS(PASS) OUTPUTS(PASS));
+        while (record[1] && top[-record[1]] == FILL) record[1]--;
+        fwrite(record, sizeof record, 1, results);
         OUTPUTS(WRITE)
         OUTPUTS(CHECK)
         if (!untouched(given - GUARD) || !untouched(given + STATE_SIZE)) return 5;

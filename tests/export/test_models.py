@@ -1,5 +1,9 @@
 """Real models, exported and run from C."""
 
+import re
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -8,6 +12,7 @@ import cellgate
 
 from ..micro.layers import quantized
 from ..support.shared import shared
+from . import machines
 from .judge import CORTEX_M, TARGETS, check, expected, run_exported
 
 FUSED = ["mnist_lstm_int8", "micro_speech_lstm_int8", "dtln_mask_int8"]
@@ -64,6 +69,12 @@ def test_default_shapes_are_the_file_s(tmp_path):
     assert list(exported.shapes.values()) == [(1, 12, 8), (1, 4)]
 
 
+def test_a_default_shape_that_gives_no_output_is_refused(tmp_path):
+    model = cellgate.load(shared("models", "ppocr_en_rec.onnx"))
+    with pytest.raises(cellgate.InputError, match="give larger shapes"):
+        cellgate.export(model, tmp_path, target="aarch64")
+
+
 @pytest.mark.parametrize("scheme", ["int8", "int16"])
 @pytest.mark.parametrize(
     ("name", "target"), [("keras3_conv_lstm", "cortex-m4"), ("keras3_stateful", "cortex-m55")]
@@ -74,3 +85,19 @@ def test_what_we_quantize(tmp_path, name, target, scheme):
     small = cellgate.quantize(model, list(samples), scheme=scheme)
     calls = [(quantized(x, small.inputs[0]),) for x in samples[:2]]
     assert not check(tmp_path, small, target, [*calls, None, *calls]).calls
+
+
+def test_the_manual_s_example_compiles(tmp_path):
+    machines.machine("cortex-m55")
+    cellgate.export(load("dtln_mask_int8")[0], tmp_path, target="cortex-m55", name="denoise")
+    manual = (Path(__file__).parents[2] / "docs" / "deploying.md").read_text()
+    (tmp_path / "use.c").write_text(re.search("```c\n(.*?)```", manual, re.S)[1])
+    flags = [
+        "-mcpu=cortex-m55",
+        "-mfloat-abi=hard",
+        "-Wall",
+        "-Werror",
+        "-nostdlib",
+        "-Wl,-e,start",
+    ]
+    subprocess.run(["arm-none-eabi-gcc", *flags, "use.c", "denoise.o"], cwd=tmp_path, check=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 
 from . import micro
@@ -22,27 +22,27 @@ class MicroLstm(LstmCell):
 
     tables = ("sigmoid",)
 
-    def _gate(self, row: Row, gate: str) -> Value:
+    def _activate(self, row: Row, gate: str, argument: Value) -> Value:
         activation = micro.tanh if gate == "cell" else micro.sigmoid
-        return row.observe(gate, activation(row.lanes, row.table("sigmoid"), self._sum(row, gate)))
+        return row.observe(gate, activation(row.lanes, row.table("sigmoid"), argument))
 
     def _update(self, row: Row) -> None:
         lanes = row.lanes
-        kept = _product(row, self._gate(row, "forget"), row.get("c"), _ONE_IN_Q15)
-        added = _product(
-            row, self._gate(row, "input"), self._gate(row, "cell"), row.multiplier("c")
+        admit, forget, candidate = (
+            self._activate(row, gate, self._sum(row, gate)) for gate in ("input", "forget", "cell")
         )
-        # The forget gate is below 1, so what it keeps fits.
+        kept = _product(row, forget, row.get("c"), _ONE_IN_Q15)  # fits int16: the gate is below 1
+        added = _product(row, admit, candidate, row.multiplier("c"))
         c = lanes.add_saturating(lanes.cast(kept, I16), lanes.saturate(added, I16))
         row.set("c", clipped(row, c, "cell_clip") if self.cell_clip else c)
 
     def _emit(self, row: Row) -> None:
-        left = self.cell_exponent + 12  # brings c to Q3.12
-        squashed = micro.tanh(
-            row.lanes, row.table("sigmoid"), row.get("c"), 3 << max(left, 0), max(-left, 0)
-        )
-        h = _product(row, self._gate(row, "output"), squashed, row.multiplier("h"))
-        row.set("h", row.lanes.saturate(h + row.constant("h.zero"), self._types[0]))
+        lanes, left = row.lanes, self.cell_exponent + 12  # brings c to Q3.12
+        scale = 3 << max(left, 0), max(-left, 0)
+        squash = partial(micro.tanh, lanes, row.table("sigmoid"), row.get("c"), *scale)
+        gate, squashed = self._release(row, squash)
+        h = _product(row, gate, squashed, row.multiplier("h"))
+        row.set("h", lanes.saturate(h + row.constant("h.zero"), self._types[0]))
 
 
 def _product(row: Row, a: Value, b: Value, by: Multiplier) -> Value:

@@ -29,7 +29,7 @@ extern "C" {
 /* Arrays are row-major. A quantized element q means SCALE * (q - ZERO_POINT). */
 $arrays
 
-/* What ${name}_run returns. After an error the state is as it was, and the outputs are void. */
+/* What ${name}_run returns. After an error the state is as it was, and the outputs are junk. */
 #define ${NAME}_OK 0
 $failures
 

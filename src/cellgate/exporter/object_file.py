@@ -44,6 +44,6 @@ def compile_object(text: str, isa: InstructionSet) -> ObjectFile:
 
 
 def _without_stack_note(data: bytes, elf: ELFFile) -> bytes:
-    """Rename the empty note. Given one, GNU ld warns of every object in the firmware that has none."""
+    """Rename the empty note. Given one, GNU ld warns of the firmware's objects that have none."""
     names = elf.get_section(elf["e_shstrndx"])["sh_offset"]
     return data[:names] + data[names:].replace(b".note.GNU-stack", b".empty.no-stack", 1)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..errors import InputError
 from ..graph import Array, Graph, Tensor
 from ..graph.layers import Recurrent
 from ..session import boundary
@@ -31,7 +32,11 @@ class Stateful:
 
 
 def stateful(graph: Graph, carry: Mapping[str, str]) -> Stateful:
-    """A bound graph as a stream runs it; or, if a backward layer forbids that, as a session does."""
+    """A bound graph as a stream runs it; or, if it has a backward layer, as a session does."""
+    for name, y in zip(graph.output_names, graph.outputs, strict=True):
+        if y.size == 0:
+            shapes = ", ".join(f"{x.name!r} {list(x.shape)}" for x in graph.inputs)
+            raise InputError(f"output {name!r} would be empty for {shapes}: give larger shapes")
     backward = any(isinstance(n.layer, Recurrent) and n.layer.reverse for n in graph.nodes)
     if backward and not carry:
         return Stateful(boundary.from_the_start(graph), [])

@@ -64,7 +64,7 @@ class _VectorCode(_ArmCode):
         return super().shift_half_up(x, bits)
 
     def shift_half_away(self, x: Value, bits: Value) -> Value:
-        """Taking 1 off a negative number turns ties up into ties away, unless nothing is shifted."""
+        """Taking 1 off a negative number turns ties up into ties away, if bits is not 0."""
         if not self._register_width(x):
             return super().shift_half_away(x, bits)
         nudge = (x & -self.cast(bits, x.dtype)) >> (8 * x.dtype.itemsize - 1)
@@ -123,7 +123,7 @@ class NeonPairCode(NeonCode):
         return self.split(self.shuffle(start, zeros, (0, 4, 1, 5, 2, 6, 3, 7)), start.width)
 
     def load_group(self, row: Buffer) -> Symbolic:
-        """The maximum changes nothing. It hides that the halves are equal, so LLVM uses `smull2`."""
+        """The maximum changes nothing. It hides the equal halves, so LLVM uses `smull2`."""
         group = super().load_group(row)
         return self._neon("smaxp", INT32, group.width, group, group) if row.dtype == INT8 else group
 
@@ -144,7 +144,7 @@ class NeonPairCode(NeonCode):
 
 
 class _ScalarSumCode(_ArmCode):
-    """Cortex-M multiplies a group of a row by one column's weights, and adds all to one register."""
+    """Cortex-M multiplies a group of a row by one column's weights, into one register."""
 
     together = Lanes.together  # these cores run in order, and have few registers
 
@@ -236,6 +236,7 @@ class CortexM(InstructionSet):
     pointer_bits: int = 32
     tile_rows: int = 1  # more would cost flash, and there are no registers to spare
     block_rows: int = 1
+    cache_bytes: int = 16 << 10  # sets the scratch of dense and convolution layers
 
     @property
     def feature_list(self) -> str:
