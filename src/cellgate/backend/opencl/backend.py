@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ...errors import DeviceError
 from ...graph import Array, Graph, Node
-from ...graph.layers import Lstm, Reshape
-from ...lowering.int8_lstm import needs_reference
-from ..base import Backend, Options, Plan
+from ...graph.layers import Reshape
+from ..base import Options, Plan
 from ..kernels import memory
+from ..kernels.backend import KernelBackend
 from ..kernels.copies import copy
-from ..kernels.fusion import fuse
 from .operations import Operations, Prepared
 
 _ALIGNMENT = 256  # of tensors in the arena
 
 
-class OpenclBackend(Backend):
+class OpenclBackend(KernelBackend):
     name = "opencl"
 
     def __init__(self, options: Options) -> None:
@@ -36,14 +35,6 @@ class OpenclBackend(Backend):
     def description(self) -> str:
         tuned = self._device.limits.tensor_local
         return f"{self._device.name}, {'tensor cores' if tuned else 'portable kernels'}"
-
-    @classmethod
-    def unsupported(cls, node: Node) -> Iterator[str]:
-        if isinstance(node.layer, Lstm) and needs_reference(node.layer):
-            yield "only the reference backend reproduces LiteRT's fault in this layer"
-
-    def optimize(self, graph: Graph) -> Graph:
-        return fuse(graph)
 
     def prepare(self, node: Node) -> Prepared | None:
         if isinstance(node.layer, Reshape):

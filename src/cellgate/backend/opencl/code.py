@@ -163,7 +163,8 @@ class OpenclCode(Code):
             return self._narrowed(f"divide({a.text}, {b.text})", a.dtype, a)
         if a.dtype.kind == "f":
             return self._narrowed(plain, a.dtype, a)
-        if symbol in ("+", "-", "*", "<<"):  # only unsigned overflow is defined in C
+        # Only unsigned overflow is defined in C, and unsigned indices divide sooner.
+        if symbol in ("+", "-", "*", "<<", "//", "%"):
             return self._narrowed(f"({_unsigned(a.dtype)}){plain}", a.dtype, a)
         return self.define(plain, a.dtype, a)
 
@@ -204,7 +205,8 @@ class OpenclCode(Code):
         return self.where(x < 0, -x, x)
 
     def quotient(self, a: Value, b: Value) -> Symbolic:
-        return self.binary("//", *self.alike(a, b))
+        a, b = self.alike(a, b)
+        return self.define(f"{a.text} / {b.text}", a.dtype, a)
 
     def leading_zeros(self, x: Value) -> Symbolic:
         return self.define(f"clz(({stored(x.dtype)}){x.text})", x.dtype, x)

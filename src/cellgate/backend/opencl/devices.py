@@ -65,12 +65,12 @@ def describe(device: cl.Device) -> str:
 
 
 def limits_of(device: cl.Device) -> Limits:
-    tensor_local = 0
-    if "cl_nv_device_attribute_query" in device.extensions:
-        capability = (device.compute_capability_major_nv, device.compute_capability_minor_nv)
-        if capability >= (8, 0):
-            tensor_local = NVIDIA_LOCAL_BYTES.get(capability, min(NVIDIA_LOCAL_BYTES.values()))
-    return Limits(device.max_compute_units, device.max_work_group_size, tensor_local)
+    sizes = device.max_compute_units, device.max_work_group_size
+    if "cl_nv_device_attribute_query" not in device.extensions:
+        return Limits(*sizes)
+    capability = (device.compute_capability_major_nv, device.compute_capability_minor_nv)
+    local = NVIDIA_LOCAL_BYTES.get(capability, min(NVIDIA_LOCAL_BYTES.values()))
+    return Limits(*sizes, local * (capability >= (8, 0)), capability == (9, 0))
 
 
 def explain(error: cl.Error, device: cl.Device) -> DeviceError:

@@ -18,3 +18,4 @@ class Limits:
     units: int  # multiprocessors, or cores
     lanes: int  # the most in a work-group
     tensor_local: int = 0  # a work-group's bytes of local memory on the NVIDIA path; 0 without it
+    warpgroups: bool = False  # whether it has Hopper's `wgmma`

@@ -180,8 +180,7 @@ class OpenclPlan(Plan):
                 vars(array).update(template, base_data=buffer, events=[])
             else:
                 array = np.empty(template["shape"], template["dtype"])
-                if buffer is not None:
-                    cl.enqueue_copy(binding.queue.handle, array, buffer)
+                binding.queue.download(array, buffer)
             outputs.append(array)
         return outputs
 

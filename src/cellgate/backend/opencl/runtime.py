@@ -25,6 +25,7 @@ from .source import Source, render
 DeviceArray = pyopencl.array.Array
 
 _FOREIGN_QUEUES = 8  # of the user's, that are remembered
+_STAGING_BYTES, _ALIGNMENT = 2 << 20, 64
 _FINDING = threading.Lock()
 
 
@@ -115,25 +116,51 @@ class Queue:
         self.handle, self.context = handle, context
         self.pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(handle))
         self.status = cl.Buffer(context.handle, cl.mem_flags.READ_WRITE, 4)
-        # Reading into the driver's own page-locked memory is quickest.
-        self._pinned = cl.Buffer(context.handle, cl.mem_flags.ALLOC_HOST_PTR, 4)
+        # The driver's own page-locked memory can be copied to and from without waiting.
+        self._pinned = cl.Buffer(context.handle, cl.mem_flags.ALLOC_HOST_PTR, _STAGING_BYTES)
         access = cl.map_flags.READ | cl.map_flags.WRITE
-        self._report, _ = cl.enqueue_map_buffer(handle, self._pinned, access, 0, (1,), np.int32)
-        self.clear_status()
+        self._staging, _ = cl.enqueue_map_buffer(
+            handle, self._pinned, access, 0, (_STAGING_BYTES,), np.uint8
+        )
+        self._report, self._staged = self._staging[:4].view(np.int32), _ALIGNMENT
+        self._transfers: list[cl.Event] = []  # dropping one would wait for it
+        self._arriving: list[tuple[Array, Array]] = []
+        self._clear_status()
 
-    def clear_status(self) -> None:
+    def _clear_status(self) -> None:
         cl.enqueue_copy(self.handle, self.status, np.zeros(1, np.int32))
+
+    def _start(self, target: Any, source: Any) -> None:
+        self._transfers.append(cl.enqueue_copy(self.handle, target, source, is_blocking=False))
+
+    def _stage(self, array: Array) -> Array | None:
+        """Room for a small array, until the next `finish`."""
+        start, end = self._staged, self._staged + array.nbytes
+        if end > _STAGING_BYTES:
+            return None
+        self._staged = end + -end % _ALIGNMENT
+        return np.ndarray(array.shape, array.dtype, self._staging, start)
+
+    def download(self, array: Array, buffer: Any) -> None:
+        """The array is filled once `finish` has returned."""
+        staged = self._stage(array)
+        if staged is None:
+            cl.enqueue_copy(self.handle, array, buffer)
+        elif array.size:
+            self._start(staged, buffer)
+            self._arriving.append((array, staged))
 
     def finish(self, reports: bool) -> int:
         """Wait for all work, and return what its kernels reported."""
-        if not reports:
-            self.handle.finish()
-            return 0
-        cl.enqueue_copy(self.handle, self._report, self.status, is_blocking=False)
+        if reports:
+            self._start(self._report, self.status)
         self.handle.finish()
-        status: int = self._report.item()
+        for array, staged in self._arriving:
+            array[...] = staged
+        self._transfers, self._arriving, self._staged = [], [], _ALIGNMENT
+        status: int = self._report.item() if reports else 0
         if status:
-            self.clear_status()
+            self._clear_status()
         return status
 
     def allocate(self, size: int) -> Any:
@@ -160,8 +187,12 @@ class Queue:
                 )
                 return buffer
             array = to_host(array)
-        buffer = self.allocate(array.nbytes)
-        cl.enqueue_copy(self.handle, buffer, array)
+        buffer, staged = self.allocate(array.nbytes), self._stage(array)
+        if staged is None:
+            cl.enqueue_copy(self.handle, buffer, array)
+        else:
+            staged[...] = array
+            self._start(buffer, staged)
         return buffer
 
     def _can_use(self, array: DeviceArray) -> bool:

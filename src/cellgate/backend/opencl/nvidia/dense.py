@@ -17,24 +17,21 @@ from ..product import Rows
 from . import product
 from .fragments import Fragments, Operands
 from .ptx import NvidiaCode
+from .tiled import Ending, Store
 
 
 @dataclass(frozen=True)
-class PlainSums(product.Ending):
+class PlainSums(Ending):
     def signature(self) -> dict[str, DType | None]:
         return {"y": INT32}
 
-    def store(
-        self,
-        code: NvidiaCode,
-        args: Mapping[str, Any],
-        row: Symbolic,
-        column: Symbolic,
-        results: Sequence[Symbolic],
-    ) -> None:
-        y = args["y"] + row * args["columns"]
-        for i, result in enumerate(results):
-            code.write(y, column + i, result, column + i < args["columns"])
+    def begin(self, code: NvidiaCode, args: Mapping[str, Any], column: Symbolic) -> Store:
+        def store(row: Symbolic, results: Sequence[Symbolic]) -> None:
+            y = args["y"] + row * args["columns"]
+            for i, result in enumerate(results):
+                code.write(y, column + i, result, column + i < args["columns"])
+
+        return store
 
 
 class TunedDense(Operation):

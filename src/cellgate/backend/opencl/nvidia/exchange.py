@@ -12,7 +12,7 @@ ends, with results that the host throws away.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ....arithmetic.cell import Stage
 from ....graph.tensor import FLOAT32, INT32, INT64
@@ -52,13 +52,17 @@ class Exchange:
         self._patience = code.variable(patience)
         self.turn: Variable = code.variable(code.index(0))
 
-    def buffer(self, region: int, turn: Symbolic) -> Buffer:
-        regions = _regions(self._schedule)
-        return self._memory + ((turn & 1) * regions[region] + 2 * sum(regions[:region]))
+    def region(self, number: int) -> Buffer:
+        """The first of its two buffers."""
+        return self._memory + 2 * sum(_regions(self._schedule)[:number])
 
-    def tag(self, turn: Symbolic) -> Symbolic:
-        tag: Symbolic = self._code.cast(~(turn >> 1) & 1, UINT32)
-        return tag
+    def offset(self, region: int, ahead: int = 0) -> Symbolic:
+        """From there to the buffer of this turn, or of the one 1 `ahead`."""
+        offset: Symbolic = (self.turn.get() + ahead & 1) * _regions(self._schedule)[region]
+        return offset
+
+    def tag(self, ahead: int = 0) -> Symbolic:
+        return self._code.cast(~(self.turn.get() + ahead >> 1) & 1, UINT32)
 
     @contextlib.contextmanager
     def until(self, missing: str) -> Iterator[None]:
@@ -70,7 +74,6 @@ class Exchange:
                 code.line(f"*status = {GAVE_UP};")
                 code.line("break;")
             yield
-        code.line("converge();")
 
     def leave(self) -> None:
         code, words = self._code, team_words(self._schedule)
@@ -88,13 +91,13 @@ class Exchange:
         self, stage: Stage, number: Symbolic, value: Symbolic, only: Symbolic, lanes: int
     ) -> Symbolic:
         """Post this member's part of a sum, and give each of `lanes` lanes some of all the parts."""
-        code, schedule, turn = self._code, self._schedule, self.turn.get()
+        code, schedule = self._code, self._schedule
         region = len(schedule.shares) + schedule.shape.sums.index(stage)
-        parts = self.buffer(region, turn) + number * (2 * schedule.members)
-        tag, mine = code.cast(self.tag(turn), INT64), code.lane % lanes
+        parts = self.region(region) + self.offset(region) + number * (2 * schedule.members)
+        tag, mine = code.cast(self.tag(), INT64), code.lane % lanes
         bits = code.cast(code.bitcast(value, INT32), INT64) if value.dtype == FLOAT32 else value
-        with code.when(only & (mine == 0)):
-            code.line(f"post64({(parts + 2 * self._member).text}, {(bits << 1 | tag).text});")
+        word, first_lane = bits << 1 | tag, only & (mine == 0)
+        code.line(f"post64({(parts + 2 * self._member).text}, {word.text}, {first_lane.text});")
         code.barrier()
         burst = min(BURST, pieces(schedule.members, lanes))
         total = code.variable(code.spread(code.literal(0, value.dtype), code.width))
@@ -102,18 +105,16 @@ class Exchange:
             members = [first + mine + i * lanes for i in range(burst)]
             wanted = [only & (member < schedule.members) for member in members]
             words = [code.define(f"{tag.text} ^ {w.text}", INT64, w) for w in wanted]
-            with self.until(any_differ([word.text for word in words], tag.text, "1")):
+            wrong = " | ".join(f"({word.text} ^ {tag.text})" for word in words)
+            with self.until(f"({wrong}) & 1"):
                 for word, member, want in zip(words, members, wanted, strict=True):
                     code.line(
                         f"if ({want.text}) {word.text} = peek64({(parts + 2 * member).text});"
                     )
+            code.line("converge();")
             for word in words:
                 part = word >> 1
                 if value.dtype == FLOAT32:
                     part = code.bitcast(code.cast(part, INT32), FLOAT32)
                 total.set(total.get() + part)
         return total.get()
-
-
-def any_differ(words: Sequence[str], tag: str, mask: str) -> str:
-    return f"({' | '.join(f'({word} ^ {tag})' for word in words)}) & {mask}"

@@ -10,23 +10,24 @@ float32's range and nearly its precision, at several times the speed of float32 
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from ....arithmetic.lanes import Value
 from ....graph import Array, DType
 from ....graph.tensor import FLOAT16, FLOAT32, INT8, INT32, UINT8
 from ....lowering.matrix import Matrix
 from ...kernels.code import Buffer, Symbolic
 from ..code import UINT32, held
 from ..product import fits_half, pieces
-from .ptx import NvidiaCode
+from .ptx import WARP, NvidiaCode
 
 TILE_COLUMNS, TILE_ROWS = 16, 8
 FRAGMENT_WORDS = 4
+TERMS = ((0, 0), (1, 0), (0, 1))  # halves of weights and rows; both lower ones are too small
 PADDED_COLUMNS = 256  # packed matrices have a multiple of this many
 
 
@@ -67,12 +68,17 @@ class Operands:
         return 32 if self.integer else 16
 
     @property
+    def tile_bytes(self) -> int:
+        """Of one row, over the depth of a tile."""
+        return self.depth * self.source.itemsize
+
+    @property
     def planes(self) -> int:
         """Fragments that hold one tile's weights."""
         return 2 if self.kind == "bf16" else 1
 
     def instructions(self, folded: bool = False) -> int:
-        """For one tile. `folded` rows have their lower halves in place of rows 4 to 7."""
+        """For one tile. Up to four float rows are `folded`: their halves make eight."""
         return 1 if self.integer else self.planes + (not folded)
 
     def split(self, code: NvidiaCode, values: str) -> list[str]:
@@ -157,8 +163,7 @@ class Sums:
     def add(self, weights: Sequence[Sequence[str]], rows: Sequence[str]) -> None:
         """One tile of depth: the planes of each tile's weights, and the rows or their halves."""
         code, mma = self._code, f"mma_{self._operands.kind}"
-        terms = [(0, 0), (1, 0), (0, 1)]  # lower times lower is too small to matter
-        for plane, half in ((p, h) for p, h in terms if p < len(weights[0]) and h < len(rows)):
+        for plane, half in ((p, h) for p, h in TERMS if p < len(weights[0]) and h < len(rows)):
             for tile, (chains, planes) in enumerate(zip(self._chains, weights, strict=True)):
                 total = chains[self._turn[tile] % len(chains)]
                 self._turn[tile] += 1
@@ -168,27 +173,37 @@ class Sums:
                 f"{self._row_sums} = {mma}((uint4)(0x01010101), {rows[0]}, {self._row_sums});"
             )
 
-    def store(self, to: Buffer, pitch: int, rows: Value = TILE_ROWS, folded: bool = False) -> None:
-        """Write `rows` rows of `pitch` elements to local memory. `pitch` is 4 more than a multiple
-        of 16, so that the lanes meet different banks."""
+    def assign(self, totals: Sequence[Sequence[str]]) -> None:
+        """Each tile's four sums, from elsewhere."""
+        for (chain,), four in zip(self._chains, totals, strict=True):
+            self._code.line(f"{chain} = ({self._vector})({', '.join(four)});")
+
+    def store(
+        self,
+        to: Buffer,
+        pitch: int,
+        only: Symbolic | None = None,
+        one_row: bool = False,
+        folded: bool = False,
+    ) -> None:
+        """Write to local memory, from this lane's `first_sum` on. `pitch`, from one row to the
+        next, is 4 more than a multiple of 16, so that the lanes meet different banks."""
         code, pair = self._code, f"{held(self._operands.result)}2"
-        row, column = code.lane % 4 * 2, code.lane % 32 // 4 * 2
-        place = to + (row * pitch + column)
-        for tile, chains in enumerate(self._chains):
-            total = " + ".join(chains)
-            if self._row_sums:
-                total += f" - {self._row_sums} * {self._operands.weight_zero}"
-            total = code.raw(self._vector, total)
-            for odd, parts in enumerate(("xz", "yw")):
-                if isinstance(rows, int) and odd >= rows:
-                    continue
-                for part in parts if folded else ():
-                    code.line(
-                        f"{total}.{part} += as_float(swap_lanes(as_uint({total}.{part}), 2));"
-                    )
-                target = place + (odd * pitch + tile * TILE_COLUMNS)
-                wanted = row + odd < rows
-                code.line(f"if ({wanted.text}) *(local {pair} *){target.text} = {total}.{parts};")
+        with contextlib.nullcontext() if only is None else code.when(only):
+            for tile, chains in enumerate(self._chains):
+                total = " + ".join(chains)
+                if self._row_sums:
+                    total += f" - {self._row_sums} * {self._operands.weight_zero}"
+                total = code.raw(self._vector, total)
+                rows = [f"{total}.xz", f"{total}.yw"]
+                for row, sums in enumerate([" + ".join(rows)] if folded else rows[: 2 - one_row]):
+                    target = to + (row * pitch + tile * TILE_COLUMNS)
+                    code.line(f"*(local {pair} *){target.text} = {sums};")
+
+
+def first_sum(code: NvidiaCode, folded: bool = False) -> tuple[Symbolic, Symbolic]:
+    """The row and the column, in a tile, of this lane's first sum."""
+    return code.lane % 4 * (1 if folded else 2), code.lane % WARP // 4 * 2
 
 
 def gather(code: NvidiaCode, parts: Sequence[Buffer], count: int, bias: str) -> list[Symbolic]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from ....arithmetic.cell import Product, Stage, Summary, Width
 from ....arithmetic.lanes import Value
 from ....graph import DType
-from ....graph.tensor import BOOL, INT64
+from ....graph.tensor import BOOL
 from ...kernels.code import Buffer, Symbolic, Variable
 from .. import sequence
 from ..code import UINT32, stored
@@ -18,9 +18,9 @@ from ..sequence import ConstantRow, Constants
 from ..source import GroupKernel
 from . import ptx
 from .exchange import Exchange, team_words
-from .fragments import components
+from .fragments import FRAGMENT_WORDS, components
 from .ptx import WARP, NvidiaCode
-from .resident import LoneProduct, ResidentProduct, TeamProduct
+from .resident import Group, LoneProduct, ResidentProduct, TeamProduct
 from .schedule import Schedule
 
 
@@ -50,6 +50,7 @@ class Persistent(GroupKernel):
         return signature
 
     def write(self, code: NvidiaCode, args: Mapping[str, Any], item: Symbolic) -> None:
+        args = {**args, **{name: code.pin_global(args[name]) for name in ("terms", "y")}}
         team = item // self.schedule.members
         member = _Member(self, code, args, team, item % self.schedule.members)
         code.line("commit_copies();")
@@ -57,7 +58,7 @@ class Persistent(GroupKernel):
         code.barrier()
         height = args["team_rows"]
         with code.loop(args["batch"], team * height, args["teams"] * height) as top:
-            member.run(top, code.minimum(height, args["batch"] - top))
+            member.run(top, code.pin(code.minimum(height, args["batch"] - top)))
         if member.exchange:
             member.exchange.leave()
 
@@ -70,19 +71,15 @@ class _Element(ConstantRow):
     def __init__(self, member: _Member, width: Width, turn: int) -> None:
         kernel, code, schedule = member.kernel, member.code, member.schedule
         super().__init__(code, kernel.constants, member.args["constants"], schedule.shape.cells)
-        self._member, size, count = member, schedule.slice(width), schedule.shape.width(width)
-        self.offset = code.lane % size  # in the slice
-        self.index = member.number * size + self.offset
-        at_once = schedule.rows_at_once(width)
-        row = code.lane // size + turn * at_once
-        self.present = (code.lane < size * at_once) & (row < member.rows)
-        self.real = self.present & (self.index < count)
+        seat, count = member.seats[width], schedule.shape.width(width)
+        self._member, self.turn, self.offset = member, turn, seat.offset
+        self.row = seat.row + turn * seat.stride
+        self.present = (seat.row < seat.stride) & (self.row < member.rows)
+        self.real = self.present & (seat.index < count)
+        self.posted = self.present & (seat.index < schedule.shape.extent(width))
         # An element that is not real computes something harmless, and stores nothing.
-        self.row, self.cell = (
-            code.minimum(row, member.rows - 1),
-            code.minimum(self.index, count - 1),
-        )
-        self.batch_row = member.top + self.row
+        self.cell = code.minimum(seat.index, count - 1)
+        self.batch_row = member.top + code.minimum(self.row, member.rows - 1)
         self.length = sequence.read_length(code, member.args, self.batch_row)
         self.vectors: dict[str, Variable] = {}
         self.known: dict[str, Symbolic] = {}  # in the stage that is being written
@@ -101,7 +98,7 @@ class _Element(ConstantRow):
     def product(self, target: str) -> Value:
         if f"{target}.product" not in self.known:
             product = next(p for p in self._member.products if target in p.phase.targets)
-            results = product.results(self.row, self.offset)
+            results = product.results(self.turn)
             self.known |= {f"{name}.product": value for name, value in results.items()}
         return self.known[f"{target}.product"]
 
@@ -124,6 +121,50 @@ class _Element(ConstantRow):
         self.lanes.write(self._member.addends[name], place, addend, self.present)
 
 
+class _Terms:
+    """Reads an element's input terms, step after step."""
+
+    def __init__(self, element: _Element, args: Mapping[str, Any], cells: int, early: bool) -> None:
+        code, self._args, self._early, self._real = element.lanes, args, early, element.real
+        row = args["term_first"] + element.batch_row * args["term_row"]
+        self._code, self._stride = code, args["term_step"] * cells
+        self._place = code.variable(row * cells + element.cell)
+        self._kind = f"uint{args['terms'].dtype.itemsize}"  # as large as four terms
+        self._coming = code.raw(self._kind, "0")
+        if early:
+            self._ask(element.real & (args["count"] > 0))
+
+    def _ask(self, wanted: Symbolic) -> None:
+        source = f"((global {self._kind} *){self._args['terms'].text})[{self._place.get().text}]"
+        self._code.line(f"if ({wanted.text}) {self._coming} = {source};")
+        self._place.set(self._place.get() + self._stride)
+
+    def take(self, step: Symbolic) -> str:
+        """A vector of this step's four terms."""
+        if not self._early:
+            self._ask(self._real)
+        terms = self._code.raw(self._kind, self._coming)
+        if self._early:
+            self._ask(self._real & (step + 1 < self._args["count"]))
+        return f"as_{stored(self._args['terms'].dtype)}4({terms})"
+
+
+class _Output:
+    """Writes an element of y during the step after its own, when there is time."""
+
+    def __init__(self, element: _Element, args: Mapping[str, Any], width: int) -> None:
+        self._code, self._y = element.lanes, args["y"]
+        self._wanted = element.real & self._code.given(self._y)
+        self._stride = args["direction"] * args["y_step"] * width
+        first = sequence.position(args, args["first"], element.batch_row) * width + element.cell
+        self._place = self._code.variable(first - self._stride)
+        self.value = self._code.variable(element.get("h"))
+
+    def flush(self, ready: Symbolic) -> None:
+        self._code.write(self._y, self._place.get(), self.value.get(), self._wanted & ready)
+        self._place.set(self._place.get() + self._stride)
+
+
 class _Member:
     """Writes the work of one work-group."""
 
@@ -135,18 +176,23 @@ class _Member:
         team: Symbolic,
         number: Symbolic,
     ) -> None:
-        self.kernel, self.code, self.args, self.number = kernel, code, args, number
+        self.kernel, self.code, self.args = kernel, code, args
         self.schedule = schedule = kernel.schedule
         self.cell, self.exchange = schedule.shape.cell, None
         if schedule.members > 1:
             memory = args["exchange"] + team * team_words(schedule)
             self.exchange = Exchange(code, schedule, memory, number, args["patience"])
+        kept = code.local(
+            UINT32, max(1, schedule.in_local * FRAGMENT_WORDS * code.width), "weights"
+        )
+        group = Group(
+            code, schedule, args, number, code.pin_local(kept + code.lane * FRAGMENT_WORDS)
+        )
         self.products: list[ResidentProduct] = [
-            TeamProduct(self.exchange, code, schedule, i, args, number)
-            if self.exchange
-            else LoneProduct(code, schedule, i, args, number)
+            TeamProduct(group, i, self.exchange) if self.exchange else LoneProduct(group, i)
             for i in range(len(schedule.shares))
         ]
+        self.seats = {width: group.seat(width) for width in get_args(Width)}
         self.addends: dict[str, Buffer] = {}  # [rows, slice]
         self.totals: dict[str, Buffer] = {}  # [rows]
         for stage in schedule.shape.sums:
@@ -171,17 +217,23 @@ class _Member:
                 sequence.first_state(code, args, name, index, element.real)
             )
         self._publish(self.products[0], args["count"] > 0, 0)
+        writers = [_Output(e, args, schedule.shape.outputs) for e in self._holders("h")]
         # Where steps are short, their terms are asked for a step early.
         early = schedule.members == 1 or len(cells) == 1
-        kind = f"uint{self.kernel.term_type.itemsize}"
-        coming = [code.raw(kind, self._terms(e, 0, kind)) for e in cells] if early else []
+        readers = [_Terms(e, args, schedule.shape.cells, early) for e in cells]
         with code.loop(args["count"]) as step:
-            for i, element in enumerate(cells):
-                terms = code.raw(kind, coming[i] if early else self._terms(element, step, kind))
-                element.terms = f"as_{stored(self.kernel.term_type)}4({terms})"
-                if early:
-                    code.line(f"{coming[i]} = {self._terms(element, step + 1, kind)};")
-            self._step(step)
+
+            def meanwhile() -> None:
+                for element, reader in zip(cells, readers, strict=True):
+                    element.terms = reader.take(step)
+                for writer in writers:
+                    writer.flush(step > 0)
+
+            live = self._step(step, meanwhile)
+            for element, writer in zip(self._holders("h"), writers, strict=True):
+                writer.value.set(sequence.output(element, self.cell, args, live[element]))
+        for writer in writers:
+            writer.flush(args["count"] > 0)
         for name, element, index in self._state():
             target = args[f"{name} out"]
             code.write(target, index, element.get(name), element.real & code.given(target))
@@ -194,17 +246,10 @@ class _Member:
             width = self.schedule.shape.width(self.cell.vectors[name].width)
             yield from ((name, e, e.batch_row * width + e.cell) for e in self._holders(name))
 
-    def _terms(self, element: _Element, step: Value, kind: str) -> str:
-        args = self.args
-        row = args["term_first"] + element.batch_row * args["term_row"] + args["term_step"] * step
-        place = (
-            args["terms"]
-            + self.code.cast(row * self.schedule.shape.cells + element.cell, INT64) * 4
-        )
-        wanted = element.real & (args["count"] > step)
-        return f"{wanted.text} ? *(global {kind} *){place.text} : ({kind})(0)"
-
-    def _step(self, step: Symbolic) -> None:
+    def _step(
+        self, step: Symbolic, meanwhile: Callable[[], None]
+    ) -> dict[_Element, Symbolic | None]:
+        """Returns whether each element's row took the step."""
         code, args, cell = self.code, self.args, self.cell
         t = args["first"] + step * args["direction"]
         everyone = dict.fromkeys(e for elements in self._elements.values() for e in elements)
@@ -218,12 +263,12 @@ class _Member:
                 element.vectors[name] = code.variable(zero)
 
         summaries, products = [], iter(self.products)
-        for phase in cell.phases:
+        for phase in self.schedule.shape.phases:
             if isinstance(phase, Product):
                 product = next(products)
                 if product.number:
                     self._publish(product, code.literal(True, BOOL), 0)
-                product.multiply(self.rows)
+                product.multiply(self.rows, (lambda: None) if product.number else meanwhile)
             elif isinstance(phase, Summary):
                 summaries.append(phase)
             else:
@@ -233,11 +278,9 @@ class _Member:
             if (taken := live[element]) is not None:
                 element.set(name, code.where(taken, element.get(name), old))
         self._publish(self.products[0], step + 1 < args["count"], 1)
-        with self._busy(cell.vectors["h"].width) as elements:
-            for element in elements:
-                self._write_output(element, t, live[element])
         if self.exchange:
             self.exchange.turn.set(self.exchange.turn.get() + 1)
+        return live
 
     @contextlib.contextmanager
     def _busy(self, width: Width) -> Iterator[list[_Element]]:
@@ -255,19 +298,10 @@ class _Member:
             self._add_up(stage)
 
     def _publish(self, product: ResidentProduct, wanted: Symbolic, ahead: int) -> None:
-        extent = self.schedule.shape.extent(product.source_width)
         with self._busy(product.source_width) as elements:
             for e in elements:
                 value = self.code.where(e.real, e.get(product.phase.source), 0)
-                product.publish(
-                    e.row, e.index, value, wanted & e.present & (e.index < extent), ahead
-                )
-
-    def _write_output(self, element: _Element, t: Symbolic, live: Symbolic | None) -> None:
-        code, args = self.code, self.args
-        value = sequence.output(element, self.cell, args, live)
-        index = sequence.position(args, t, element.batch_row) * self.schedule.shape.outputs
-        code.write(args["y"], index + element.cell, value, element.real & code.given(args["y"]))
+                product.publish(e.turn, value, wanted & e.posted, ahead)
 
     def _add_up(self, stage: Stage) -> None:
         """Each sum of each row is added up by a few neighbouring lanes, always in one order."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -10,9 +11,10 @@ from ....arithmetic.lanes import Value
 from ....graph.tensor import FLOAT32, INT16, INT32
 from ...kernels.code import Buffer, Symbolic
 from .. import tables
-from ..code import OpenclCode
+from ..code import OpenclCode, stored
 
 WARP = 32
+KNOB: dict = {}
 
 
 def _mma(name: str, depth: int, types: str, vector: str, constraint: str) -> str:
@@ -20,14 +22,14 @@ def _mma(name: str, depth: int, types: str, vector: str, constraint: str) -> str
     return f"""
 {vector} mma_{name}(uint4 a, uint2 b, {vector} c) {{
     {scalar} x = c.x, y = c.y, z = c.z, w = c.w;
-    asm volatile("mma.sync.aligned.m16n8k{depth}.row.col.{types} "
+    __asm__ volatile("mma.sync.aligned.m16n8k{depth}.row.col.{types} "
         "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
         : {sums} : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
     return ({vector})(x, y, z, w);
 }}"""
 
 
-def _pure(result: str, name: str, instruction: str, *operands: str) -> str:
+def _pure(result: str, name: str, instruction: str, *operands: str, last: str = "") -> str:
     constraints = {"float": "f", "uint": "r"}
     parameters = ", ".join(f"{kind} a{i}" for i, kind in enumerate(operands))
     places = ", ".join(f"%{i}" for i in range(len(operands) + 1))
@@ -35,22 +37,24 @@ def _pure(result: str, name: str, instruction: str, *operands: str) -> str:
     return f"""
 {result} {name}({parameters}) {{
     {result} r;
-    asm("{instruction} {places};" : "={constraints[result]}"(r) : {inputs});
+    __asm__("{instruction} {places}{last};" : "={constraints[result]}"(r) : {inputs});
     return r;
 }}"""
 
 
 def _post(bits: int, kind: str, constraint: str) -> str:
     return f"""
-void post{bits}(global void *to, {kind} x) {{
-    asm volatile("st.relaxed.gpu.global.b{bits} [%0], %1;" :: "l"(to), "{constraint}"(x) : "memory");
+void post{bits}(global void *to, {kind} x, int wanted) {{
+    __asm__ volatile("{{ .reg .pred p; setp.ne.s32 p, %2, 0; "
+        "@p st.relaxed.gpu.global.b{bits} [%0], %1; }}"
+        :: "l"(to), "{constraint}"(x), "r"(wanted) : "memory");
 }}"""
 
 
 def _copy(size: int, cache: str) -> str:
     return f"""
 void copy{size}(local void *to, global const void *from, int wanted) {{
-    asm volatile("cp.async.{cache}.shared.global [%0], [%1], {size}, %2;"
+    __asm__ volatile("cp.async.{cache}.shared.global [%0], [%1], {size}, %2;"
         :: "r"((uint)(size_t)to), "l"(from), "r"(wanted ? {size} : 0) : "memory");
 }}"""
 
@@ -66,6 +70,8 @@ PRELUDE = "".join(
         _pure("uint", "pair_bf16", "cvt.rn.bf16x2.f32", "float", "float"),
         _pure("uint", "pair_f16", "cvt.rn.f16x2.f32", "float", "float"),
         _pure("uint", "permute", "prmt.b32", "uint", "uint", "uint"),
+        _pure("uint", "unequal", "lop3.b32", "uint", "uint", "uint", last=", 0x7e"),
+        _pure("uint", "any_of", "lop3.b32", "uint", "uint", "uint", last=", 0xfe"),
         _pure("float", "quick_exp2", "ex2.approx.ftz.f32", "float"),
         _pure("float", "quick_inverse", "rcp.approx.ftz.f32", "float"),
         _pure("float", "min_or_nan", "min.NaN.f32", "float", "float"),
@@ -78,28 +84,41 @@ PRELUDE = "".join(
         """
 uint4 peek128(global const void *from) {
     uint x, y, z, w;
-    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+    __asm__ volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
         : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(from) : "memory");
     return (uint4)(x, y, z, w);
 }
 long peek64(global const void *from) {
     long x;
-    asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(x) : "l"(from) : "memory");
+    __asm__ volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(x) : "l"(from) : "memory");
     return x;
 }
-uint swap_lanes(uint x, int mask) {
-    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(x) : "r"(mask));
+uint read_lane(uint x, int lane) {
+    __asm__ volatile("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+r"(x) : "r"(lane));
     return x;
+}
+uint lane_ahead(uint x, int lanes) {
+    __asm__ volatile("shfl.sync.down.b32 %0, %0, %1, 31, -1;" : "+r"(x) : "r"(lanes));
+    return x;
+}
+#define pin(x) lane_ahead(x, 0)
+#define pin_local(pointer) ((local char *)(size_t)pin((uint)(size_t)(pointer)))
+#define pin_global(pointer) \\
+    ((global char *)upsample(pin((uint)((ulong)(pointer) >> 32)), pin((uint)(ulong)(pointer))))
+void pause(int cycles) {
+    uint start, now;
+    __asm__ volatile("mov.u32 %0, %%clock;" : "=r"(start));
+    do __asm__ volatile("mov.u32 %0, %%clock;" : "=r"(now)); while (now - start < cycles);
 }
 float upper_f16(uint pair) {
     float r;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"((ushort)(pair >> 16)));
+    __asm__("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"((ushort)(pair >> 16)));
     return r;
 }
 #define upper_bf16(pair) as_float((pair) & 0xffff0000u)
-#define converge() asm volatile("bar.warp.sync -1;")
-#define commit_copies() asm volatile("cp.async.commit_group;" ::: "memory")
-#define await_copies(left) asm volatile("cp.async.wait_group " #left ";" ::: "memory")
+#define converge() __asm__ volatile("bar.warp.sync -1;")
+#define commit_copies() __asm__ volatile("cp.async.commit_group;" ::: "memory")
+#define await_copies(left) __asm__ volatile("cp.async.wait_group " #left ";" ::: "memory")
 """,
     ]
 )
@@ -114,7 +133,7 @@ class NvidiaCode(OpenclCode):
     def __init__(self, width: int, spare: int = 0) -> None:
         super().__init__(width)
         self._spare = spare
-        self._tables: dict[int | None, Buffer] = {}
+        self._tables: dict[int | None, str] = {}
 
     def raw(self, kind: str, expression: str) -> str:
         """A variable of a C type that has no dtype, by name."""
@@ -122,12 +141,34 @@ class NvidiaCode(OpenclCode):
         self.line(f"{kind} {name} = {expression};")
         return name
 
+    def unrolled(self, times: int, *bounds: Value) -> AbstractContextManager[Symbolic]:
+        """`loop`, with its body written so many times."""
+        self.line(f"#pragma unroll {times}")
+        return self.loop(*bounds)
+
+    def pin(self, x: Symbolic) -> Symbolic:
+        """The same integer, which the compiler has to keep: it would rather work out a loop's
+        invariants again in every trip, while the other lanes wait. The whole warp takes part."""
+        return self.define(f"pin({x.text})", x.dtype, x)
+
+    def pin_local(self, buffer: Buffer) -> Buffer:
+        kind = f"local {stored(buffer.dtype)} *"
+        return Buffer(self, self.raw(kind, f"({kind})pin_local({buffer.text})"), buffer.dtype)
+
+    def pin_global(self, buffer: Buffer, bytes_on: Value = 0) -> Buffer:
+        kind, place = (
+            f"global {stored(buffer.dtype)} *",
+            f"(global char *){buffer.text} + {self.text(bytes_on)}",
+        )
+        return Buffer(self, self.raw(kind, f"({kind})pin_global({place})"), buffer.dtype)
+
     def swap_lanes(self, x: Symbolic, mask: int) -> Symbolic:
         """The value of the lane whose number differs by these bits. The whole warp takes part."""
+        other = f"(lane ^ {mask}) % {WARP}"
         if x.dtype.itemsize == 4:
-            swapped = self.define(f"swap_lanes(as_uint({x.text}), {mask})", np.uint32, x)
+            swapped = self.define(f"read_lane(as_uint({x.text}), {other})", np.uint32, x)
             return self.bitcast(swapped, x.dtype)
-        halves = (f"swap_lanes(as_uint2({x.text}).{half}, {mask})" for half in "xy")
+        halves = (f"read_lane(as_uint2({x.text}).{half}, {other})" for half in "xy")
         return self.define(f"as_long((uint2)({', '.join(halves)}))", x.dtype, x)
 
     def math(self, function: str, *operands: Value) -> Symbolic:
@@ -145,12 +186,14 @@ class NvidiaCode(OpenclCode):
             if 2 * count > self._spare:
                 return super()._activation(a, integer_bits)
             self._spare -= 2 * count
-            table = self._tables[integer_bits] = self.local(INT16, count, "table")
-            self.declarations.append(
-                f"for (int i = 8 * get_local_id(0); i < {count}; i += {8 * self.width}) "
-                f"copy16({table.text} + i, activations + {tables.centre(integer_bits)} + i, 1);"
-            )
-        entry = f"{self._tables[integer_bits].text}[min(abs({a.text}), {count - 1}u)]"
+            table, start = self.local(INT16, count, "table").text, tables.centre(integer_bits)
+            self._tables[integer_bits] = name = self.name("table")
+            self.declarations += [
+                f"for (int i = 8 * get_local_id(0); i < {count}; i += {8 * self.width})",
+                f"    copy16({table} + i, activations + {start} + i, 1);",
+                f"local short *{name} = (local short *)pin_local({table});",
+            ]
+        entry = f"{self._tables[integer_bits]}[min(abs({a.text}), {count - 1}u)]"
         upper = self.define(entry, INT16, a).text
         # Below zero, tanh changes sign and the logistic function is 32767 less the upper value.
         mirrored = f"{upper} ^ 32767" if integer_bits is None else f"-{upper}"

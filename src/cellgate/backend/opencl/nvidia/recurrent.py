@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ....arithmetic.cell import Cell
+from ....arithmetic.lanes import Value
 from ....graph import DType, Node
 from ....graph.tensor import INT32, INT64
 from ....lowering.recurrence import Recurrence
@@ -23,10 +24,18 @@ from . import exchange, product, schedule
 from .fragments import Fragments, Operands
 from .persistent import Persistent
 from .ptx import NvidiaCode
+from .tiled import Ending, Store
 
 
 class _Numbers(ConstantRow):
-    """All that `Cell.input_term` may read."""
+    """All that `Cell.input_term` may read, loaded once. The compiler drops the rest."""
+
+    def __init__(self, code: NvidiaCode, constants: Constants, buffer: Buffer) -> None:
+        super().__init__(code, constants, buffer, 0)
+        self._loaded = {name: ConstantRow.constant(self, name) for name, _, _ in constants.fixed}
+
+    def constant(self, name: str) -> Value:
+        return self._loaded[name]
 
     def _absent(self, *_: Any) -> NoReturn:
         raise TypeError("an input term depends on nothing but constants")
@@ -35,7 +44,7 @@ class _Numbers(ConstantRow):
 
 
 @dataclass(frozen=True)
-class InputTerms(product.Ending):
+class InputTerms(Ending):
     """Stores what the gates keep of their input products, as [row, cell, 4 gates]."""
 
     cell: Cell
@@ -45,7 +54,7 @@ class InputTerms(product.Ending):
     @functools.cached_property
     def dtype(self) -> DType:
         code = NvidiaCode(1)
-        row = _Numbers(code, self.constants, Buffer(code, "constants", INT32), 0)
+        row = _Numbers(code, self.constants, Buffer(code, "constants", INT32))
         dtype: DType = self.cell.input_term(
             row, self.cell.gates[0], code.literal(0, self.sums)
         ).dtype
@@ -54,20 +63,19 @@ class InputTerms(product.Ending):
     def signature(self) -> dict[str, DType | None]:
         return {"constants": INT32, "terms": self.dtype}
 
-    def store(
-        self,
-        code: NvidiaCode,
-        args: Mapping[str, Any],
-        row: Symbolic,
-        column: Symbolic,
-        results: Sequence[Symbolic],
-    ) -> None:
-        numbers, kind = _Numbers(code, self.constants, args["constants"], 0), stored(self.dtype)
-        gates = zip(self.cell.gates, results, strict=False)
-        terms = [self.cell.input_term(numbers, *gate).text for gate in gates]
-        place = args["terms"] + code.cast(row, INT64) * code.cast(args["columns"], INT64) + column
-        four = ", ".join(f"({kind}){term}" for term in [*terms, "0"][:4])
-        code.line(f"*(global {kind}4 *){place.text} = ({kind}4)({four});")
+    def begin(self, code: NvidiaCode, args: Mapping[str, Any], column: Symbolic) -> Store:
+        numbers, kind = _Numbers(code, self.constants, args["constants"]), stored(self.dtype)
+
+        def store(row: Symbolic, results: Sequence[Symbolic]) -> None:
+            gates = zip(self.cell.gates, results, strict=False)
+            terms = [self.cell.input_term(numbers, *gate).text for gate in gates]
+            place = (
+                args["terms"] + code.cast(row, INT64) * code.cast(args["columns"], INT64) + column
+            )
+            four = ", ".join(f"({kind}){term}" for term in [*terms, "0"][:4])
+            code.line(f"*(global {kind}4 *){place.text} = ({kind}4)({four});")
+
+        return store
 
 
 class TunedRecurrent(Operation):

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from ....arithmetic.cell import Cell, Product, Stage, Width
+from ....arithmetic.cell import Cell, Phase, Product, Stage, Width
 from ..limits import Limits
 from ..product import pieces
 from .fragments import TILE_COLUMNS, TILE_ROWS, Operands
@@ -43,12 +43,16 @@ class Shape:
         return extent
 
     @cached_property
+    def phases(self) -> tuple[Phase, ...]:
+        return self.cell.phases
+
+    @cached_property
     def products(self) -> list[Product]:
-        return [phase for phase in self.cell.phases if isinstance(phase, Product)]
+        return [phase for phase in self.phases if isinstance(phase, Product)]
 
     @cached_property
     def sums(self) -> list[Stage]:
-        return [phase for phase in self.cell.phases if isinstance(phase, Stage) and phase.sums]
+        return [phase for phase in self.phases if isinstance(phase, Stage) and phase.sums]
 
 
 @dataclass(frozen=True)
@@ -67,14 +71,9 @@ class Share:
         return self.column_tiles * self.depth_tiles * self.operands.planes
 
     @property
-    def tile_bytes(self) -> int:
-        """Of one row of the source in local memory."""
-        return self.operands.depth * self.operands.source.itemsize
-
-    @property
     def source_pitch(self) -> int:
         """In bytes. An odd number of tiles puts neighbouring rows in different banks."""
-        return (self.splits * self.depth_tiles | 1) * self.tile_bytes
+        return (self.splits * self.depth_tiles | 1) * self.operands.tile_bytes
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class Schedule:
 
     def rows_at_once(self, width: Width) -> int:
         """In a stage, a lane has one cell in every so many rows."""
-        return min(self.rows, self.lanes // self.slice(width))
+        return min(self.rows, 1 << (self.lanes // self.slice(width)).bit_length() - 1)
 
     def turns(self, width: Width) -> int:
         """How many rows that makes for a lane."""
@@ -102,6 +101,11 @@ class Schedule:
     @property
     def folded(self) -> bool:
         return self.rows <= TILE_ROWS // 2 and not self.shape.operands[0].integer
+
+    @property
+    def span(self) -> int:
+        """Tiles of depth that a warp gets with one load from the exchange."""
+        return max(1, TILE_ROWS // (self.rows << self.folded))
 
     @cached_property
     def shares(self) -> list[Share]:
@@ -130,10 +134,12 @@ class Schedule:
     def in_registers(self) -> int:
         """Fragments that a lane keeps there, after what its other work needs."""
         integer = self.shape.operands[0].integer
-        burst = min(BURST, max(share.depth_tiles for share in self.shares)) * (self.members > 1)
+        burst = min(BURST, max(pieces(share.depth_tiles, self.span) for share in self.shares)) * (
+            self.members > 1
+        )
         sums = 4 * max(4, *(share.column_tiles for share in self.shares))
-        row = len(self.shape.cell.vectors) + (4 if integer else 6)
-        others = 44 + sums + burst * (6 if integer else 8) + self.turns("cells") * row
+        row = len(self.shape.cell.vectors) + (5 if integer else 7)
+        others = 52 + sums + burst * (6 if integer else 8) + self.turns("cells") * row
         return min(self.fragments, (min(255, 65536 // self.lanes) - others) // 4)
 
     @cached_property
@@ -151,6 +157,15 @@ class Schedule:
     def in_local(self) -> int:
         room = (self.local_bytes - self.working_bytes) // (16 * self.lanes)
         return min(self.fragments - self.in_registers, room)
+
+    @cached_property
+    def ranks(self) -> list[int]:
+        """For each fragment in the order of use, its place in the queue for registers and local
+        memory. The three homes are mixed evenly, so that reading overlaps multiplying."""
+        ends = (0, self.in_registers, self.in_registers + self.in_local, self.fragments)
+        homes = [range(*pair) for pair in itertools.pairwise(ends)]
+        mixed = sorted((i / len(home), rank) for home in homes for i, rank in enumerate(home))
+        return [rank for _, rank in mixed]
 
     @property
     def spare_bytes(self) -> int:
@@ -171,7 +186,7 @@ class Schedule:
             if shared:
                 cache += warps * share.depth_tiles * 64 * rows / 28
             else:
-                local += warps * share.depth_tiles * share.tile_bytes * tiles / 16
+                local += warps * share.depth_tiles * share.operands.tile_bytes * tiles / 16
         local += self.in_local * self.lanes * tiles / 8
         cache += (self.fragments - self.in_registers - self.in_local) * self.lanes * tiles * 16 / 28
         busy = pieces(min(rows, self.rows_at_once("cells")) * self.slice("cells"), 4 * WARP)
@@ -203,7 +218,7 @@ def launches(shape: Shape, batch: int, limits: Limits) -> Iterator[Launch]:
         if members > limits.units or lanes > limits.lanes:
             continue
         each = pieces(batch, limits.units // members)
-        for capacity in (1, 4, 8, 16, 32, 64):
+        for capacity in (1, 2, 4, 8, 16, 32, 64):
             rounds = pieces(each, capacity)
             rows = pieces(each, rounds)
             for splits in itertools.product((1, 2, 4, 8, 16), repeat=len(shape.products)):
