@@ -1,6 +1,8 @@
 """Cells are recognised by what they compute, and near misses are not."""
 
+import dataclasses
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -26,8 +28,7 @@ CELLS_TO_FIND = [
     LstmCell(peephole=True, clip=0.4),
     LstmCell(peephole=True, norm=1e-8, update="coupled", outputs=4),
     LstmCell(gate="hard_sigmoid", activation="relu"),
-    LstmCell(activation="softsign"),
-    LstmCell(activation="sigmoid"),
+    *(LstmCell(activation=name) for name in ("softsign", "softplus", "identity", "sigmoid")),
     *(
         GruCell(order, reset_after, update)
         for order, update in (("zrn", "plain"), ("rzn", "interpolated"), ("nzr", "swapped"))
@@ -87,6 +88,36 @@ def test_a_mask_of_finished_rows_and_an_output_that_grows():
     graph = prepared(b.done(y))
     assert kinds(graph) == {"gru": 1, "elementwise": 1}
     assert shapes(graph.outputs) == [(None, None, CELLS)]
+
+
+def miswired(seed):
+    """An unrolled run with one function changed, or one input taken from elsewhere."""
+    choose = random.Random(seed).choice
+    graph = sequence(
+        choose(CELLS_TO_FIND),
+        loop=False,
+        batch=choose([1, 2, None]),
+        steps=3,
+        start=choose(["zeros", "given"]),
+        masked=choose([False, False, True]),
+    )
+    nodes, position = list(graph.nodes), choose(range(len(graph.nodes)))
+    layer, inputs = nodes[position].layer, list(nodes[position].inputs)
+    if layer.kind == "elementwise" and len(inputs) == 2 and choose([True, False]):
+        layer = layer.replace(function=choose(["add", "subtract", "multiply", "maximum"]))
+    else:
+        i = choose(range(len(inputs)))
+        earlier = [inputs[i], *graph.inputs, *(node.outputs[0] for node in nodes[:position])]
+        inputs[i] = choose(
+            [x for x in earlier if (x.shape, x.dtype) == (inputs[i].shape, inputs[i].dtype)]
+        )
+    nodes[position] = dataclasses.replace(nodes[position], layer=layer, inputs=tuple(inputs))
+    return dataclasses.replace(graph, nodes=tuple(nodes)).pruned()
+
+
+def test_a_run_with_one_wire_changed_keeps_its_outputs():
+    for seed in range(100):
+        prepared(miswired(seed), tolerance=1e-3)
 
 
 def test_a_masked_output_starts_from_zero_even_if_the_state_does_not():

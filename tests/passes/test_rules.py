@@ -111,6 +111,19 @@ def test_two_directions_are_joined_without_a_transposition():
     assert kinds(prepared(b.done(y))) == {"gru": 2, "concat": 1}
 
 
+def test_parts_that_are_joined_and_split_again_are_not_copied():
+    b = Sketch()
+    x = b.input("x", (None, 5, 3))
+    blocks = b.reshape(b.concat([b.tanh(x), b.exp(x)], 2), (-1, 5, 2, 3))
+    assert kinds(prepared(b.done(b.take(blocks, 2, 1)))) == {"elementwise": 1}
+
+
+def test_the_last_step_of_a_computed_length_is_the_final_state():
+    b = Sketch()
+    y = b.one(gru(), b.take_range(b.input("x", (2, None, 3)), 1, 1, None, 2))
+    assert kinds(prepared(b.done(b.take_range(y, 1, -1)))) == {"slice": 1, "gru": 1}
+
+
 def test_negative_indices_that_the_graph_wraps():
     b = Sketch()
     i = b.input("i", (4,), "int32")

@@ -11,7 +11,7 @@ from . import dims
 from .builder import GraphBuilder
 from .dims import Dim
 from .layers import Broadcast, Concat, Elementwise, Reshape, Slice, Transpose
-from .tensor import Tensor
+from .tensor import DType, Tensor
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -23,14 +23,24 @@ def axis_of(axis: int, rank: int) -> int:
 def apply(builder: GraphBuilder, function: str, *operands: Tensor | float) -> Tensor:
     """An elementwise function of unquantized tensors. Numbers take the last tensor's type."""
     dtype = [x for x in operands if isinstance(x, Tensor)][-1].dtype
-    tensors = [x if isinstance(x, Tensor) else Tensor.of(np.array(x, dtype)) for x in operands]
+    tensors = [x if isinstance(x, Tensor) else _number(x, dtype) for x in operands]
     return builder.one(Elementwise(function=function), *tensors, name=function)
+
+
+def _number(value: float, dtype: DType) -> Tensor:
+    with np.errstate(all="ignore"):
+        number = np.array(value).astype(dtype)
+    if dtype.kind != "f" and number.item() != value:
+        raise ModelError(f"the number {value} does not fit a tensor of {dtype}")
+    return Tensor.of(number)
 
 
 def reshape(builder: GraphBuilder, x: Tensor, shape: Sequence[Dim]) -> Tensor:
     """One length may be -1, for whatever is left."""
     if list(shape).count(-1) == 1:
-        rest = x.size // dims.product(n for n in shape if n != -1)
+        if (given := dims.product(n for n in shape if n != -1)) == 0:
+            raise ModelError(f"shape {list(shape)} is empty whatever length stands for -1")
+        rest = x.size // given
         shape = [rest if n == -1 else n for n in shape]
     return x if tuple(shape) == x.shape else builder.one(Reshape(shape=tuple(shape)), x)
 
@@ -78,20 +88,23 @@ def take_range(
     axis = axis_of(axis, x.rank)
     if step == 0:
         raise ModelError("a slice has a step of 0")
-    n = x.shape[axis]
+    # A computed length counts as non-empty, like a free one, if it is all that is unknown.
+    unknown = any(isinstance(index, dims.Size) for index in (start, stop))
+    n = x.shape[axis] if unknown or isinstance(x.shape[axis], int) else dims.free("length")
     low, high = (0, n) if step > 0 else (-1, n - 1)
 
     def position(index: Dim | None, default: Dim) -> Dim:
-        if index is None or (index == 0 and step > 0):
-            return default if index is None else 0
+        if index is None:
+            return default
         return dims.minimum(dims.maximum(index + dims.less(index, 0) * n, low), high)
 
     first = position(start, low if step > 0 else high)
     distance = position(stop, high if step > 0 else low) - first
-    if distance == n and step == 1:
-        return x
     count = dims.maximum((distance + step + (-1 if step > 0 else 1)) // step, 0)
-    return take_run(builder, x, axis, first, count, step)
+    real = {} if unknown else {"length": x.shape[axis]}
+    return take_run(
+        builder, x, axis, dims.substitute(first, real), dims.substitute(count, real), step
+    )
 
 
 def take_run(

@@ -1,5 +1,7 @@
 """Graph to graph: fold constants, recognise recurrent cells, free axes, simplify."""
 
+import numpy as np
+
 from ..graph import Graph
 from . import cells
 from .axes import free_axes
@@ -10,6 +12,7 @@ from .rules import simplify
 from .variables import absorb_variables, carry_split_runs
 
 
+@np.errstate(all="ignore")  # weights that overflow become infinite, as they would when run
 def prepare(graph: Graph) -> Graph:
     """What every graph goes through between a reader and a model."""
     graph = without_loops(join_once(graph))

@@ -89,7 +89,9 @@ class _Lifter:
             steps,
             *starts,
             valid and self._steps(valid),
-            name=self.name if node.name == layer.kind and self.name != Scan.kind else node.name,
+            name=self.name
+            if node.name == layer.kind and not self.name.startswith(Scan.kind)
+            else node.name,
         )
         self.stacked |= dict.fromkeys(zeroed or ([y, ends[0]] if h_is_y else [y]), ys)
         self.final.update(zip(carried, finals, strict=True))

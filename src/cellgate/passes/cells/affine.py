@@ -14,7 +14,7 @@ from ...graph.layers import UNBOUNDED, Dense, LayerNorm
 from ...graph.tensor import FLOAT32, INT8
 from ..editing import joined_parts
 from ..rules.simplifier import Simplifier
-from .expressions import Expression, NoMatch, hoisted, moved_first
+from .expressions import Expression, NoMatch, hoisted, moved_first, width
 
 _DEPTH = 10  # of the additions and scalings that are followed
 _NORM_EPSILON = 1e-8  # the only one that an LSTM layer has
@@ -122,7 +122,7 @@ def _product(e: Expression) -> Affine:
         raise NoMatch
     rows, terms, start = outputs[origin.columns], [], 0
     for part in joined_parts(b, x):
-        source, stop = b.unreshaped(part), start + dims.known(part.shape[-1])
+        source, stop = b.unreshaped(part), start + width(part, e.rows)
         leaf = node.operands[0] if moves else source
         terms.append(Term(source, leaf, layer, rows, start, stop, np.ones(len(rows), FLOAT32)))
         start = stop

@@ -27,11 +27,15 @@ class NoMatch(Exception):
     """A formula is not of the form that was looked for."""
 
 
+def _fixed(*lengths: Dim) -> bool:
+    return all(isinstance(n, int) for n in lengths)
+
+
 def row_axes(x: Tensor, rows: Dim) -> int | None:
     """How many leading axes of x make up the rows, if the others have known lengths."""
     for count in range(x.rank + 1):
         if dims.product(x.shape[:count]) == rows:
-            return count if all(isinstance(n, int) for n in x.shape[count:]) else None
+            return count if _fixed(*x.shape[count:]) else None
     return None
 
 
@@ -47,11 +51,11 @@ def hoisted(b: Editor, x: Tensor) -> tuple[Node, list[Node]] | None:
     while (node := b.producers.get(x)) and not isinstance(node.layer, Dense):
         layer, x = node.layer, node.operands[0] if node.operands else x
         keeps_rows = (
-            isinstance(layer, Slice)
+            (isinstance(layer, Slice) and _fixed(*layer.starts[-1:], *layer.counts[-1:]))
             or (isinstance(layer, Transpose) and layer.order[-1] == x.rank - 1)
             or (isinstance(layer, Reshape) and layer.shape[-1:] == x.shape[-1:])
         )
-        if not keeps_rows or (isinstance(layer, Slice) and not isinstance(layer.starts[-1], int)):
+        if not keeps_rows:
             return None
         moves.append(node)
     return (node, moves[::-1]) if node and x.dtype == FLOAT32 else None
@@ -185,6 +189,8 @@ class Expression:
             return None
         at = list(np.unravel_index(self.columns, self.tensor.sizes[count:]))
         if isinstance(layer, Slice):
+            if not _fixed(*layer.starts):
+                return None
             found = hoisted(self.b, x)
             if any(start != 0 for start in layer.starts[:count]) or (
                 found and dims.product(found[0].outputs[0].shape[:-1]) != self.rows

@@ -99,6 +99,18 @@ def _slice_of_concat(b: Simplifier, layer: Slice, x: Tensor) -> Tensor | None:
     return None
 
 
+def _split_again(b: Simplifier, layer: Slice, x: Tensor) -> Tensor | None:
+    """One block of a last axis that was joined, and then reshaped into blocks."""
+    if not b.made_by(x, Reshape) or x.rank < 2 or layer.counts != with_axis(x.shape, x.rank - 2, 1):
+        return None
+    source, n = b.source(x), x.shape[-1]
+    joined = b.source(source) if b.made_by(source, Transpose) else source
+    if not b.made_by(joined, Concat) or source.shape != (*x.shape[:-2], x.shape[-2] * n):
+        return None
+    block = compose.take_run(b, source, -1, layer.starts[-2] * n, n)
+    return compose.unsqueeze(b, block, -2) if min(layer.steps) > 0 else None
+
+
 def _constant_index(b: Simplifier, layer: Gather, x: Tensor, indices: Tensor) -> Tensor | None:
     if indices.data is None or indices.size != 1 or layer.batch_axes or x.data is not None:
         return None
@@ -203,6 +215,7 @@ RULES: Rules = (
     (Transpose, _transpose),
     (Slice, _slice),
     (Slice, _slice_of_concat),
+    (Slice, _split_again),
     (Gather, _constant_index),
     (Gather, _every_index),
     (Gather, _wrapped_index),
