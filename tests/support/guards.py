@@ -46,11 +46,11 @@ def run_guarded(monkeypatch, model, inputs, side, **options):
         number, offset = divmod(value.offset, 1 << 40)
         return buffers[value.region, value.index + number][offset:]
 
-    def guarded_layout(graph, *rest):
+    def guarded_layout(graph, *rest, **named):
         buffers.update(
             {("output", i): fresh(memory.byte_size(y)) for i, y in enumerate(graph.outputs)}
         )
-        steps = lay_out(graph, *rest).steps
+        steps = lay_out(graph, *rest, **named).steps
         return memory.Layout(
             [dataclasses.replace(s, args={n: moved(v) for n, v in s.args.items()}) for s in steps],
             0,

@@ -34,7 +34,7 @@ class LlvmCode(VectorValues):
         self.frame = Buffer(self, "%frame", self.index_type)
 
     def dot(self, sums: Symbolic, rows: Symbolic, weights: Symbolic) -> Symbolic:
-        """Add to each int32 lane the products of a group of row elements with that lane's weights.
+        """Add to each int32 lane the products of a group of a row with that lane's weights.
 
         `rows` has the group's four bytes in every lane, and `weights` is from `load_weights`.
         """
@@ -224,7 +224,7 @@ class LlvmCode(VectorValues):
     def function(
         self, name: str, signature: Mapping[str, DType | None], kind: str = "internal"
     ) -> Iterator[dict[str, Any]]:
-        """Define a function of the frame and of buffers and integers (None); gives its arguments."""
+        """Define a function of the frame, buffers and integers (None); gives its arguments."""
         texts = {key: f'%"{key}:"' for key in signature}
         args = {
             key: Symbolic(self, texts[key], self.index_type)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ...graph.tensor import INT32, UINT8
 from ..kernels.code import Buffer, Symbolic
-from . import compiler, frame, ir, pool
+from . import choice, compiler, frame, ir, pool
 from .code import LlvmCode
 from .isa import PORTABLE
 from .values import typed
@@ -23,7 +23,7 @@ from .values import typed
 # The table's header. The objects that it points at are kept alive by whoever made it.
 HEADER = (
     *("given", "state", "returned", "kept", "inputs", "outputs"),  # counts, then records
-    *("steps", "step_count", "arena", "spare", "pool", "on_failure"),
+    *("steps", "step_count", "arena", "spare", "pool", "timing", "on_failure"),
     *("none", "ndarray", "tuple", "byte_type", "new_array", "same_type"),
 )
 # An array's record: then its lengths. `control` is 0, or the address of the bytes it must hold.
@@ -31,6 +31,7 @@ _TYPE, _RANK, _CONTROL, _SIZE, _LENGTHS = range(5)
 RECORD_WORDS = _LENGTHS + 8
 # A step: the kernel, its arguments, items, threads, and whether to look for signals after it.
 STEP_WORDS = 5
+BESIDE_NEXT = 0  # in place of the threads: on a worker, while the caller does the next step
 
 _OBJECT_WORDS = object.__basicsize__ // 8  # the type is the last of them
 _DATA, _ND, _DIMENSIONS, _DESCR, _FLAGS = (_OBJECT_WORDS + i for i in (0, 1, 2, 5, 6))
@@ -225,21 +226,28 @@ class _Entry:
         code.store(code.frame, frame.THREAD, self.thread())
         code.store(code.frame, frame.POLL, code.address_of("poll"))
         pool.define_services(code)
-        pool.take(code, header["pool"])
         code.store(code.frame, frame.THREAD_STATE, self.python("PyEval_SaveThread"))
         done = code.variable(code.index(0))
-        with code.repeat(lambda: (done.get() < header["step_count"]) & frame.running(code)):
+        with (
+            choice.threads_if_faster(code, header["pool"], self.words(header["timing"])),
+            code.repeat(lambda: (done.get() < header["step_count"]) & frame.running(code)),
+        ):
             step = self.words(header["steps"]) + done.get() * STEP_WORDS
             kernel, address, items, ways, polls = (code.load(step, i) for i in range(STEP_WORDS))
             args = code.pointer(address, UINT8)
             with code.when(ways == 1):
                 code.invoke_at(kernel, [args, 0, items])
-            with code.when(ways != 1):
+            with code.when(ways > 1):
                 pool.share(code, kernel, args, items, ways)
+            with code.when(ways == BESIDE_NEXT):
+                frame.service(code, frame.FORK, 1, kernel, args, 0, items)
+                kernel, address, items = (code.load(step, STEP_WORDS + i) for i in range(3))
+                code.invoke_at(kernel, [code.pointer(address, UINT8), 0, items])
+                frame.service(code, frame.JOIN, 1)
+                done.set(done.get() + 1)
             with code.when(polls != 0):
                 code.invoke("poll", [])
             done.set(done.get() + 1)
-        pool.give_back(code)
         self.python_void("PyEval_RestoreThread", code.load(code.frame, frame.THREAD_STATE))
         return done.get()
 

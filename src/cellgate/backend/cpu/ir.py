@@ -86,7 +86,7 @@ class Writer:
     def function(
         self, name: str, parameters: Sequence[str], result: str = "void", kind: str = "internal"
     ) -> Iterator[None]:
-        """Define a function, even in the middle of another. `kind` is "external", "internal" or "inline".
+        """Define an "external", "internal" or "inline" function, even in the middle of another.
 
         The body ends with its own `ret` unless the result is void.
         """

@@ -14,7 +14,7 @@ from ..base import Plan
 from ..kernels.code import Failure
 from ..kernels.kernel import Kernel
 from ..kernels.memory import Layout, Place
-from . import compiler, entry, frame, pool
+from . import choice, compiler, entry, frame, pool
 from .frame import POLL_WORK
 from .isa import InstructionSet
 from .product import THREAD_WORK
@@ -30,12 +30,17 @@ class CpuPlan(Plan):
         self._constants: list[Array] = []
         regions = {"arena": 1, "input": 2, "output": 2 + len(graph.inputs)}
         words: list[int] = []
-        steps, unpolled, self._threads = [], 0, 1
+        steps: list[list[int]] = []
+        unpolled, alone, self._threads = 0, False, 1
         for step in layout.steps:
             call = step.call
             ways = max(1, min(threads, call.items, call.work // THREAD_WORK))
             unpolled += call.work
             kernel, names = _entry(isa, call.kernel)
+            single = ways == 1 and not call.helpers and call.work >= THREAD_WORK // 2
+            if step.paired and single and alone:
+                steps[-1][3], self._threads = entry.BESIDE_NEXT, max(self._threads, 2)
+            alone = single
             steps.append([kernel, 8 * len(words), call.items, ways, unpolled > POLL_WORK])
             unpolled *= unpolled <= POLL_WORK
             self._threads = max(self._threads, ways, call.helpers + 1)
@@ -77,6 +82,7 @@ class CpuPlan(Plan):
         )
         if self._threads > 1:
             pool.start_workers(self._threads)
+        timing = np.zeros(choice.WORDS, np.int64)
         header = entry.python_words() | {
             "given": len(inputs) - state,
             "state": state,
@@ -89,6 +95,7 @@ class CpuPlan(Plan):
             "arena": self._arena,
             "spare": id(self._spare),
             "pool": pool.mailboxes().ctypes.data if self._threads > 1 else 0,
+            "timing": timing.ctypes.data,
             "on_failure": id(self._on_failure),
         }
         table = np.array([header[name] for name in entry.HEADER], np.int64)
@@ -101,7 +108,7 @@ class CpuPlan(Plan):
             self._spare,
             self._on_failure,
         )
-        return entry.bound_to(table, records, values, *memory)
+        return entry.bound_to(table, records, values, timing, *memory)
 
 
 @functools.cache

@@ -3,7 +3,8 @@
 Each worker has a mailbox. `fork` posts a job there, and `join` waits for it; if the worker has not
 begun by then, the caller takes the job back and does it. So a worker that is asleep, kept from its
 core or lost in a fork costs nothing but its help. A worker spins for a moment after a job, and then
-sleeps on a lock. One run holds the pool at a time; the others do their own work.
+sleeps on a lock. If it finds that others want its core, it stays away for a while. One run holds
+the pool at a time; the others do their own work.
 """
 
 from __future__ import annotations
@@ -13,7 +14,10 @@ import ctypes
 import functools
 import math
 import os
+import time
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,8 +34,9 @@ _WORDS = 16  # of a mailbox, which so has its cache lines to itself; the first h
 _OWNER = 0
 _STATE, _FUNCTION, _FRAME, _ARGS, _BEGIN, _END, _ASLEEP, _LOCK = range(8)
 _IDLE, _POSTED, _TAKEN = range(3)
-_SPINS = 2_000_000  # looks at the mailbox before sleeping: under a millisecond
-_YIELD_EVERY = 1 << 15  # looks, in case the other thread is waiting for this very core
+_TURN = 1 << 15  # looks at a mailbox between offers of the core to others: about 10 microseconds
+_IDLE_TURNS = 60  # before a worker sleeps
+_CROWDED, _NAP = 100, 10_000  # microseconds: an offer that takes longer was taken up; the rest then
 
 
 def automatic_threads() -> int:
@@ -65,7 +70,7 @@ def start_workers(threads: int) -> None:
     allocate = ctypes.PYFUNCTYPE(ctypes.c_size_t)(("PyThread_allocate_lock", ctypes.pythonapi))
     prototype = ctypes.PYFUNCTYPE(ctypes.c_ulong, ctypes.c_size_t, ctypes.c_size_t)
     for box in mailboxes()[1:threads]:
-        if not box[_LOCK]:
+        if not box[_LOCK] and os.name == "posix":
             worker = _worker_address()
             box[_LOCK] = allocate()
             prototype(("PyThread_start_new_thread", ctypes.pythonapi))(worker, box.ctypes.data)
@@ -84,15 +89,20 @@ def _define_worker(code: LlvmCode, name: str) -> None:
             code.call("PyThread_acquire_lock", np.int32, 1, code.load(box, _LOCK), "i32 1")
 
         sleep()  # takes the new lock, so that the next attempt waits
-        spins = code.variable(code.index(0))
+        spins, idle = code.variable(code.index(0)), code.variable(code.index(0))
         with code.repeat(lambda: code.literal(True, BOOL)):
-            _spin(code, spins)
             with code.when(_read(code, box + _STATE) == _POSTED):
                 with code.when(_swap_if(code, box + _STATE, _POSTED, _TAKEN)):
                     _run(code, box)
                     _write(code, box + _STATE, _IDLE, "release")
-                spins.set(0)
-            with code.when(spins.get() > _SPINS):
+                idle.set(0)
+            with _now_and_then(code, spins):
+                idle.set(idle.get() + 1)
+                before = _microseconds(code)
+                code.call("sched_yield", np.int32, 1)
+                with code.when(_microseconds(code) - before > _CROWDED):
+                    code.call("usleep", np.int32, 1, f"i32 {_NAP}")
+            with code.when(idle.get() > _IDLE_TURNS):
                 _write(code, box + _ASLEEP, 1)
                 # Whoever clears the flag settles it: if a caller does, it also releases the lock.
                 stays_up = code.variable(code.literal(False, BOOL))
@@ -100,7 +110,7 @@ def _define_worker(code: LlvmCode, name: str) -> None:
                     stays_up.set(_swap_if(code, box + _ASLEEP, 1, 0))
                 with code.when(~stays_up.get()):
                     sleep()
-                spins.set(0)
+                idle.set(0)
 
 
 def define_services(code: LlvmCode) -> None:
@@ -138,7 +148,8 @@ def define_services(code: LlvmCode) -> None:
                 _run(code, box)
             spins = code.variable(code.index(0))
             with code.repeat(lambda: _read(code, box + _STATE) != _IDLE):
-                _spin(code, spins)
+                with _now_and_then(code, spins):  # the worker may be waiting for this very core
+                    code.call("SwitchToThread" if os.name == "nt" else "sched_yield", np.int32, 1)
 
     code.store(code.frame, frame.FORK, code.address_of("fork"))
     code.store(code.frame, frame.JOIN, code.address_of("join"))
@@ -172,10 +183,15 @@ def share(
         frame.service(code, frame.JOIN, worker)
 
 
-def _spin(code: LlvmCode, spins: Variable) -> None:
+def _now_and_then(code: LlvmCode, spins: Variable) -> AbstractContextManager[None]:
     spins.set(spins.get() + 1)
-    with code.when(spins.get() % _YIELD_EVERY == 0):
-        code.call("SwitchToThread" if os.name == "nt" else "sched_yield", np.int32, 1)
+    return code.when(spins.get() % _TURN == 0)
+
+
+def _microseconds(code: LlvmCode) -> Any:
+    clock = code.stack(code.index_type, 2)
+    code.call("clock_gettime", np.int32, 1, f"i32 {time.CLOCK_MONOTONIC}", f"ptr {clock.text}")
+    return code.load(clock, 0) * 10**6 + code.load(clock, 1) // 1000
 
 
 def _run(code: LlvmCode, box: Buffer) -> None:

@@ -31,6 +31,7 @@ class Step:
     name: str  # of its node
     call: Call
     args: dict[str, Place | Array | int | None]
+    paired: bool = False  # it may run at the same time as the step before
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,12 +49,14 @@ def lay_out(
     operations: Mapping[str, Operation],
     copy: Callable[[Tensor, Tensor], Call],
     alignment: int = 64,
+    pair: bool = False,
 ) -> Layout:
     """Give every tensor a place, reusing the arena as tensors die.
 
     A reshape shares its input's memory, and results are computed straight into the outputs; only an
     output that is an input, a constant or another output is made by `copy(source, target)`. An
-    output of a recurrent layer that nothing reads is passed as None.
+    output of a recurrent layer that nothing reads is passed as None. With `pair`, two recurrent
+    layers in a row that do not need each other, such as two directions, share no memory.
     """
     root: dict[Tensor, Tensor] = {}
     work: list[tuple[Node, list[Call]]] = []
@@ -97,8 +100,12 @@ def lay_out(
         place = places[whole]
         return Place(place.region, place.index, place.offset + skip) if skip else place
 
-    for turn, (node, calls) in enumerate(work):
+    lone: Node | None = None  # the node before, if it is recurrent and has no partner
+    for position, (node, calls) in enumerate(work):
         optional = node.outputs if isinstance(node.layer, Recurrent) else ()
+        reads = {root.get(x, x) for x in node.operands} if optional else set()
+        paired = pair and bool(optional) and lone is not None and reads.isdisjoint(lone.outputs)
+        lone, turn = node if optional and not paired else None, position - paired
         for call in calls:
             if call.items:
                 args = {
@@ -107,7 +114,7 @@ def lay_out(
                     else value
                     for name, value in call.args.items()
                 }
-                steps.append(Step(node.name, call, args))
+                steps.append(Step(node.name, call, args, paired))
     return Layout(steps, arena.size)
 
 
