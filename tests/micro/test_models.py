@@ -1,5 +1,7 @@
 """Whole models: `match="micro"` predicts TFLite Micro, and what we quantize runs there."""
 
+import wave
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -67,28 +69,39 @@ def test_quantized_exports_run_in_micro(tmp_path, name, scheme):
     assert snr(np.array(right), np.array(found)) > 25
 
 
-def test_16x8_is_closer_to_float_on_dtln(tmp_path):
-    """Both run in TFLite Micro, on frames that they were not calibrated on."""
+def recording(name):
+    with wave.open(str(shared("models", "inputs", name))) as file:
+        return np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768
+
+
+def dtln_scores(path, audio):
+    """The mask's SNR with 8x8 and with 16x8 in TFLite Micro, on the half not calibrated on."""
     model = cellgate.load(shared("models", "dtln_1.tflite"))
-    audio = np.load(shared("models", "cases", "dtln.npz"))["noisy"]
     blocks = np.lib.stride_tricks.sliding_window_view(audio, 512)[::128]
     frames = np.abs(np.fft.rfft(blocks)).astype(np.float32)[:, None, None]
     seen, unseen = np.array_split(frames, 2)
     carry = {model.outputs[1].name: model.inputs[1].name}
     stream = cellgate.Session(model).stream(carry)
     right = np.array([stream.run(x)[0] for x in unseen])
-
-    def score(scheme):
+    for scheme in ("int8", "int16"):
         small = cellgate.quantize(model, list(seen), scheme=scheme, carry=carry)
-        small.save(tmp_path / "small.tflite", target="micro")
-        micro = interpreter((tmp_path / "small.tflite").read_bytes())
+        small.save(path, target="micro")
+        micro = interpreter(path.read_bytes())
         predicted = cellgate.Session(small, match="micro", raw=True).stream(carry)
         state, masks = quantized(np.zeros((1, 2, 128, 2)), small.inputs[1]), []
         for x in quantized(unseen, small.inputs[0]):
             mask, state = invoke(micro, x, state, outputs=2)
             assert_array_equal(mask, predicted.run(x)[0])
             masks.append(real(mask, small.outputs[0]))
-        return snr(right, np.array(masks))
+        yield snr(right, np.array(masks))
 
-    narrow, wide = score("int8"), score("int16")
-    assert wide > narrow + 3
+
+def test_16x8_is_closer_to_float_on_dtln(tmp_path):
+    """The gain depends much on the recording, so there are three: clean, and at 10 and 5 dB."""
+    speech = recording("speech.wav")
+    white = np.random.default_rng(0).standard_normal(len(speech))
+    looped = np.resize(recording("noise.wav"), len(speech))
+    noises = 0, white / 10**0.5, looped / looped.std() / 10**0.25
+    scores = [[*dtln_scores(tmp_path / "m.tflite", speech + speech.std() * n)] for n in noises]
+    print("SNR in dB with 8x8 and 16x8:", *np.round(scores, 1))
+    assert np.diff(scores).mean() > 3
