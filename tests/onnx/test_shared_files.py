@@ -24,7 +24,7 @@ def export(name):
 
 def published(name, **options):
     model = cellgate.load(shared("models", f"{name}.onnx"), **options)
-    return model, cellgate.Session(model, backend=BACKEND)
+    return model, cellgate.Session(model)
 
 
 def case(name):
@@ -44,15 +44,10 @@ def speech():
         return np.frombuffer(file.readframes(file.getnframes()), "<i2") / np.float32(32768)
 
 
-BACKEND = "reference"
-
-
 @pytest.mark.parametrize("name", FLOAT_EXPORTS)
 def test_float_export(name):
     model, inputs, expected = export(name)
-    for y, wanted in zip(
-        cellgate.Session(model, backend=BACKEND).run(inputs), expected, strict=True
-    ):
+    for y, wanted in zip(cellgate.Session(model).run(inputs), expected, strict=True):
         assert_allclose(y, wanted, atol=1e-5, strict=True)
     assert ("gru" if "gru" in name else "lstm") in kinds(model)
 
@@ -60,7 +55,7 @@ def test_float_export(name):
 @pytest.mark.parametrize("name", ["ort_lstm_dynamic_int8", "ort_lstm_static_qdq"])
 def test_quantized_export_is_as_close_as_onnx_runtime(name):
     model, inputs, (expected,) = export(name)
-    (ours,) = cellgate.Session(model, backend=BACKEND).run(inputs)
+    (ours,) = cellgate.Session(model).run(inputs)
     (theirs,) = peer("exports", f"{name}.onnx").run(None, inputs)
     assert np.abs(ours - expected).max() <= 1.5 * np.abs(theirs - expected).max()
     assert "lstm" in kinds(model)

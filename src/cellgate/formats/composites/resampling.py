@@ -86,18 +86,25 @@ def interpolate(
 
     Beyond the ends the edge repeats, or with `inside_only` nothing counts.
     """
-    reach = math.ceil(kernel.radius * blur)
-    places = compose.unsqueeze(b, places, 1)
-    offsets = affine(b, counting(b, 2 * reach, FLOAT32), 1, 1 - reach)
-    taps = apply(b, "add", apply(b, "floor", places), offsets)  # [results, taps]
-    distance = apply(b, "abs", apply(b, "subtract", taps, places))
-    weights = kernel.weight(b, affine(b, distance, 1 / blur))
+    taps, weights = neighbours(b, places, kernel, blur)
     if inside_only:
         inside = apply(b, "equal", taps, clamped(b, taps, x.shape[axis]))
         weights = apply(b, "where", inside, weights, 0)
     weights = apply(b, "divide", weights, reduce(b, "sum", weights, [1]))
     weights = compose.reshape(b, weights, (*weights.shape, *[1] * (x.rank - axis - 1)))
     return reduce(b, "sum", apply(b, "multiply", _at(b, x, axis, taps), weights), [axis + 1], False)
+
+
+def neighbours(
+    b: GraphBuilder, places: Tensor, kernel: Filter, blur: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """On a new last axis, the whole places that a filter reaches, and their weights."""
+    reach = math.ceil(kernel.radius * blur)
+    places = compose.unsqueeze(b, places, -1)
+    offsets = affine(b, counting(b, 2 * reach, FLOAT32), 1, 1 - reach)
+    taps = apply(b, "add", apply(b, "floor", places), offsets)
+    distance = apply(b, "abs", apply(b, "subtract", taps, places))
+    return taps, kernel.weight(b, affine(b, distance, 1 / blur))
 
 
 def clamped(b: GraphBuilder, places: Tensor, n: Dim) -> Tensor:

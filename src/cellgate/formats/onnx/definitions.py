@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, helper
@@ -34,11 +35,11 @@ def definition(
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": min(opset, 2**31 - 1)}
     try:
         onnx.checker.check_node(node, context)
-        schema = onnx.defs.get_schema(name, context.opset_imports[""])
+        schema: Any = onnx.defs.get_schema(name, context.opset_imports[""])
         if schema.has_context_dependent_function:
             types = [_type(x).SerializeToString() for x in inputs]
             stored = schema.get_context_dependent_function(node.SerializeToString(), types)
-            function = FunctionProto.FromString(stored)
+            function: FunctionProto = FunctionProto.FromString(stored)
         else:
             function = schema.function_body
     except (onnx.checker.ValidationError, RuntimeError, TypeError, ValueError) as error:

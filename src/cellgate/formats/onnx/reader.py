@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
-from ...errors import UnsupportedError
+from ... import limits
+from ...errors import ModelError, UnsupportedError
 from ...graph import Graph, GraphBuilder, Tensor
 from ..shapes import fixed_inputs
 from . import operators, tensors  # noqa: F401  (importing the operators fills the table)
 from .definitions import DEFINED
 from .file import parse, text
-from .scope import Frame, Scope, Source, all_nodes, full_name, opset_of
+from .scope import Frame, Scope, Source, full_name, opset_of
 from .table import TABLE
 
 OPERATORS: tuple[str, ...] = tuple(sorted((*TABLE, *DEFINED)))
 
 
+@np.errstate(all="ignore")  # a file's numbers may overflow, or be NaN
 def read(data: bytes, fixed: Mapping[str, Any], folder: Path | None) -> Graph:
     """`fixed` turns inputs into constants. External data is read from `folder` alone."""
     model = parse(data)
     opset = opset_of(model.opset_import, onnx.defs.onnx_opset_version())
     functions = {(full_name(f.domain, f.name), f.overload): f for f in model.functions}
-    _check_operators(model, functions)
+    _check_nodes(model.graph, functions)
     scope = Scope(Source(folder, functions), Frame(opset))
     values = scope.run(model.graph, _inputs(scope, model.graph, fixed))
     names = [text(y.name) for y in model.graph.output]
@@ -35,14 +39,35 @@ def read(data: bytes, fixed: Mapping[str, Any], folder: Path | None) -> Graph:
     return scope.graph(outputs, names)
 
 
-def _check_operators(
-    model: onnx.ModelProto, functions: Mapping[tuple[str, str], onnx.FunctionProto]
+def _check_nodes(
+    graph: onnx.GraphProto, functions: Mapping[tuple[str, str], onnx.FunctionProto]
 ) -> None:
-    """Names at once all the operators that are missing."""
-    bodies = (model.graph.node, *(function.node for function in functions.values()))
-    used = {(full_name(n.domain, n.op_type), n.overload) for b in bodies for n in all_nodes(b)}
-    if missing := sorted({name for name, _ in used - functions.keys()} - set(OPERATORS)):
-        listed = ", ".join(name if name.isprintable() else repr(name) for name in missing)
+    """Before any work: names all the missing operators at once, and applies the limits."""
+    missing: set[str] = set()
+
+    def count(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
+        if depth > limits.NESTING:
+            raise ModelError(f"branches, loops and functions nest more than {limits.NESTING} deep")
+        total = 0
+        for node in nodes:
+            name = full_name(node.domain, node.op_type)
+            if (name, node.overload) in functions:
+                total += called(name, node.overload, depth + 1)
+            elif name not in TABLE and name not in DEFINED:
+                missing.add(name if name.isprintable() else repr(name))
+            total += name != "Constant"
+            total += sum(count(a.g.node, depth + 1) for a in node.attribute if a.HasField("g"))
+            if total > limits.LAYERS:
+                raise ModelError(f"the model has more than {limits.LAYERS:,} nodes, the limit")
+        return total
+
+    @functools.cache
+    def called(name: str, overload: str, depth: int) -> int:
+        return count(functions[name, overload].node, depth)
+
+    count(graph.node, 0)
+    if missing:
+        listed = ", ".join(sorted(missing))
         raise UnsupportedError(f"the model uses ONNX operators that are not supported: {listed}")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,9 +12,9 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorS
 
 from ... import limits
 from ...errors import FileError, ModelError, UnsupportedError
-from ...graph import Array, Dim, Tensor
+from ...graph import Array, Dim, Quantization, Tensor
 from ...graph.dims import known
-from ...graph.layers import Layer, Movement, Planned, Reshape
+from ...graph.layers import Layer, Movement, Planned, Pool, Reshape, Slice, Transpose, Weighted
 from ..fractions import FractionBuilder
 from . import tensors
 from .definitions import DEFINED, definition
@@ -23,6 +23,7 @@ from .patterns import fuse_dynamic_products
 from .table import TABLE, Value
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
+_MOST_NODES = 4 * limits.LAYERS  # constants and shape arithmetic are nodes too
 
 
 def full_name(domain: str, name: str) -> str:
@@ -41,8 +42,15 @@ class Source:
     functions: dict[tuple[str, str], FunctionProto]  # by full name and overload
     nodes: int = 0  # translated so far
     depth: int = 0
-    # For the integers of a QuantizeLinear, the same ones with their scale attached.
-    quantized: dict[Tensor, Tensor] = field(default_factory=dict)
+    # For the plain integers of a QuantizeLinear: their scale, and a tensor of ours that means them.
+    quantized: dict[Tensor, tuple[Quantization, Tensor]] = field(default_factory=dict)
+    # The scales of the constants that were dequantized, by their number of elements.
+    weight_scales: defaultdict[int, list[Array]] = field(default_factory=lambda: defaultdict(list))
+
+    def expect(self, nodes: int) -> None:
+        """Refuse a model whose loops unroll to too much. No fallback catches this kind of error."""
+        if self.nodes + nodes > _MOST_NODES:
+            raise FileError(f"the model unrolls to more than {_MOST_NODES:,} nodes, the limit")
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,13 @@ class Scope(FractionBuilder):
     def add(self, layer: Layer, *inputs: Tensor | None, name: str = "") -> tuple[Tensor, ...]:
         """Layers that compute take the name of their ONNX node."""
         glue = isinstance(layer, Movement | Reshape | Planned)
-        return super().add(layer, *inputs, name=name if glue else self._label or name)
+        kept = glue or (name and isinstance(layer, Weighted))
+        name = name if kept else self._label or name
+        outputs = super().add(layer, *inputs, name=name)
+        if keeps_levels(layer) and inputs[0] in self.source.quantized:
+            scale, twin = self.source.quantized[inputs[0]]
+            self.source.quantized[outputs[0]] = scale, super().add(layer, twin, name=name)[0]
+        return outputs
 
     def constant(self, x: Tensor, role: str) -> Array:
         """The data of a tensor that cannot wait until the model runs."""
@@ -173,15 +187,15 @@ class Scope(FractionBuilder):
         absent: Iterable[str] = (),
     ) -> list[Value]:
         left_out = {"", *absent}
-        with self._inside(frame):
+        with self.inside(frame):
             for node in _needed(fuse_dynamic_products(nodes), outputs):
                 self._translate(node, left_out)
             return [self._value(name) for name in outputs]
 
     @contextlib.contextmanager
-    def _inside(self, frame: Frame) -> Iterator[None]:
+    def inside(self, frame: Frame) -> Iterator[None]:
         if self.source.depth > limits.NESTING:
-            raise FileError(f"branches, loops and functions nest more than {limits.NESTING} deep")
+            raise ModelError(f"graphs that attributes pass on nest more than {limits.NESTING} deep")
         around = self.frame, self.output_count, self._label
         self.frame, self.source.depth = frame, self.source.depth + 1
         try:
@@ -196,9 +210,8 @@ class Scope(FractionBuilder):
         return value
 
     def _translate(self, node: NodeProto, left_out: set[str]) -> None:
+        self.source.expect(1)
         self.source.nodes += 1
-        if self.source.nodes > 4 * limits.LAYERS:  # constants are nodes too
-            raise FileError(f"the model has more than {4 * limits.LAYERS:,} nodes, the limit")
         name = full_name(node.domain, node.op_type)
         names = list(map(text, node.output))
         self.output_count = max((i + 1 for i, output in enumerate(names) if output), default=0)
@@ -211,11 +224,11 @@ class Scope(FractionBuilder):
                 function = definition(name, self.opset, inputs, names, attributes)
             if function:
                 results: Sequence[Value | None] = self._call(function, inputs, attributes, names)
-            else:
-                row = TABLE[name]
-                options = row.options(attributes)
-                result = row.translate(self, *row.arguments(inputs), **options)
+            elif row := TABLE.get(name):
+                result = row.translate(self, *row.arguments(inputs), **row.options(attributes))
                 results = result if isinstance(result, tuple) else (result,)
+            else:
+                raise UnsupportedError("the operator is not supported")
             if len(results) < self.output_count:
                 raise UnsupportedError(f"output {len(results) + 1} is not supported")
         except (ModelError, UnsupportedError) as error:
@@ -232,12 +245,10 @@ class Scope(FractionBuilder):
         }
 
 
-def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """With those in branches and loop bodies."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from all_nodes(attribute.g.node)
+def keeps_levels(layer: Layer) -> bool:
+    """Whether a layer gives the same before and after its input is quantized."""
+    maximum = isinstance(layer, Pool) and layer.function == "max"
+    return maximum or isinstance(layer, Reshape | Transpose | Slice)
 
 
 def names_read(graph: GraphProto) -> set[str]:

@@ -104,7 +104,7 @@ def operator(name: str, shared: type | None = None) -> Callable[[Function], Func
 
     def enter(translate: Function) -> Function:
         _, *parameters = inspect.signature(translate).parameters.values()
-        inputs = tuple(p for p in parameters if p.kind is not p.KEYWORD_ONLY)
+        inputs = tuple(p for p in parameters if p.kind < p.KEYWORD_ONLY)
         attributes = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
         if shared:
             del attributes["options"]

@@ -46,9 +46,8 @@ def constant(proto: TensorProto, folder: Path | None) -> Tensor:
         array = onnx.numpy_helper.to_array(proto)
     except (ValueError, TypeError, OverflowError) as error:
         raise FileError(f"tensor {name!r} is damaged: {error}") from None
-    with np.errstate(all="ignore"):
-        # A bool whose byte is neither 0 nor 1 must not reach a kernel.
-        array = array.view(np.uint8) != 0 if dtype.kind == "b" else array.astype(dtype, copy=False)
+    # A bool whose byte is neither 0 nor 1 must not reach a kernel.
+    array = array.view(np.uint8) != 0 if dtype.kind == "b" else array.astype(dtype, copy=False)
     return Tensor.of(array, name=name)
 
 

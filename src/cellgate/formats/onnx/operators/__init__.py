@@ -2,7 +2,9 @@
 
 from . import (  # noqa: F401
     branches,
+    contributed,
     creation,
+    grids,
     indexing,
     loops,
     movement,

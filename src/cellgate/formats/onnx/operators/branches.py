@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+
+import numpy as np
 from onnx import GraphProto
 
 from ....errors import ModelError, UnsupportedError
@@ -67,8 +70,7 @@ def _chosen(b: Scope, test: Size, yes: Tensor, no: Tensor) -> Tensor:
     y = b.one(Choose(condition=test), yes, no)
     first, second = b.dims_of(yes), b.dims_of(no)
     if first is not None and second is not None and first.shape == second.shape:
-        pairs = zip(first.flat, second.flat, strict=True)
-        b.assume(y, [dims.select(test, *pair) for pair in pairs])
+        b.assume(y, np.frompyfunc(functools.partial(dims.select, test), 2, 1)(first, second))
     return y
 
 

@@ -149,7 +149,10 @@ def _unrolled(
     while len(rows) < most and (going is None or b.whole(going, role)):
         if len(rows) == limits.UNROLLED_TRIPS:
             raise ModelError(f"the loop makes more than {limits.UNROLLED_TRIPS:,} trips, the limit")
+        before = b.source.nodes
         condition, *results = _trip(b, body, [Tensor.of(len(rows)), Tensor.of(True), *values])
+        if most <= limits.UNROLLED_TRIPS:
+            b.source.expect((b.source.nodes - before) * (int(most) - len(rows) - 1))
         rows.append(_tensors(results[len(values) :]))
         values, going = results[: len(values)], going and _tensors([condition])[0]
     return *values, *(compose.stack(b, items, 0) for items in zip(*rows, strict=True))

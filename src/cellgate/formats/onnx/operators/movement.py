@@ -109,7 +109,7 @@ def split(
     num_outputs: int | None = None,
 ) -> tuple[Tensor, ...]:
     n, count = x.shape[axis_of(axis, x.rank)], b.output_count
-    lengths = b.dims(given, "split") if given else [*split]
+    lengths: list[Dim] = b.dims(given, "split") if given else [*split]
     if not lengths:
         each = (n + count - 1) // count
         lengths = [dims.maximum(dims.minimum(each, n - part * each), 0) for part in range(count)]

@@ -143,7 +143,11 @@ def reciprocal(b: Scope, x: Tensor) -> Tensor:
 
 @operator("Mod")
 def modulo(b: Scope, x: Tensor, divisor: Tensor, *, fmod: bool = False) -> Tensor:
-    return apply(b, "remainder" if fmod else "modulo", x, divisor)
+    y = apply(b, "remainder" if fmod else "modulo", x, divisor)
+    if fmod or y.dtype != FLOAT32:
+        return y
+    signed_zero = apply(b, "multiply", apply(b, "sign", divisor), 0)
+    return apply(b, "where", apply(b, "equal", y, 0), signed_zero, y)
 
 
 @operator("Pow")
@@ -171,6 +175,24 @@ def _whole_power(b: Scope, x: Tensor, exponent: Tensor) -> Tensor:
         apply(b, "and", apply(b, "greater", exponent, 0), apply(b, "equal", x, 0)),
     )
     return apply(b, "where", vanishes, 0, total)
+
+
+@operator("BitShift")
+def shift(b: Scope, x: Tensor, bits: Tensor, *, direction: str) -> Tensor:
+    """A shift by the type's width or more, or by less than nothing, moves every bit out."""
+    function = choice("direction", direction, {"LEFT": "multiply", "RIGHT": "floor_divide"})
+    if x.dtype.kind not in "iu":
+        raise ModelError(f"the input is {x.dtype}, but needs to be an integer")
+    width = 8 * x.dtype.itemsize
+    valid = apply(b, "equal", apply(b, "and", bits, width - 1), bits)
+    for stage in range(width.bit_length() - 1):
+        used = apply(b, "not_equal", apply(b, "and", bits, 1 << stage), 0)
+        x = apply(
+            b, function, x, apply(b, "where", used, Tensor.of(x.dtype.type(1 << (1 << stage))), 1)
+        )
+    signed = function == "floor_divide" and x.dtype.kind == "i"
+    rest = apply(b, "minimum", apply(b, "sign", x), 0) if signed else 0
+    return apply(b, "where", valid, x, rest)
 
 
 @operator("IsNaN")

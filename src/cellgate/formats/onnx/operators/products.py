@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from ....errors import ModelError
 from ....graph import Tensor, compose
 from ....graph.layers import Dense
@@ -18,26 +20,31 @@ def matmul(b: Scope, left: Tensor, right: Tensor) -> Tensor:
     return products.matmul(b, left, right)
 
 
-@operator("Gemm")
+@dataclass(frozen=True, kw_only=True)
+class GemmOptions:
+    alpha: float = 1.0
+    beta: float = 1.0
+    transA: bool = False
+    transB: bool = False
+
+
+@operator("Gemm", GemmOptions)
 def gemm(
     b: Scope,
     left: Tensor,
     right: Tensor,
     addend: Tensor | None = None,
     *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: bool = False,
-    transB: bool = False,
+    options: GemmOptions,
 ) -> Tensor:
     if right.rank != 2:
         raise ModelError(f"B has shape {list(right.shape)}, but needs two axes")
-    left = compose.move_axis(b, left, -1, -2) if transA and left.rank > 1 else left
-    addend = fn.affine(b, addend, beta) if addend and beta else None
+    left = compose.move_axis(b, left, -1, -2) if options.transA and left.rank > 1 else left
+    addend = fn.affine(b, addend, options.beta) if addend and options.beta else None
     if right.data is None or right.dtype != FLOAT32 or not right.size:
-        right = compose.transpose(b, right, (1, 0)) if transB else right
-        return fn.affine(b, products.matmul(b, left, right), alpha, addend or 0)
-    weights = fn.affine(b, right if transB else Tensor.of(right.data.T), alpha)
+        right = compose.transpose(b, right, (1, 0)) if options.transB else right
+        return fn.affine(b, products.matmul(b, left, right), options.alpha, addend or 0)
+    weights = fn.affine(b, right if options.transB else Tensor.of(right.data.T), options.alpha)
     if addend and addend.data is not None and addend.shape == weights.shape[:1]:
         return b.one(Dense(weights=weights, bias=addend), left)
     return fn.affine(b, b.one(Dense(weights=weights), left), 1, addend or 0)

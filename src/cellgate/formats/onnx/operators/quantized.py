@@ -13,6 +13,7 @@ from ....graph.layers import Convert, Dense, Gather
 from ....graph.tensor import FLOAT32, INT8, INT16, INT32, UINT8
 from ...composites import functions as fn
 from ...composites import positions, products
+from ..integer_products import on_integers
 from ..scope import Scope
 from ..table import operator
 from ..tensors import dtype_of
@@ -68,9 +69,12 @@ def quantize(
     if zero:
         level = apply(b, "add", level, fn.cast(b, _spread(b, zero, x, axis, block_size), FLOAT32))
     y = fn.cast(b, fn.clamp(b, level, span.min, span.max), dtype)
-    if (quantization := _one_scale(scale, zero)) and dtype in (INT8, UINT8, INT16):
-        layer = Convert(dtype=dtype, output=quantization, ties_to_even=True)
-        b.source.quantized[y] = b.one(layer, x)
+    if given := _one_scale(scale, zero):
+        signed = INT8 if dtype.itemsize == 1 else INT16  # the same levels, as our layers like them
+        ours = Quantization(given.scale, given.zero_point - span.min + np.iinfo(signed).min)
+        product = on_integers(b, x, ours) if signed == INT8 else None
+        layer = Convert(dtype=signed, output=ours, ties_to_even=True)
+        b.source.quantized[y] = given, product or b.one(layer, x)
     return y
 
 
@@ -85,9 +89,10 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    twin = b.source.quantized.get(x)
-    if twin and twin.quantization == _one_scale(scale, zero):
-        return fn.cast(b, twin, FLOAT32)
+    if x in b.source.quantized and b.source.quantized[x][0] == _one_scale(scale, zero):
+        return fn.cast(b, b.source.quantized[x][1], FLOAT32)
+    if x.data is not None and scale.data is not None:
+        b.source.weight_scales[x.data.size].append(scale.data.ravel())
     centred = _centred(b, x, zero and _spread(b, zero, x, axis, block_size))
     return fn.affine(b, fn.cast(b, centred, FLOAT32), _spread(b, scale, x, axis, block_size))
 
@@ -208,8 +213,7 @@ def dynamic_weights(stored: Array, scales: Array, zeros: Array) -> Tensor:
             f"{stored.dtype} weights {list(stored.shape)} do not go with "
             f"{scales.size} scales and {zeros.size} zero points"
         )
-    with np.errstate(all="ignore"):
-        centred = stored.astype(INT32) - zeros.astype(INT32).reshape(-1, 1)
-        if np.abs(centred).max(initial=0) <= 127 and (scales > 0).all():
-            return Tensor.of(centred.astype(INT8), Quantization(tuple(scales.ravel().tolist())))
-        return Tensor.of(centred.astype(FLOAT32) * scales.astype(FLOAT32).reshape(-1, 1))
+    centred = stored.astype(INT32) - zeros.astype(INT32).reshape(-1, 1)
+    if np.abs(centred).max(initial=0) <= 127 and (scales > 0).all():
+        return Tensor.of(centred.astype(INT8), Quantization(tuple(scales.ravel().tolist())))
+    return Tensor.of(centred.astype(FLOAT32) * scales.astype(FLOAT32).reshape(-1, 1))

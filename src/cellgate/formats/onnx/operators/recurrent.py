@@ -86,8 +86,7 @@ class _Weights:
     recurrent_bias: Array
 
     def gates(self, order: Sequence[str]) -> dict[str, Gate]:
-        with np.errstate(all="ignore"):
-            bias = Tensor.of(self.input_bias + self.recurrent_bias)
+        bias = Tensor.of(self.input_bias + self.recurrent_bias)
         blocks = (_blocks(rows, len(order)) for rows in (self.input, self.recurrent, bias))
         return {
             name: Gate(input=w, recurrent=r, bias=offsets)
@@ -118,7 +117,8 @@ def _sizes(x: Tensor, w: Shape, r: Shape, gates: int, options: Options) -> tuple
         raise ModelError(f"X {list(x.shape)}, W {list(w)} and R {list(r)} need three axes each")
     directions, cells = len(options.reversals), options.hidden_size or dims.known(r[2])
     for role, shape, width in (("W", w, x.shape[2]), ("R", r, cells)):
-        if cells < 1 or dims.shapes_differ(shape, wanted := (directions, gates * cells, width)):
+        wanted = (directions, gates * cells, width)
+        if cells < 1 or dims.shapes_differ(shape, wanted):
             raise ModelError(
                 f"{role} has shape {list(shape)}, but {cells} cells need {list(wanted)}"
             )

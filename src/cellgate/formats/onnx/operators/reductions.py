@@ -10,7 +10,7 @@ from ....errors import ModelError
 from ....graph import Tensor, compose, dims
 from ....graph.compose import apply, axis_of
 from ....graph.layers import ArgMax, TopK
-from ....graph.tensor import FLOAT32
+from ....graph.tensor import FLOAT32, INT64
 from ...composites import functions as fn
 from ...composites import positions, rearranging
 from ..scope import Scope
@@ -112,6 +112,18 @@ def cumulative_sum(
     b: Scope, x: Tensor, axis: Tensor, *, exclusive: bool = False, reverse: bool = False
 ) -> Tensor:
     return rearranging.cumulative_sum(b, x, b.whole(axis, "axis"), exclusive, reverse)
+
+
+@operator("CumProd")
+def cumulative_product(
+    b: Scope, x: Tensor, along: Tensor, *, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    """Each result is a product of its own, so this takes the axis's length squared."""
+    axis = axis_of(b.whole(along, "axis"), x.rank)
+    places = [positions.counting(b, x.shape[axis], INT64, axis + i, x.rank + 1) for i in (1, 0)]
+    counts = apply(b, "less" if exclusive else "less_equal", *places[:: -1 if reverse else 1])
+    factors = apply(b, "where", counts, compose.unsqueeze(b, x, axis), 1)
+    return fn.reduce(b, "product", factors, [axis + 1], keep=False)
 
 
 @operator("TopK")

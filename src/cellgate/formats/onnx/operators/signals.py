@@ -145,15 +145,12 @@ def mel_weights(
     """Triangles whose corners lie on whole frequency bins, evenly spaced in mels."""
     count = _bounded(b.whole(bands, "num_mel_bins"), "num_mel_bins")
     length = _bounded(b.whole(points, "dft_length"), "dft_length")
-    with np.errstate(all="ignore"):
-        edges = np.array([b.scalar(low, "the lower edge"), b.scalar(high, "the upper edge")])
-        first, last = np.log1p(edges / 700)
-        hertz = 700 * np.expm1(first + np.arange(count + 2) * (last - first) / (count + 2))
-        corners = (length + 1) * hertz // b.whole(rate, "sample_rate")
-        left, peak, right = corners[:-2], corners[1:-1], corners[2:]
-        bins = np.arange(length // 2 + 1)[:, None]
-        sides = np.where(
-            bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak)
-        )
+    edges = np.array([b.scalar(low, "the lower edge"), b.scalar(high, "the upper edge")])
+    first, last = np.log1p(edges / 700)
+    hertz = 700 * np.expm1(first + np.arange(count + 2) * (last - first) / (count + 2))
+    corners = (length + 1) * hertz // b.whole(rate, "sample_rate")
+    left, peak, right = corners[:-2], corners[1:-1], corners[2:]
+    bins = np.arange(length // 2 + 1)[:, None]
+    sides = np.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
     weights = np.where(bins == peak, 1, sides.clip(0, None))
     return fn.cast(b, Tensor.of(weights), dtype_of(output_datatype))

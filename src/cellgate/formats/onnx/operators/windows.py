@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
+
+import numpy as np
 
 from ....errors import ModelError
 from ....graph import Dim, Tensor, compose, dims
 from ....graph.layers import Conv
+from ....graph.tensor import FLOAT32
 from ...composites import products
 from ..scope import Scope
 from ..table import Ints, choice, operator
 
 Padding = tuple[tuple[Dim, Dim], ...]
 PaddingRule = Literal["fixed", "same", "other"]
+
+_LARGEST_BLOCK = 4096  # elements; the weights that fold blocks grow with the square
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,3 +151,27 @@ def conv_transpose(
         b, by_output, bias, replace(window, padding=tuple(cuts), padding_rule=rule), group
     )
     return channels_first(b, products.conv_transpose(b, channels_last(b, x), layer))
+
+
+@operator("Col2Im", Sliding)
+def fold(b: Scope, x: Tensor, image: Tensor, block: Tensor, *, options: Sliding) -> Tensor:
+    """Overlap-add: a transposed convolution that puts each channel at its place in the window."""
+    lengths, extents = b.dims(image, "image_shape"), b.ints(block, "block_shape")
+    window = Window.of(Tensor((1, 1, *lengths), FLOAT32), extents, options)
+    size = math.prod(extents)
+    if x.rank != 3 or size > _LARGEST_BLOCK:
+        raise ModelError(f"blocks of {extents} are too large, or do not fit shape {list(x.shape)}")
+    counts, cuts = [], []
+    for n, span, stride, (before, after) in zip(
+        lengths, window.spans, window.strides, window.padding, strict=True
+    ):
+        room = before + n + after - span
+        counts.append(room // stride + 1)
+        cuts.append((before, after - room % stride))
+    batch, channels = x.shape[0], x.shape[1] // size
+    places = Tensor.of(np.eye(size, dtype=FLOAT32).reshape(1, size, *extents))
+    layer = _layer(b, places, None, replace(window, padding=tuple(cuts)), 1)
+    blocks = channels_last(b, compose.reshape(b, x, (batch * channels, size, *counts)))
+    return compose.reshape(
+        b, products.conv_transpose(b, blocks, layer), (batch, channels, *lengths)
+    )

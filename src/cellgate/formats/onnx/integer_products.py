@@ -1,0 +1,74 @@
+"""Finds the int8 layers that a QDQ file writes as dequantize, float operator, quantize."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...graph import Array, Node, Quantization, Tensor
+from ...graph.layers import UNBOUNDED, Bounds, Convert, Elementwise, Weighted
+from ...graph.tensor import FLOAT32, INT8, INT32
+from .scope import Scope, keeps_levels
+
+
+def on_integers(b: Scope, y: Tensor, output: Quantization) -> Tensor | None:
+    """y as int8, if it can be computed from int8 without going through floats."""
+    if (moved := _as_int8(b, y)) and moved.quantization == output:
+        return moved
+    bounds, node = UNBOUNDED, b.producers.get(y)
+    if node and isinstance(node.layer, Elementwise) and node.layer.function == "identity":
+        bounds, y = node.layer.bounds, node.operands[0]
+    moves, product = _moves_before(b, y)
+    if product is None or not isinstance(product.layer, Weighted):
+        return None
+    x = _as_int8(b, product.operands[0])
+    layer = x and _integer_layer(b, product.layer, x.scale, bounds, output)
+    return layer and _moved(b, b.one(layer, x, name=product.name), moves)
+
+
+def _as_int8(b: Scope, x: Tensor) -> Tensor | None:
+    moves, node = _moves_before(b, x)
+    if node is None or not isinstance(node.layer, Convert):
+        return None
+    (stored,) = node.operands
+    return _moved(b, stored, moves) if stored.dtype == INT8 and stored.quantization else None
+
+
+def _moves_before(b: Scope, x: Tensor) -> tuple[list[Node], Node | None]:
+    """The nodes that lead to x and keep its levels, and the node before them."""
+    moves: list[Node] = []
+    while (node := b.producers.get(x)) and keeps_levels(node.layer):
+        moves.append(node)
+        (x,) = node.operands
+    return moves[::-1], node
+
+
+def _moved(b: Scope, x: Tensor, moves: list[Node]) -> Tensor:
+    for node in moves:
+        x = b.one(node.layer, x)
+    return x
+
+
+def _integer_layer(
+    b: Scope, layer: Weighted, input_scale: float, bounds: Bounds, output: Quantization
+) -> Weighted | None:
+    if layer.weights.dtype != FLOAT32:
+        return None
+    real = layer.weights.array
+    for scales in reversed(b.source.weight_scales[real.size]):
+        if (levels := _levels(real, scales)) is not None:
+            steps = scales * np.float32(input_scale)
+            bias = np.rint(layer.bias.array / steps) if layer.bias else np.zeros(len(real))
+            if np.abs(bias).max() < 2**30 and (steps < output.step).all():
+                weights = Tensor.of(levels, Quantization(tuple(scales.tolist())))
+                whole = bias.astype(INT32)
+                return layer.replace(weights=weights, bias=whole, bounds=bounds, output=output)
+    return None
+
+
+def _levels(weights: Array, scales: Array) -> Array | None:
+    """The int8 values that give exactly these weights, with one scale or one for each output."""
+    if len(scales) not in (1, len(weights)) or not (scales > 0).all():
+        return None
+    by_output = scales.reshape(-1, *[1] * (weights.ndim - 1))
+    levels = np.rint(weights / by_output).clip(-127, 127)
+    return levels.astype(INT8) if np.array_equal(levels * by_output, weights) else None
