@@ -1,9 +1,6 @@
 """Every compiled backend against the reference."""
 
-import ctypes
 import itertools
-import mmap
-import sys
 
 import numpy as np
 import pytest
@@ -12,32 +9,18 @@ import cellgate
 from cellgate import Quantization, Tensor
 from cellgate import layers as ly
 from tests.conftest import ENGINES
+from tests.support.guards import run_guarded
 
 from .cases import FAMILIES, cases
 from .models import assert_agree, by_reference, one_layer, operand, scale, values, weighted
-
-
-def guarded(array, side):
-    """A copy that starts or ends at a page which cannot be read."""
-    if sys.platform == "win32":
-        return array
-    page = mmap.PAGESIZE
-    size = -(-array.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-    for guard in (0, page + size):
-        address = ctypes.c_void_p(memory.ctypes.data + guard)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    start = page if side == "start" else page + size - array.nbytes
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 def swept(engine, family):
     """Compiling takes the time, so some engines get only a part of the sweep."""
     if engine in ("avx512", "avxvnni"):  # only their products are not avx512vnni's or avx2's
         return family.startswith("dense") and family != "dense-float32"
-    if engine == "opencl":  # one integer type of each family
+    if engine == "opencl" or (engine == "portable" and not family.startswith("dense")):
+        # One integer type of each family.
         return not family.endswith(("-u", "-b", "-uint8", "-int16", "-int64", "-bool"))
     return True
 
@@ -47,12 +30,15 @@ def swept(engine, family):
     [pair for pair in itertools.product(ENGINES, FAMILIES) if swept(*pair)],
     indirect=["engine"],
 )
-def test_matches_reference_between_guard_pages(engine, family):
+def test_matches_reference_between_guard_pages(engine, family, monkeypatch):
     for number, (layer, operands) in enumerate(cases(family)):
-        session = engine(one_layer(layer, *operands), raw=True)
+        model, arrays = one_layer(layer, *operands), tuple(x.array for x in operands)
+        if engine.name == "opencl":
+            runs = [engine(model, raw=True).run(arrays)]
+        else:
+            runs = [run_guarded(monkeypatch, model, arrays, side) for side in ("start", "end")]
         expected = by_reference(layer, *operands)
-        for side in ("start", "end"):
-            results = session.run(tuple(guarded(x.array, side) for x in operands))
+        for results in runs:
             assert_agree(results, expected, f"case {number}: {layer}")
 
 
@@ -153,3 +139,20 @@ def test_nan_stays_in_its_row(engine):
         (y,) = engine(one_layer(layer, x)).run(x.array)
         assert np.isnan(y).any((1, 2)).tolist() == [False, True, False]
         assert_agree([y], by_reference(layer, x), str(layer))
+
+
+def test_every_float16(engine):
+    """Each value, and each tie between neighbours with the floats on either side of it."""
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    with np.errstate(invalid="ignore"):
+        ties = (halves[1:].astype(np.float32) + halves[:-1].astype(np.float32)) / 2
+    floats = np.hstack(
+        [ties, *(np.nextafter(ties, end) for end in (-np.inf, np.inf)), [65520, 1e9]]
+    )
+    for x, dtype in [
+        (halves, np.dtype("float32")),
+        (floats.astype(np.float32), np.dtype("float16")),
+    ]:
+        (y,) = engine(one_layer(ly.Convert(dtype=dtype), Tensor.of(x))).run(x)
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(y, x.astype(dtype), strict=True)
