@@ -73,7 +73,10 @@ def lengths():
 
 def start_up():
     with tempfile.TemporaryDirectory() as folder:
-        run = partial(subprocess.check_output, env=os.environ | {"CELLGATE_CACHE": folder})
+        run = partial(
+            subprocess.check_output,
+            env=os.environ | {"CELLGATE_CACHE": folder, "PYTHONDONTWRITEBYTECODE": ""},
+        )
         cold, *warm = (float(run([sys.executable, "-c", FIRST_RESULT])) for _ in range(6))
         command = [Path(sys.executable).with_name("cellgate"), "run", MODEL, INPUT]
         whole = min(seconds(partial(run, command)) for _ in range(5))

@@ -1,4 +1,4 @@
-"""One plain LSTM layer in each rival runtime, as a function that runs it on x [steps, batch, inputs]."""
+"""A plain LSTM layer in each rival, as a function that runs it on x [steps, batch, inputs]."""
 
 import logging
 import tempfile

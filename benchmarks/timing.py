@@ -5,7 +5,7 @@ import time
 
 
 def race(contenders, rounds=5, burst=0.004, pause=0.0):
-    """Seconds a call for each function of a dict. `pause` lets other runtimes' threads stop spinning."""
+    """Seconds a call for each function of a dict. `pause` lets others' threads stop spinning."""
     best = {}
     for name, run in contenders.items():
         run()

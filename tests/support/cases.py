@@ -64,7 +64,7 @@ def to_lstm(layer, **options):
 
 
 def recurrent_model(layer, dtype="float32", scale=None, *, step=False, state=False, valid=None):
-    """Inputs: x, then the state if asked for, then "lengths" or "mask". Outputs: y and the state."""
+    """Takes x, then perhaps the state, then "lengths" or "mask". Gives y and the state."""
     net = cellgate.Builder()
     lead = ("batch",) if step else ("steps", "batch") if layer.time_major else ("batch", "steps")
     x = net.input("x", (*lead, layer.input_size), dtype, scale)

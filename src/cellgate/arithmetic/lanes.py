@@ -34,7 +34,10 @@ class Multiplier(NamedTuple):
 
 
 class ShortMultiplier(Multiplier):
-    """One that is exact in float32, as are the values that it is applied to; see `is_short`."""
+    """One that is exact in float32, as are the values that it is applied to; see `is_short`.
+
+    Larger values may be rescaled with a relative error of 2**-23.
+    """
 
     __slots__ = ()
 

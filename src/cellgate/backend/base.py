@@ -74,7 +74,7 @@ class Backend(ABC):
 
     @abstractmethod
     def plan(self, graph: Graph, prepared: Mapping[str, Any]) -> Plan:
-        """For a bound graph, given what `prepare` returned for each node's name. Compiles nothing."""
+        """For a bound graph, given what `prepare` gave for each node's name. Compiles nothing."""
 
     def owns(self, array: object) -> bool:
         """Whether this is a device array, with `shape` and `dtype`, that plans take as it is."""

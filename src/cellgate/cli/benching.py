@@ -56,9 +56,8 @@ def bench(
     )
     session = start(loaded)
     session.run(values)
-    show(
-        f"first result after {time.perf_counter() - started:.3f} s, on {', '.join(dict.fromkeys(session.placement.values()))}"
-    )
+    spent, used = time.perf_counter() - started, dict.fromkeys(session.placement.values())
+    show(f"first result after {spent:.3f} s, on {', '.join(used)}")
     for name, value in zip(names, values, strict=True):
         show(f"input {name}: {value.dtype} {shape_text(value.shape)}")
     times = _times(partial(session.run, values), seconds)

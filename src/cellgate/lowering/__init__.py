@@ -1,1 +1,1 @@
-"""From layers to arithmetic: which equations apply, with which constants. Every backend starts here."""
+"""From layers to arithmetic: which equations apply, and with which constants."""

@@ -90,13 +90,15 @@ def stale_tanh(layer: Lstm) -> bool:
 
 
 def operand_bounds(recurrence: Recurrence) -> dict[str, int]:
-    """The largest magnitude that each multiplier of a matrix product can be applied to."""
+    """For the gates' multipliers, the largest magnitude whose exact product can matter."""
     if recurrence.input.form.source not in (INT8, UINT8):
         return {}
     inputs, recurrent = recurrence.input.largest(), recurrence.matrices[0].largest()
     bounds = {"gates": max(inputs) + max(recurrent)}
     for gate, first, second in zip(recurrence.cell.gates, inputs, recurrent, strict=True):
         bounds |= {f"{gate}.input": first, f"{gate}.recurrent": second}
+        if recurrence.constants.get(f"{gate}.norm.left") == 0:  # beyond this, int16 saturates
+            bounds[f"{gate}.norm"] = 2 ** (17 + int(recurrence.constants[f"{gate}.norm.right"]))
     return {name: n for name, n in bounds.items() if f"{name}.mantissa" in recurrence.constants}
 
 

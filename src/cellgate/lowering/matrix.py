@@ -32,7 +32,7 @@ class Form:
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """result[t, n] = sum over k of (weights[t, n, k] - weight_zero[t, n]) * (row[k] - source_zero) + bias[t, n]
+    """result = (weights - weight_zero) @ (row - source_zero) + bias, for each target.
 
     Integer sums wrap at 32 bits. In a dynamic product the row is quantized first (see
     `arithmetic.dynamic`), and the sum is multiplied by `row scale * scales[t, n]` before the bias.

@@ -59,7 +59,7 @@ class LlvmCode(VectorValues):
         return self.spread(self.load(self.view(row, INT32)), self.isa.lanes)
 
     def load_weights(self, packed: Buffer, operand: DType) -> Symbolic:
-        """One vector's int8 weights, a group for each lane in turn, in the form that `dot` takes."""
+        """One vector's int8 weights, a group for each lane in turn, as `dot` takes them."""
         weights = self.load_vector(
             packed, self.isa.lanes * self.isa.group_bytes // operand.itemsize
         )

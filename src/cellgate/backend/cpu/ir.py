@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ def element_type(dtype: DType) -> str:
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
 
 
+@functools.cache
 def type_name(dtype: DType, width: int = 1) -> str:
     return element_type(dtype) if width == 1 else f"<{width} x {element_type(dtype)}>"
 
@@ -37,6 +39,12 @@ def literal(number: Any, dtype: DType) -> str:
             return "0x" + struct.pack(">d", float(dtype.type(number))).hex()
     half = 1 << (8 * dtype.itemsize - 1)
     return str((int(number) + half) % (2 * half) - half)
+
+
+@functools.cache
+def vector_literal(numbers: tuple[Any, ...], dtype: DType) -> str:
+    element = element_type(dtype)
+    return f"<{', '.join(f'{element} {literal(number, dtype)}' for number in numbers)}>"
 
 
 class Writer:

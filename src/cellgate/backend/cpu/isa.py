@@ -11,7 +11,7 @@ from .code import LlvmCode
 
 @dataclass(frozen=True, kw_only=True)
 class InstructionSet:
-    """The defaults are the portable code: plain 128-bit vector IR, which LLVM maps to any target."""
+    """The defaults are the portable code: plain 128-bit vector IR, for any target."""
 
     name: str
     triple: str = ""  # this process's, if empty

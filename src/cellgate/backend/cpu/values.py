@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ...arithmetic import halves
 from ...arithmetic.lanes import Value
 from ...graph import DType
 from ...graph.tensor import BOOL, FLOAT32, INT32
@@ -76,8 +77,8 @@ class VectorValues(Code):
         return Symbolic(self, ir.literal(number, dtype), dtype)
 
     def constant_vector(self, numbers: Iterable[Any], dtype: DTypeLike) -> Symbolic:
-        elements = [typed(self.literal(number, dtype)) for number in numbers]
-        return Symbolic(self, f"<{', '.join(elements)}>", np.dtype(dtype), len(elements))
+        dtype, elements = np.dtype(dtype), tuple(numbers)
+        return Symbolic(self, ir.vector_literal(elements, dtype), dtype, len(elements))
 
     def spread(self, value: Symbolic, width: int) -> Symbolic:
         if value.width == width:
@@ -150,9 +151,9 @@ class VectorValues(Code):
                 f"fpto{'s' if dtype.kind == 'i' else 'u'}i {typed(x)} to {target}"
             )
             return self.emit(f"freeze {target} {rounded}", dtype, x.width)
-        if x.dtype.kind == "f":
-            name = "fpext" if grows else "fptrunc"
-        elif dtype.kind == "f":
+        if x.dtype.kind == "f":  # LLVM's own conversions may call a library that is not loaded
+            return (halves.widened if grows else halves.narrowed)(self, x)
+        if dtype.kind == "f":
             name = "sitofp" if signed else "uitofp"
         else:
             name = ("sext" if signed else "zext") if grows else "trunc"

@@ -41,7 +41,7 @@ def _operator(symbol: str, reflected: bool = False) -> Callable[[Symbolic, Value
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Symbolic:
-    """A value in the program being written. `//` and `%` are for indices, which are not negative."""
+    """A value in the program being written. `//` and `%` are for indices, never negative."""
 
     code: Code
     text: str
@@ -188,7 +188,7 @@ class Code(Lanes):
 
     @abstractmethod
     def fail(self, condition: Symbolic, failure: Failure) -> None:
-        """Make the run raise if the condition holds in any lane. The kernel goes on regardless."""
+        """Make the run raise if the condition holds in any lane. The kernel itself goes on."""
 
     def lookup(self, table: Value, index: Value) -> Value:
         return self.load(table, index)
