@@ -147,6 +147,39 @@ def test_branch_that_cannot_be_built_is_refused_only_when_chosen():
         run(data, (np.ones((1, 4)), True))
 
 
+def test_squeeze_at_the_end_keeps_a_free_batch():
+    data = write("(float[B, 1] x) => (float y) { s = Squeeze(x) y = Sigmoid(s) }")
+    assert [run(data, normal(batch, 1))[0].shape for batch in (1, 3)] == [(1,), (3,)]
+
+
+def test_squeeze_drops_a_free_batch_where_later_axes_need_that():
+    data = write("(float[B, 4] x) => (float[4] y) { s = Squeeze(x) y = Softmax<axis = 0>(s) }")
+    assert_like_onnx_runtime(data, x=normal(1, 4))
+    with pytest.raises(cellgate.InputError):
+        run(data, normal(2, 4))
+
+
+@pytest.mark.parametrize(
+    ("declared", "after", "steps"),
+    [("[B, 4]", "Abs", 1), ("[B, T, 4]", "Abs", 5), ("[]", "Transpose<perm = [2, 0, 1]>", 5)],
+)
+def test_squeeze_under_an_if_goes_by_what_follows(declared, after, steps):
+    """As PyTorch writes `x.squeeze(1)` for a free axis."""
+    data = write(
+        f"""(float[B, T, 4] x) => (float{declared} y) {{
+            n = Shape<start = 1, end = 2>(x)
+            single = Equal(n, one)
+            s = If(single) <then_branch = t () => (u) {{ u = Squeeze(x, one) }},
+                            else_branch = e () => (v) {{ v = Identity(x) }}>
+            y = {after}(s)
+        }}""",
+        one=[1],
+    )
+    assert_like_onnx_runtime(data, x=normal(2, steps, 4))
+    with pytest.raises(cellgate.InputError, match="cannot take"):
+        run(data, normal(2, 6 - steps, 4))
+
+
 def test_loop_that_data_ends_is_refused():
     data = write(
         """(float[3] x) => (float[3] y) {

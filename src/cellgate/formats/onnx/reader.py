@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ import onnx
 from ... import limits
 from ...errors import ModelError, UnsupportedError
 from ...graph import Graph, GraphBuilder, Tensor
+from ...graph.layers import Convert, Elementwise
 from ..shapes import fixed_inputs
 from . import operators, tensors  # noqa: F401  (importing the operators fills the table)
 from .definitions import DEFINED
@@ -27,16 +29,49 @@ OPERATORS: tuple[str, ...] = tuple(sorted((*TABLE, *DEFINED)))
 def read(data: bytes, fixed: Mapping[str, Any], folder: Path | None) -> Graph:
     """`fixed` turns inputs into constants. External data is read from `folder` alone."""
     model = parse(data)
-    opset = opset_of(model.opset_import, onnx.defs.onnx_opset_version())
     functions = {(full_name(f.domain, f.name), f.overload): f for f in model.functions}
     _check_nodes(model.graph, functions)
-    scope = Scope(Source(folder, functions), Frame(opset))
+    first, second = Source(folder, functions), Source(folder, functions, second_guess=True)
+    try:
+        graph = _translated(model, fixed, first)
+    except (ModelError, UnsupportedError):
+        if first.guessed:
+            with contextlib.suppress(ModelError, UnsupportedError):
+                return _translated(model, fixed, second)
+        raise
+    if _ranks_matter(graph, first.guessed) and not _ranks_agree(graph, model.graph):
+        with contextlib.suppress(ModelError, UnsupportedError):
+            other = _translated(model, fixed, second)
+            return other if _ranks_agree(other, model.graph) else graph
+    return graph
+
+
+def _translated(model: onnx.ModelProto, fixed: Mapping[str, Any], source: Source) -> Graph:
+    scope = Scope(source, Frame(opset_of(model.opset_import, onnx.defs.onnx_opset_version())))
     values = scope.run(model.graph, _inputs(scope, model.graph, fixed))
     names = [text(y.name) for y in model.graph.output]
     outputs = [y for y in values if isinstance(y, Tensor)]
     if len(outputs) != len(values):
         raise UnsupportedError(f"one of the outputs {names} is a sequence, not a tensor")
     return scope.graph(outputs, names)
+
+
+def _ranks_matter(graph: Graph, guessed: Iterable[Tensor]) -> bool:
+    """Whether anything that tells axes apart comes after these tensors."""
+    reached = set(guessed)
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.operands):
+            pointwise = isinstance(node.layer, Elementwise | Convert)
+            if not pointwise or any(x not in reached and x.size != 1 for x in node.operands):
+                return True
+            reached.update(node.outputs)
+    return False
+
+
+def _ranks_agree(graph: Graph, declared: onnx.GraphProto) -> bool:
+    kinds = (y.type.tensor_type for y in declared.output)
+    pairs = zip(graph.outputs, kinds, strict=True)
+    return all(y.rank == len(kind.shape.dim) for y, kind in pairs if kind.HasField("shape"))
 
 
 def _check_nodes(

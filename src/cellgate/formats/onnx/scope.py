@@ -40,6 +40,9 @@ class Source:
 
     folder: Path | None
     functions: dict[tuple[str, str], FunctionProto]  # by full name and overload
+    # Our ranks are fixed, so where one depends on a length the reader has to guess.
+    second_guess: bool = False
+    guessed: list[Tensor] = field(default_factory=list)
     nodes: int = 0  # translated so far
     depth: int = 0
     # For the plain integers of a QuantizeLinear: their scale, and a tensor of ours that means them.

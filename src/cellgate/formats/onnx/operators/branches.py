@@ -62,7 +62,10 @@ def _by_lengths(
     except (ModelError, UnsupportedError) as error:
         return _required(b, yes, test, f"cannot be run: {error}")
     if [y.rank for y in yes] != [y.rank for y in no]:
-        return _required(b, yes, test, "gives another number of axes")
+        taken = (no, 1 - test) if b.source.second_guess else (yes, test)
+        outputs = _required(b, *taken, "gives another number of axes")
+        b.source.guessed += taken[0]
+        return outputs
     return tuple(_chosen(b, test, *pair) for pair in zip(yes, no, strict=True))
 
 

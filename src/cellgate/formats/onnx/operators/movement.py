@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 
 from ....errors import ModelError
-from ....graph import Dim, Tensor, compose, dims
+from ....graph import Dim, Size, Tensor, compose, dims
 from ....graph.compose import axis_of
 from ....graph.layers import Reshape
 from ....graph.layers.base import broadcast, expect_broadcast
@@ -33,12 +33,15 @@ def flatten(b: Scope, x: Tensor, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze")
 def squeeze(b: Scope, x: Tensor, given: Tensor | None = None, *, axes: Ints = ()) -> Tensor:
-    """Without axes, a free axis stays whatever its length: a model's ranks are fixed."""
+    """Without axes, the first guess is that a free axis stays, and the second that it goes."""
     axes = b.ints(given, "axes") if given else axes
-    gone = {axis_of(axis, x.rank) for axis in axes} or {i for i, n in enumerate(x.shape) if n == 1}
+    free = [] if axes else [i for i, n in enumerate(x.shape) if isinstance(n, Size)]
+    gone = [axis_of(axis, x.rank) for axis in axes] or [i for i, n in enumerate(x.shape) if n == 1]
     if any(dims.differ(x.shape[axis], 1) for axis in gone):
         raise ModelError(f"axes {list(axes)} of shape {list(x.shape)} do not have length 1")
-    return compose.squeeze(b, x, *gone)
+    y = compose.squeeze(b, x, *gone, *(free if b.source.second_guess else ()))
+    b.source.guessed += [y] if free else []
+    return y
 
 
 @operator("Unsqueeze")
