@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
-from torch import nn
-from torch.nn.utils.rnn import PackedSequence
 
 from . import passes
-from .errors import InputError
-from .formats.torch import recurrent
-from .formats.torch.modules import inference_copy
-from .formats.torch.watch import Snapshot
+from .backend.cpu.pool import automatic_threads
+from .errors import InputError, needing_package
 from .graph import Graph
 from .session.runner import Runner
+
+with needing_package("torch"):
+    import torch
+    from torch import nn
+    from torch.nn.utils.rnn import PackedSequence
+
+    from .formats.torch import recurrent
+    from .formats.torch.modules import constant, inference_copy
+    from .formats.torch.watch import Snapshot
 
 __all__ = ["accelerate"]
 
@@ -28,15 +33,20 @@ def accelerate(module: M, **options: Any) -> M:
     """A frozen copy in eval mode whose LSTM, GRU and RNN layers and cells run in cellgate.
 
     The layers keep their attributes, parameters and call signatures, and follow any change to
-    their weights. `options` are those of `Session`. A call that needs what only PyTorch can do
-    (gradients, dropout, tracing, another device or type) is left to PyTorch.
+    their weights. `options` are those of `Session`; by default there are no more threads than
+    PyTorch may use. A call that needs what only PyTorch can do (gradients, dropout, tracing,
+    another device or type) is left to PyTorch.
     """
     Runner(Graph((), (), (), ()), **options)  # a wrong option is an error now
     copy = inference_copy(module).requires_grad_(False)
-    for layer in copy.modules():
-        if isinstance(layer, tuple(_ACCELERATED)):
-            layer.__class__ = _accelerated(type(layer))
-            vars(layer)["_engine"] = _Engine(options)
+    layers = [layer for layer in copy.modules() if isinstance(layer, tuple(_ACCELERATED))]
+    if not layers:
+        message = f"{type(module).__name__} has no float torch.nn recurrent layer to accelerate"
+        warnings.warn(message, stacklevel=2)
+    for layer in layers:
+        original: type = type(layer)
+        layer.__class__ = _accelerated(original)
+        vars(layer)["_engine"] = _Engine(options)
     return copy
 
 
@@ -58,8 +68,9 @@ class _Engine:
             current = self._current = (Snapshot(weights), {})
         snapshot, sessions = current
         if (session := sessions.get(layout)) is None:
-            graph = passes.prepare(recurrent.graph(layout, snapshot.values))
-            session = sessions[layout] = Runner(graph, **self._options)
+            graph = passes.prepare(recurrent.graph(layout, list(map(constant, snapshot.values))))
+            threads = min(torch.get_num_threads(), automatic_threads())
+            session = sessions[layout] = Runner(graph, **{"threads": threads, **self._options})
         return session.run(arrays)
 
 
@@ -84,7 +95,15 @@ class _Accelerated(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A class that was made for a user's subclass cannot be found by name."""
-        return _blank, (vars(type(self)).get("_original", type(self)),), self.__getstate__()
+        original = vars(type(self)).get("_original", type(self))
+        return _blank, (original,), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """`torch.load` gives memory that a snapshot would have to compare at every call."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        for w in self.parameters():
+            if not w.untyped_storage().resizable() and not w.is_shared():
+                w.data = w.data.clone()
 
     def _weights(self, names: Sequence[str]) -> list[Any]:
         own = self._parameters

@@ -1,14 +1,14 @@
 """PyTorch judges what was made from its modules."""
 
-import importlib.util
+import os
 
 import numpy as np
+import pytest
 
 import cellgate
-from tests.support.shared import need
 
-if importlib.util.find_spec("torch") is None:
-    need(False, "torch")
+if not os.environ.get("CI"):
+    pytest.importorskip("torch")
 
 import torch
 from torch import nn

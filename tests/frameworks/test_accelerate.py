@@ -153,3 +153,8 @@ def test_an_accelerated_module_can_be_traced():
 def test_a_wrong_option_is_an_error_at_once():
     with pytest.raises(cellgate.Error, match="abacus"):
         cellgate.torch.accelerate(nn.LSTM(5, 7), backend="abacus")
+
+
+def test_nothing_to_accelerate_is_not_silent():
+    with pytest.warns(UserWarning, match="no float"):
+        cellgate.torch.accelerate(nn.Linear(2, 2))

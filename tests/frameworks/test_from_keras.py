@@ -170,6 +170,7 @@ def test_plain_layers(K):
         L.DepthwiseConv1D(3, depth_multiplier=2),
         L.SeparableConv1D(4, 2, padding="same"),
         *(L.Conv1DTranspose(2, n, 3, mode) for n in (2, 4, 5) for mode in ("same", "valid")),
+        *(L.Conv1DTranspose(2, n, 2, "same", output_padding=1) for n in (3, 4)),
         L.MaxPooling1D(3, 2, "same"),
         L.AveragePooling1D(2),
         L.GlobalMaxPooling1D(keepdims=True),

@@ -156,6 +156,32 @@ def test_a_branch_on_a_length_holds_only_where_it_was_traced():
         session.run(randn(2, 4))
 
 
+def test_an_axis_that_python_read_is_free_only_if_the_results_allow():
+    def forward(m, x):
+        y, _ = m.lstm(x, (torch.FloatTensor(1, x.size(1), 7).zero_(),) * 2)
+        return y.sum(0) / len(x)
+
+    module = Net(forward, lstm=nn.LSTM(5, 7))
+    model = check(module, (randn(6, 2, 5),), (randn(6, 3, 5),))
+    with pytest.raises(cellgate.InputError, match="6"):
+        cellgate.Session(model).run(randn(9, 2, 5))
+
+
+def test_lengths_may_become_a_list_only_to_be_packed():
+    def forward(m, x, n):
+        return m.gru(rnn.pack_padded_sequence(x, n.tolist()))[1]
+
+    example = (randn(6, 2, 5), torch.tensor([6, 3]))
+    check(Net(forward, gru=nn.GRU(5, 7)), example, (randn(9, 3, 5), torch.tensor([8, 2, 2])))
+    with pytest.raises(cellgate.UnsupportedError, match="tolist"):
+        cellgate.from_torch(
+            Net(
+                lambda _, x, n: x / max(n.tolist()),
+            ),
+            example,
+        )
+
+
 def test_every_unsupported_function_is_named():
     module = Net(lambda _, x: torch.fft.rfft(x).abs().sum() + x.median() + x[x > 0].sum().item())
     with pytest.raises(

@@ -35,7 +35,7 @@ FAMILIES = {
         n / 4,
         n * 0.5,
         n.clamp(0, 3),
-        n.int(),
+        n.int() ** 4,
     ],
     "rounded": lambda x: [torch.div(x, 0.3, rounding_mode=mode) for mode in ("floor", "trunc")],
     "choices": lambda x: [

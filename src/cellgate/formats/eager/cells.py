@@ -40,16 +40,15 @@ def gru(
         cells = recurrent.shape[1]
         bias = bias + np.pad(recurrent_bias[:-cells], (0, cells))
         options["candidate_bias"] = Tensor.of(recurrent_bias[-cells:])
-    gates = _gates(order, weights, recurrent, bias)
-    return Gru(**{f"{name}_gate": gate for name, gate in gates.items()}, **options)
+    for name, gate in _gates(order, weights, recurrent, bias).items():
+        options[f"{name}_gate"] = gate
+    return Gru(**options)
 
 
 def plain(weights: Array, recurrent: Array, bias: Array, **options: Any) -> Gru:
     """h = activation(W x + U h + b), as a GRU whose reset gate is always 1 and update gate 0."""
     cells = len(bias)
-    matrices = (np.pad(matrix, ((2 * cells, 0), (0, 0))) for matrix in (weights, recurrent))
+    w, u = (np.pad(matrix, ((2 * cells, 0), (0, 0))) for matrix in (weights, recurrent))
     biases = np.concatenate([np.zeros_like(bias), np.ones_like(bias), bias])
     order = ("update", "reset", "candidate")
-    return gru(
-        order, *matrices, biases, np.zeros_like(biases), gate_activation="identity", **options
-    )
+    return gru(order, w, u, biases, np.zeros_like(biases), gate_activation="identity", **options)

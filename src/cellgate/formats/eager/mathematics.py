@@ -33,7 +33,8 @@ def _logical(function: str) -> Callable[..., Value]:
 def power(x: Any, y: Any) -> Value:
     if isinstance(x, Value) and y in (1, 2, 3):
         return functools.reduce(Value.__mul__, [x] * int(y))
-    return apply("pow", x, y)
+    result = apply("pow", x, y)
+    return result if promoted(x, y)[0].dtype == FLOAT32 else apply("round", result)
 
 
 def log_add_exp(a: Value, b: Value) -> Value:
@@ -72,6 +73,10 @@ def elu(x: Value, alpha: float = 1.0) -> Value:
     return x.composed(fn.elu, alpha)
 
 
+def celu(x: Value, alpha: float = 1.0) -> Value:
+    return elu(x / alpha) * alpha
+
+
 def gelu(x: Value, approximate: bool) -> Value:
     return x.composed(fn.gelu, approximate)
 
@@ -102,7 +107,7 @@ ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "relu6": lambda x: x.clip(0, 6),
     "elu": elu,
     "selu": lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805,
-    "celu": lambda x, alpha=1.0: elu(x / alpha) * alpha,
+    "celu": celu,
     "silu": lambda x: x.composed(fn.swish),
     "mish": lambda x: x * apply("tanh", apply("softplus", x)),
     "log_sigmoid": lambda x: -apply("softplus", -x),
@@ -154,7 +159,7 @@ def dense(x: Value, weights: Value, bias: Value | None = None) -> Value:
     """With weights [outputs, inputs]."""
     fixed = weights.rank == 2 and weights.tensor.data is not None
     if fixed and (bias is None or bias.tensor.data is not None):
-        return x.through(ly.Dense(weights=weights.tensor, bias=bias and bias.tensor))
+        return x.through(ly.Dense(weights=weights.tensor, bias=bias.tensor if bias else None))
     y = matmul(x, weights.swap_axes(0, -1))
     return y if bias is None else y + bias
 

@@ -86,10 +86,14 @@ class Value:
             other = self.builder.lengths(other)
         return Value(self.builder, other if isinstance(other, Tensor) else Tensor.of(other))
 
+    def feed(self, layer: ly.Layer, *others: Value | None, name: str = "") -> list[Value]:
+        """The outputs of a layer whose first input this is."""
+        operands = (x.tensor if x else None for x in (self, *others))
+        return list(map(self.lift, self.builder.add(layer, *operands, name=name)))
+
     def through(self, layer: ly.Layer, *others: Value, name: str = "") -> Value:
-        """The first output of a layer whose first input this is."""
-        operands = (x.tensor for x in (self, *others))
-        return self.lift(self.builder.one(layer, *operands, name=name))
+        """As `feed`, returning the first output."""
+        return self.feed(layer, *others, name=name)[0]
 
     def composed(self, function: Callable[..., Tensor], *options: Any) -> Value:
         """The result of a function of (builder, tensor, *options), such as those in `compose`."""

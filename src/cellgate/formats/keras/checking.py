@@ -8,26 +8,24 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from ... import passes, reference
-from ...errors import InputError, UnsupportedError
-from ...graph import Array, Graph, binding
+from ...errors import UnsupportedError
+from ...graph import Array, Graph
+from ..eager import trials
 from ..eager.nests import flatten
 from .calls import Keras
 
 _BATCH, _STEPS = 2, 19  # for free axes
-# Of the largest output. Loose, since Keras may compute in 16 bits; a misreading is far off.
-_TOLERANCE = 0.05
 
 
-def check(
-    keras: Keras, model: Any, graph: Graph, nested: Callable[[dict[str, Array]], Any]
-) -> None:
-    """`nested` arranges arrays, given by name, as the model takes them."""
+def checked(
+    keras: Keras, model: Any, graph: Graph, nested: Callable[[Mapping[str, Array]], Any]
+) -> Graph:
+    """The prepared graph. `nested` arranges arrays, given by name, as the model takes them."""
     random, arrays = np.random.default_rng(0), {}
     for x in graph.inputs:
         shape = [
@@ -40,27 +38,23 @@ def check(
     for array in arrays.values():
         if padding and array.ndim > 1 and array.shape[1] > 1:
             array[0, -1] = padding[0]  # versions of Keras differ in how masks travel
-    prepared = passes.prepare(graph)
+
+    def framework(given: Mapping[str, Array]) -> list[Array]:
+        with _zero_state(keras, model), warnings.catch_warnings(action="ignore"):
+            return list(map(keras.array, flatten(model(nested(given), training=False))))
+
+    prepared = trials.freed(graph, arrays, framework)
     try:
-        lengths = binding.lengths(prepared.inputs, [x.shape for x in arrays.values()])
-        controls = (prepared.inputs[i].name for i in binding.controls(prepared))
-        bound = binding.bind(prepared, lengths | dict.fromkeys(controls, 1))
-        values = reference.run(bound, {x: arrays[x.name] for x in bound.inputs})
-    except InputError:
-        return  # the model needs other lengths or values
-    with _zero_state(keras, model), warnings.catch_warnings(action="ignore"):
-        results = flatten(model(nested(arrays), training=False))
-    for name, y, result in zip(graph.output_names, bound.outputs, results, strict=True):
-        ours, theirs = values[y], keras.array(result)
-        if ours.shape != theirs.shape or (
-            ours.dtype.kind == "f"
-            and np.abs(ours - theirs).max(initial=0) > _TOLERANCE * np.abs(theirs).max(initial=1e-3)
-        ):
-            raise UnsupportedError(
-                f"model {model.name!r} does not compute output {name!r} as cellgate reads it. "
-                "The cause may be a custom layer that needs a free length or draws random "
-                f"numbers, or a change in Keras {keras.package.__version__}"
-            )
+        theirs = framework(arrays)
+    except Exception:
+        return prepared  # the model needs other lengths or values
+    if wrong := trials.disagreements(prepared, arrays, theirs):
+        raise UnsupportedError(
+            f"model {model.name!r} does not compute output {wrong[0]!r} as cellgate reads it. "
+            "The cause may be a custom layer that needs a free length or draws random "
+            f"numbers, or a change in Keras {keras.package.__version__}"
+        )
+    return prepared
 
 
 def _makes_a_mask(layer: Any) -> bool:

@@ -35,7 +35,7 @@ def relu(
 
 def softmax(x: Value, axis: Axes = -1, log: bool = False) -> Value:
     if len(x.axes(axis)) == 1:
-        return mt.softmax(x, *x.axes(axis), log=log)
+        return mt.softmax(x, x.axes(axis)[0], log)
     y = x - mt.log_sum_exp(x, axis, True)
     return y if log else apply("exp", y)
 
@@ -128,7 +128,9 @@ def _tile(x: Value, repeats: Any) -> Value:
 
 
 def _pad(x: Value, pad_width: Any, mode: str = "constant", constant_values: Any = None) -> Value:
-    pairs = np.broadcast_to(np.reshape(_lengths(pad_width) * 2, (2, -1, 2))[0], (x.rank, 2))
+    pairs = np.broadcast_to(
+        pad_width.array if isinstance(pad_width, Value) else pad_width, (x.rank, 2)
+    )
     widths = {axis: (int(a), int(b)) for axis, (a, b) in enumerate(pairs)}
     return windows.pad(x, widths, mode.lower(), constant_values or 0)
 

@@ -92,7 +92,7 @@ def _conv_transpose(call: Call, x: Value) -> Value:
         reach = (extent - 1) * gap + 1
         if layer.padding == "same":
             cut = reach - stride if extra is None else reach // 2 * 2 - extra
-            before = max(cut, 0) // 2 if extra is None or call.is_legacy else reach // 2
+            before = max(cut, 0) // 2
         else:
             cut, before = min(reach - stride, 0) if extra is None else -extra, 0
         cuts.append((before, cut - before))
@@ -150,7 +150,7 @@ def _batch_norm(call: Call, x: Value) -> Value:
 def _layer_norm(call: Call, x: Value) -> Value:
     layer, gamma = call.layer, call.weight("gamma")
     if getattr(layer, "rms_scaling", False):  # divides by the deviation, but does not centre
-        return x * apply("rsqrt", mt.variance(x, layer.axis, True) + layer.epsilon) * gamma
+        return x * apply("rsqrt", mt.variance(x, layer.axis, True) + layer.epsilon) * x.lift(gamma)
     return mt.layer_norm(x, layer.axis, gamma, call.weight("beta"), layer.epsilon)
 
 
@@ -162,7 +162,8 @@ def _group_norm(call: Call, x: Value) -> Value:
 
 
 def _normalization(call: Call, x: Value) -> Value:
-    mean, deviation = call.weight("mean"), np.maximum(np.sqrt(call.weight("variance")), 1e-7)
+    mean = x.lift(call.weight("mean"))
+    deviation = x.lift(np.maximum(np.sqrt(call.weight("variance")), 1e-7))
     return x * deviation + mean if call.layer.invert else (x - mean) / deviation
 
 

@@ -112,7 +112,11 @@ def _multi_head_attention(call: Call, query: Value) -> Any:
     layer, given = call.layer, call.arguments
     value = given["value"]
     key = given.get("key") or value
-    if query.rank != 3 or getattr(layer, "_use_gate", 0) or getattr(layer, "_sliding_window", 0):
+    if (
+        query.rank != 3
+        or getattr(layer, "_use_gate", False)
+        or getattr(layer, "_sliding_window", None)
+    ):
         raise UnsupportedError("a gate, a sliding window, or attention over several axes")
     q, k, v = (
         call.walker.call(dense, x).swap_axes(1, 2)  # [batch, heads, steps, width]

@@ -10,7 +10,7 @@ from ...graph import DType, Graph
 from ..eager.nests import flatten, mapped
 from ..eager.values import Value
 from .calls import Keras, dtype_of, is_builtin, structure
-from .checking import check
+from .checking import checked
 from .walker import Walker
 
 
@@ -32,8 +32,7 @@ def read(model: Any) -> Graph:
     except UnsupportedError:
         # A user's `call` may need the batch as a number. The passes free it again if they can.
         graph = _graph(keras, model, inputs, 1)
-    check(keras, model, graph, lambda arrays: mapped(lambda x: arrays[x.name], inputs))
-    return graph
+    return checked(keras, model, graph, lambda arrays: mapped(lambda x: arrays[x.name], inputs))
 
 
 def _inputs(keras: Keras, model: Any) -> Any:

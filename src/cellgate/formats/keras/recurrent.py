@@ -73,8 +73,7 @@ def _looped(call: Call, rnn: Any, cell: Any, x: Value, state: list[Any]) -> list
     results = [part.tensor for part in (*after, y)]
     body = inner.builder.graph(results, [f"output {i}" for i in range(len(results))])
     loop = Scan(body=body, steps=steps.shape[0], carried=len(starts), sequences=1)
-    outputs = x.builder.add(loop, *(v.tensor for v in (*starts, steps)), name=rnn.name)
-    *ends, sequence = map(x.lift, outputs)
+    *ends, sequence = starts[0].feed(loop, *starts[1:], steps, name=rnn.name)
     return [sequence.flip([0] * rnn.go_backwards).swap_axes(0, 1), *ends]
 
 
@@ -90,10 +89,9 @@ def _direction(call: Call, rnn: Any, x: Value, given: list[Value], flip: bool) -
     last = 0 if rnn.go_backwards else -1
     for cell in rnn.cell.cells if kind_of(rnn.cell) == "StackedRNNCells" else [rnn.cell]:
         count = len(flatten(cell.state_size))
-        state = given[len(ends) : len(ends) + count] or [None] * count
+        state: list[Any] = given[len(ends) : len(ends) + count] if given else [None] * count
         if layer := _layer(call, cell, reverse=rnn.go_backwards, hold_output=hold):
-            operands = (part and part.tensor for part in (x, *state, mask))
-            x, *end = map(x.lift, x.builder.add(layer, *operands, name=rnn.name))
+            x, *end = x.feed(layer, *state, mask, name=rnn.name)
         else:
             x, *end = _looped(call, rnn, cell, x, state)
         final = end[0] if layer and (hold or not mask) else x.take(1, last)
@@ -143,8 +141,7 @@ def _cell(call: Call, x: Value) -> Any:
     layer = _layer(call, call.layer)
     if layer is None:
         return call.walker.expand(call.layer, call.layer.call, x, call.arguments["states"])
-    state = (part.tensor for part in flatten(call.arguments["states"]))
-    _, *end = map(x.lift, x.builder.add(layer, x.tensor, *state, name=call.layer.name))
+    _, *end = x.feed(layer, *flatten(call.arguments["states"]), name=call.layer.name)
     return [end[0], end]
 
 

@@ -183,7 +183,7 @@ class Walker:
 
     def _tensorflow(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A TensorFlow function: what it requires goes by position, and other options by name."""
-        signature, required, options = inspect.signature(layer.function), [], {}
+        signature, required, options = inspect.signature(layer.function), list[Any](), {}
         for name, given in signature.bind(*args, **kwargs).arguments.items():
             parameter = signature.parameters[name]
             if parameter.default is parameter.empty:

@@ -55,7 +55,7 @@ def _divide(x: Value, other: Any, rounding_mode: str | None = None) -> Value:
         return apply("floor_divide", x, other)
     if rounding_mode == "trunc":
         return mt.ELEMENTWISE["trunc"](apply("divide", x, other))
-    return x / other
+    return x / x.lift(other)
 
 
 def _round(x: Value, decimals: int = 0) -> Value:
@@ -135,8 +135,7 @@ def _cosine_similarity(x1: Value, x2: Value, dim: int = 1, eps: float = 1e-8) ->
 
 
 def _top(x: Value, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Value]:
-    layer = ly.TopK(axis=x.axis(dim), count=k, largest=largest)
-    return list(map(x.lift, x.builder.add(layer, x.tensor)))
+    return x.feed(ly.TopK(axis=x.axis(dim), count=k, largest=largest))
 
 
 def _sort(x: Value, dim: int = -1, descending: bool = False, stable: bool = False) -> list[Value]:

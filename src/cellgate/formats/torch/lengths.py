@@ -108,7 +108,7 @@ class TracingBuilder(ShapeBuilder):
             case ly.Conv():
                 return [(shapes[0][-1], layer.weights.shape[-1] * layer.groups)]
             case ly.Recurrent():
-                pairs = [(shapes[0][-1], layer.input_size)]
+                pairs: list[tuple[Dim, Dim]] = [(shapes[0][-1], layer.input_size)]
                 pairs += [(layer.batch(inputs[0]), shape[0]) for shape in shapes[1:]]
                 states = zip(shapes[1:], layer.states(inputs[0]), strict=False)
                 return [*pairs, *((given[-1], wanted.shape[-1]) for given, wanted in states)]
@@ -183,6 +183,12 @@ class Length(torch.SymInt):
     __gt__ = _comparison(lambda a, b: dims.less(b, a), operator.gt)
     __le__ = _comparison(lambda a, b: 1 - dims.less(b, a), operator.le)
     __ge__ = _comparison(lambda a, b: 1 - dims.less(a, b), operator.ge)
+
+    @property
+    def node(self) -> Any:
+        """`torch.FloatTensor` and its like look for this; they get a number next time."""
+        self.builder.axes.pin(self.dim)
+        raise Restart
 
     def __neg__(self) -> Any:
         return self * -1

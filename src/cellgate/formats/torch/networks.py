@@ -122,7 +122,7 @@ def _adaptive_pool(function: Pooling, space: int, x: Value, output_size: Any) ->
 
 
 def _upsample(linear: bool, x: Value, output_size: Any, *rest: Any) -> Value:
-    corners, factors = rest if linear else (False, *rest)
+    corners, factors = linear and rest[0], rest[-1]
     for axis in range(2, x.rank):
         n, scale = x.shape[axis], factors and factors[axis - 2]
         if scale is None:

@@ -15,12 +15,13 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from ...errors import Error, InputError, UnsupportedError
-from ...graph import Graph
+from ...graph import Array, Graph
 from ...graph.layers import Require
+from ..eager import trials
 from ..eager.nests import flatten
 from ..eager.values import Value
 from .lengths import Axes, Length, Restart
-from .modules import inference_copy
+from .modules import constant, inference_copy
 from .tracer import Tracer
 
 _WAY_OUT = "cellgate.torch.accelerate runs the recurrent layers of any module"
@@ -31,7 +32,7 @@ def read(module: nn.Module, example: Any) -> Graph:
 
     Its tensors become the inputs, and all else is taken as constant.
     """
-    module = inference_copy(module, share_parameters=True)
+    module = inference_copy(getattr(module, "_orig_mod", module), True)  # under torch.compile
     if scripted := [m for m in module.modules() if isinstance(m, torch.jit.ScriptModule)]:
         raise UnsupportedError(
             f"{scripted[0].original_name} is TorchScript: pass the module that it was made from"
@@ -59,7 +60,16 @@ def read(module: nn.Module, example: Any) -> Graph:
             message = f"forward() took a branch for the example that needs {condition} to be 1"
             require = Require(condition=condition, message=message)
             outputs = {name: y.through(require) for name, y in outputs.items()}
-    return tracer.builder.graph([y.tensor for y in outputs.values()], list(outputs))
+    graph = tracer.builder.graph([y.tensor for y in outputs.values()], list(outputs))
+
+    def framework(arrays: Mapping[str, Array]) -> list[Array]:
+        result = _run(module, call, lambda name, x: torch.tensor(arrays[name]).to(x))
+        return [constant(y).array for y in _leaves(result).values()]
+
+    arrays = {
+        name: constant(torch.as_tensor(x)).array for name, x in _leaves(call.arguments).items()
+    }
+    return trials.freed(graph, arrays, framework)
 
 
 def _arguments(module: nn.Module, example: Any) -> inspect.BoundArguments:
@@ -89,6 +99,12 @@ def _named(name: str, tree: Any, function: Callable[[str, Any], Any]) -> Any:
     if isinstance(tree, tuple | list):
         return type(tree)([_named(f"{prefix}{i}", part, function) for i, part in enumerate(tree)])
     return tree
+
+
+def _leaves(tree: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    _named("", tree, found.__setitem__)
+    return found
 
 
 def _run(
@@ -154,9 +170,7 @@ def _trace(
 
 def _outputs(tracer: Tracer, result: Any) -> Iterator[tuple[str, Value]]:
     """Outputs that have no name in the module are `output_0`, `output_1` and so on."""
-    found: dict[str, Any] = {}
-    _named("", result, found.__setitem__)
-    for i, (name, y) in enumerate(found.items()):
+    for i, (name, y) in enumerate(_leaves(result).items()):
         yield name if name and not name[0].isdigit() else f"output_{i}", tracer.output(y)
 
 

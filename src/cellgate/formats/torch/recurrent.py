@@ -53,15 +53,11 @@ def _layer(kind: str, weights: Sequence[Value], **options: Any) -> Recurrent:
     return made[key]
 
 
-def _add(layer: Recurrent, x: Value, *rest: Value | None) -> list[Value]:
-    return list(map(x.lift, x.builder.add(layer, x.tensor, *(v and v.tensor for v in rest))))
-
-
 def step(
     kind: str, x: Value, state: Sequence[Value | None], weights: Sequence[Value]
 ) -> list[Value]:
     """The state after one step of a cell."""
-    return _add(_layer(kind, weights), x, *state)[1:]
+    return x.feed(_layer(kind, weights), *state)[1:]
 
 
 def stacked(
@@ -83,7 +79,7 @@ def stacked(
             i = level * directions + direction
             own = weights[i * count : (i + 1) * count]
             layer = _layer(kind, own, time_major=not batch_first, reverse=bool(direction))
-            y, *end = _add(layer, x, *(part and part.take(0, i) for part in state), lengths)
+            y, *end = x.feed(layer, *(part and part.take(0, i) for part in state), lengths)
             outputs.append(y)
             ends.append(end)
         x = concat(outputs, -1)

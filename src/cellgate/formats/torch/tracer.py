@@ -43,11 +43,24 @@ _READS |= {"__bool__", "__int__", "__float__", "__index__"}
 _WRITES = {"__setitem__", "__iand__", "__ior__", "__ixor__"}
 _IGNORED = {"dtype", "device", "layout", "memory_format", "requires_grad", "pin_memory", "out"}
 _RENAMED = {"axis": "dim", "keepdims": "keepdim"}
+_STEERS = "Python reads a tensor's values, so they may steer the code"
 _PACKED = "it is applied to the data of a packed sequence"
 
 
 class _Longest(Length):
     """Where `pad_packed_sequence` pads to if it has no `total_length`."""
+
+
+class _Unread:
+    """What `lengths.tolist()` gives. It is good for packing a sequence, and for nothing else."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise UnsupportedError(f"tolist or numpy: {_STEERS}")
+
+    __iter__ = __getitem__ = __len__ = __bool__ = __eq__ = __array__ = _refuse
 
 
 @dataclass
@@ -123,10 +136,14 @@ class Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in _LENGTHS:
             return self._lengths(name, *args, **kwargs)
+        if name in ("tolist", "numpy") and not args[0].is_floating_point():
+            return _Unread(args[0])
+        if name == "as_tensor" and isinstance(args[0], _Unread):
+            return self.__torch_function__(func, types, (args[0].tensor, *args[1:]), kwargs)
         listed = name in OPERATORS or name in _READS
         if inspect.isfunction(func) and not (listed and func.__qualname__.startswith("Tensor.")):
             with self:  # it is written in terms of others
-                return redispatch_function(func, types, args, kwargs)
+                return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         packed = name == "__getitem__" and self._standing_for(args[0])
         if isinstance(packed, Packed) and args[0].dim() == 1 and args[1] == 0:  # batch_sizes[0]
             return length(self.builder, packed.lengths.shape[0])
@@ -139,7 +156,7 @@ class Tracer(TorchFunctionMode):
     def _is_traced(self, x: Any) -> bool:
         if isinstance(x, torch.Tensor):
             return id(x) in self._traced or _memory(x) in self._writes
-        return isinstance(x, Length)
+        return isinstance(x, Length | _Unread)
 
     def _standing_for(self, x: torch.Tensor) -> Value | Packed | None:
         traced = self._traced.get(id(x))
@@ -192,7 +209,7 @@ class Tracer(TorchFunctionMode):
 
     def _translate(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         if name in _READS:
-            raise UnsupportedError("Python reads a tensor's values, so they may steer the code")
+            raise UnsupportedError(_STEERS)
         if name not in OPERATORS:
             raise UnsupportedError("")
         options = {_RENAMED.get(k, k): v for k, v in kwargs.items() if k not in _IGNORED}

@@ -9,13 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
-from .modules import constant
-
-_is_marked = torch._C._is_cow_tensor
-_address = torch._C._data_address
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_address = torch._C._data_address  # type: ignore[attr-defined]
 
 
 class Snapshot:
@@ -23,15 +20,14 @@ class Snapshot:
     _marking = object()
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        self.values = [constant(w) for w in weights]
+        self.values = [w.detach().clone() for w in weights]
         self._watch(weights)
 
     def matches(self, weights: Sequence[torch.Tensor]) -> bool:
         unmoved = (Snapshot._marking, *map(_address, weights)) == self._seen
         if unmoved and all(map(_is_marked, weights)):
             return True
-        pairs = zip(weights, self.values, strict=True)
-        if not all(np.array_equal(constant(w).array, old.array) for w, old in pairs):
+        if not all(map(torch.equal, weights, self.values)):
             return False
         self._watch(weights)
         return True

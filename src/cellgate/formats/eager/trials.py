@@ -1,0 +1,70 @@
+"""Trial runs of a graph beside the framework that it was read from."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from ... import passes, reference
+from ...errors import InputError
+from ...graph import Array, Graph, GraphBuilder, Size, Tensor, binding, dims, replay
+from ...graph.layers import Require
+
+Framework = Callable[[Mapping[str, Array]], Sequence[Array]]  # from inputs by name to outputs
+
+# Of the largest output. Loose, since a framework may compute in 16 bits; a misreading is far off.
+_TOLERANCE = 0.05
+
+
+def disagreements(graph: Graph, arrays: Mapping[str, Array], theirs: Sequence[Array]) -> list[str]:
+    """The names of the outputs that differ; none if the graph refuses these inputs."""
+    try:
+        known = binding.lengths(graph.inputs, [arrays[x.name].shape for x in graph.inputs])
+        controls = (graph.inputs[i].name for i in binding.controls(graph))
+        bound = binding.bind(graph, known | {name: arrays[name].item() for name in controls})
+        values = reference.run(bound, {x: arrays[x.name] for x in bound.inputs})
+    except InputError:
+        return []
+    outputs = zip(graph.output_names, map(values.__getitem__, bound.outputs), theirs, strict=True)
+    return [name for name, a, b in outputs if a.shape != b.shape or _far(a, b)]
+
+
+def _far(ours: Array, theirs: Array) -> bool:
+    """Whole numbers are let off, since a near tie can change an index by any amount."""
+    if ours.dtype.kind != "f":
+        return False
+    finite = np.isfinite(theirs)
+    error, size = np.abs(ours[finite] - theirs[finite]), np.abs(theirs[finite])
+    return bool(error.max(initial=0) > _TOLERANCE * size.max(initial=1e-3))
+
+
+def freed(graph: Graph, example: Mapping[str, Array], framework: Framework) -> Graph:
+    """The prepared graph, which refuses other lengths of an axis that it must not have freed.
+
+    The passes free a fixed batch or number of steps where the layers allow. They cannot know that
+    a constant came from that length, as in `total / len(rows)`; a run at another length shows it.
+    """
+    prepared, lengths = passes.prepare(graph), {}
+    for before, after in zip(graph.inputs, prepared.inputs, strict=True):
+        for old, new in zip(before.shape, after.shape, strict=True):
+            if isinstance(old, int) and isinstance(new, Size):
+                lengths[new] = old
+    builder = GraphBuilder()
+    builder.inputs += prepared.inputs
+    new_tensors: dict[Tensor, Tensor] = {}
+    replay(builder, prepared.nodes, new_tensors)
+    outputs = [new_tensors.get(y, y) for y in prepared.outputs]
+    for size, n in lengths.items():
+        arrays, theirs = dict(example), None
+        for x in prepared.inputs:
+            for axis in (axis for axis, dim in enumerate(x.shape) if dim == size):
+                arrays[x.name] = arrays[x.name].take(range(2 * n + 1), axis, mode="wrap")
+        with contextlib.suppress(Exception):  # then the framework has no answer to differ from
+            theirs = framework(arrays)
+        if theirs is not None and disagreements(prepared, arrays, theirs):
+            message = f"the model's code used the length of {size} as a number, so it must be {n}"
+            require = Require(condition=dims.equal(size, n), message=message)
+            outputs = [builder.one(require, y) for y in outputs]
+    return builder.graph(outputs, prepared.output_names)
