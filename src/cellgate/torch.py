@@ -102,7 +102,7 @@ class _Accelerated(nn.Module):
         """`torch.load` gives memory that a snapshot would have to compare at every call."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         for w in self.parameters():
-            if not w.untyped_storage().resizable() and not w.is_shared():
+            if not w.untyped_storage().resizable() and not w.untyped_storage().is_shared():
                 w.data = w.data.clone()
 
     def _weights(self, names: Sequence[str]) -> list[Any]:
