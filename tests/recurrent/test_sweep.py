@@ -81,6 +81,15 @@ def test_orders_directions_and_lengths(engine, kind, valid):
         check(engine, model, (x if time_major else x.swapaxes(0, 1), *state, *extra))
 
 
+@pytest.mark.parametrize("kind", ["float", "int8"])
+def test_rows_that_end_early_in_a_large_batch(engine, kind):
+    layer, lengths = random_layer(kind, 6, 21, cell_log2=-12), np.arange(55) % 31
+    x, state = random_input(layer, 33, 55), random_state(layer, 55)
+    for reverse in (False, True):
+        model = to_model(layer, state=True, valid="lengths", reverse=reverse)
+        check(engine, model, (x, *state, lengths), (x, *state, np.sort(lengths)[::-1]))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_step_and_very_many(engine, kind):
     layer = random_layer(kind, 9, 24, cell_log2=-12)

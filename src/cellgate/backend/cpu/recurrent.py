@@ -61,7 +61,7 @@ class RecurrentOperation(Operation):
         numbers = {name: value for name, value in constants.items() if value.ndim == 0}
         arrays = {name: value for name, value in constants.items() if value.ndim}
         valid = layer.operands(node.inputs)[-1]
-        apart = valid is not None or any(isinstance(phase, Summary) for phase in cell.phases)
+        apart = any(isinstance(phase, Summary) for phase in cell.phases)
         self.kernel = RecurrentKernel(
             cell,
             layer.state_names,

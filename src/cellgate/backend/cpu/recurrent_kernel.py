@@ -7,7 +7,9 @@ Each row of the block has a *record* in scratch, with its vectors and its produc
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -194,8 +196,9 @@ class _Schedule:
                 self.multiply_inputs(multiplication, ahead * chunk, sums(ahead), lead)
             with code.when(ahead >= lead):
                 first = (ahead - lead) * chunk
-                with code.loop(code.minimum(chunk, args["steps"] - first)) as i:
-                    self.run_step(first + i, sums(ahead - lead) + i * self.rows * self.columns(0))
+                steps, rows = self.chunk_at(first)
+                with code.loop(steps) as i:
+                    self.run_step(first + i, rows, sums(ahead - lead) + i * rows * self.columns(0))
             if code.hosted:
                 with code.when(lead != 0):
                     multiplication.wait()
@@ -203,19 +206,30 @@ class _Schedule:
                     frame.service(code, frame.POLL)
             turn.set(ahead + 1)
 
+    def chunk_at(self, first: Symbolic) -> tuple[Symbolic, Symbolic]:
+        """How many steps a chunk has, and how many rows up to the last that is live in it."""
+        code = self.code
+        steps = code.minimum(self.args["chunk"], self.args["steps"] - first)
+        if self.kernel.valid is None:
+            return steps, self.rows
+        rows = code.variable(code.index(0))
+        with code.loop(self.rows) as row, code.loop(steps) as i:
+            rows.set(code.where(self.live(first + i, row), row + 1, rows.get()))
+        return steps, rows.get()
+
     def multiply_inputs(
         self, multiplication: Multiplication, first: Symbolic, sums: Buffer, lead: Symbolic
     ) -> None:
         code, args, products = self.code, self.args, self.products[0]
         staged, stride = self.scratch + args["staged_inputs"], products.row_bytes(args["depth"])
-        steps = code.minimum(args["chunk"], args["steps"] - first)
-        with code.loop(steps) as i, code.loop(self.rows) as row:
+        steps, rows = self.chunk_at(first)
+        with code.loop(steps) as i, code.loop(rows) as row:
             x = args["x"] + self.position("x", first + i, row)
-            products.stage_row(code, x, args["depth"], staged + (i * self.rows + row) * stride)
+            products.stage_row(code, x, args["depth"], staged + (i * rows + row) * stride)
         multiplication.run(
             rows=staged,
             row_stride=stride,
-            count=steps * self.rows,
+            count=steps * rows,
             weights=args["weights 0"],
             depth=args["depth"],
             panels=args["panels 0"],
@@ -226,28 +240,28 @@ class _Schedule:
             aside=lead,
         )
 
-    def run_step(self, step: Symbolic, inputs: Buffer) -> None:
+    def run_step(self, step: Symbolic, rows: Symbolic, inputs: Buffer) -> None:
         code, numbers = self.code, iter(self.phases)
         runs = itertools.groupby(self.cell.phases, lambda phase: isinstance(phase, Product))
         for group in [list(run) for _, run in runs]:
             if stages := [phase for phase in group if not isinstance(phase, Product)]:
-                self.run_stages(stages, step, inputs)
+                self.run_stages(stages, step, rows, inputs)
             else:
                 for _ in group:
-                    self.multiply_vector(next(numbers), step)
+                    self.multiply_vector(next(numbers), step, rows)
         with code.when(code.present(self.args["y"])), code.loop(self.rows) as row:
             self.store_result(step, row)
 
-    def multiply_vector(self, i: int, step: Symbolic) -> None:
+    def multiply_vector(self, i: int, step: Symbolic, rows: Symbolic) -> None:
         code, args, products, source = self.code, self.args, self.products[i], self.phases[i].source
         if products.has_row_words:
-            with code.loop(self.rows) as row:
+            with code.loop(rows) as row:
                 staged = self.in_record(row, f"staged {i}", UINT8)
                 products.stage_row(code, self.vector(row, source), self.length(source), staged)
         Multiplication(code, products).run(
             rows=self.operand(i),
             row_stride=args["record_bytes"],
-            count=self.rows,
+            count=rows,
             weights=args[f"weights {i}"],
             depth=self.length(source),
             panels=args[f"panels {i}"],
@@ -265,16 +279,25 @@ class _Schedule:
             return code.load(args["valid"], self.position("valid", step, row))
         return self.time(step) < code.index(code.load(args["valid"], self.first_row + row))
 
-    def run_stages(self, stages: Sequence[Stage | Summary], step: Symbolic, inputs: Buffer) -> None:
+    def run_stages(
+        self, stages: Sequence[Stage | Summary], step: Symbolic, rows: Symbolic, inputs: Buffer
+    ) -> None:
         code, (count, span) = self.code, self.kernel.abreast
         widths: Any = {width: self.args[width] for width in ("cells", "outputs")}
         layer = LayerMemory(self.cell, widths, self.constants, self.kernel.short)
-        grouped = self.rows // count * count if count > 1 else code.index(0)
+        done = code.variable(code.index(0))
+
+        def group_is_live() -> Any:
+            members = (code.minimum(done.get() + i, self.rows - 1) for i in range(count))
+            lives = (self.live(step, row) for row in members)
+            return functools.reduce(operator.and_, lives, done.get() + count <= rows)
+
         if count > 1:
-            with code.loop(grouped, step=count) as first:
-                rows = [self.row_memory(first + i, inputs) for i in range(count)]
-                VectorRow(code, layer, rows, span).run(stages)
-        with code.loop(self.rows, grouped) as row, code.when(self.live(step, row)):
+            with code.repeat(group_is_live):
+                group = [self.row_memory(done.get() + i, inputs) for i in range(count)]
+                VectorRow(code, layer, group, span).run(stages)
+                done.set(done.get() + count)
+        with code.loop(rows, done.get()) as row, code.when(self.live(step, row)):
             VectorRow(code, layer, [self.row_memory(row, inputs)], self.kernel.span).run(stages)
 
     def row_memory(self, row: Symbolic, inputs: Buffer) -> RowMemory:

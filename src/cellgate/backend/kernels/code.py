@@ -188,7 +188,7 @@ class Code(Lanes):
 
     @abstractmethod
     def fail(self, condition: Symbolic, failure: Failure) -> None:
-        """Make the run raise if the condition holds in any lane. The kernel itself goes on."""
+        """Make the run raise if the condition holds in any lane. The kernel goes on."""
 
     def lookup(self, table: Value, index: Value) -> Value:
         return self.load(table, index)
