@@ -53,7 +53,7 @@ def max_pool(
     b: Scope, x: Tensor, *, ceil_mode: bool = False, storage_order: bool = False, options: Sliding
 ) -> tuple[Tensor, ...]:
     window = Window.of(x, options.kernel_shape, options)
-    window = window.overhanging(x) if ceil_mode else window
+    window = window.overhanging() if ceil_mode else window
     y = _pool(b, "max", x, window)
     return (y, _places_of(b, y, x, window, storage_order)) if b.output_count > 1 else (y,)
 
@@ -87,7 +87,7 @@ def average_pool(
     options: Sliding,
 ) -> Tensor:
     given = Window.of(x, options.kernel_shape, options)
-    window = given.overhanging(x) if ceil_mode else given
+    window = given.overhanging() if ceil_mode else given
     if count_include_pad:
         return _mean_with_zeros(b, x, window, given)
     return _pool(b, "mean", x, window)
@@ -98,7 +98,7 @@ def lp_pool(
     b: Scope, x: Tensor, *, ceil_mode: bool = False, p: int = 2, options: Sliding
 ) -> Tensor:
     window = Window.of(x, options.kernel_shape, options)
-    window = window.overhanging(x) if ceil_mode else window
+    window = window.overhanging() if ceil_mode else window
     mean = _mean_with_zeros(b, apply(b, "pow", apply(b, "abs", x), p), window, window)
     return _root(b, fn.affine(b, mean, math.prod(window.extents)), p)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -53,29 +54,41 @@ class Window:
                 f"window {list(extents)}, strides {list(strides)}, dilations {list(dilations)} "
                 f"and pads {list(pads)} do not fit an input of shape {list(x.shape)}"
             )
-        same = tuple(map(compose.same_padding, x.shape[2:], *options))
-        paddings: dict[str, tuple[Padding, PaddingRule]] = {
-            "NOTSET": (tuple(zip(pads[:n], pads[n:], strict=True)), "fixed"),
-            "VALID": (((0, 0),) * n, "fixed"),
-            "SAME_UPPER": (same, "same"),
-            "SAME_LOWER": (tuple((after, before) for before, after in same), "other"),
+        plain = Window(*options, tuple(zip(pads[:n], pads[n:], strict=True)), "fixed")
+        paddings: dict[str, Callable[[], Window]] = {
+            "NOTSET": lambda: plain,
+            "VALID": lambda: replace(plain, padding=((0, 0),) * n),
+            "SAME_UPPER": lambda: plain._same(x),
+            "SAME_LOWER": lambda: plain._same_lower(x),
         }
-        return Window(*options, *choice("auto_pad", given.auto_pad or "NOTSET", paddings))
+        return choice("auto_pad", given.auto_pad or "NOTSET", paddings)()
+
+    def _same(self, x: Tensor) -> Window:
+        padding = map(compose.same_padding, x.shape[2:], self.extents, self.strides, self.dilations)
+        return replace(self, padding=tuple(padding), padding_rule="same")
+
+    def _same_lower(self, x: Tensor) -> Window:
+        """The odd element of padding goes before. After the last window, more does no harm."""
+        padding = []
+        for n, span, stride in zip(x.shape[2:], self.spans, self.strides, strict=True):
+            before = dims.maximum(span - (n - 1) % stride, 0) // 2
+            padding.append((before, span - 1 - before))
+        return replace(self, padding=tuple(padding), padding_rule="other")
 
     @property
     def spans(self) -> list[int]:
         return [(n - 1) * gap + 1 for n, gap in zip(self.extents, self.dilations, strict=True)]
 
-    def overhanging(self, x: Tensor) -> Window:
+    def overhanging(self) -> Window:
         """With more padding for a last, partial window, unless that would start in the padding."""
-        padding = []
-        for n, span, stride, (before, after) in zip(
-            x.shape[2:], self.spans, self.strides, self.padding, strict=True
-        ):
-            room = before + n + after - span
-            last = dims.minimum((room + stride - 1) // stride, (before + n - 1) // stride)
-            padding.append((before, after + dims.maximum(last * stride - room, 0)))
-        return replace(self, padding=tuple(padding), padding_rule="other")
+        if self.padding_rule != "fixed":
+            return self
+        axes = zip(self.padding, self.strides, self.spans, strict=True)
+        padding = tuple(
+            (before, dims.maximum(after, dims.minimum(after + stride - 1, span - 1)))
+            for (before, after), stride, span in axes
+        )
+        return replace(self, padding=padding)
 
 
 def channels_last(b: Scope, x: Tensor) -> Tensor:
