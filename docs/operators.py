@@ -19,7 +19,7 @@ def page():
     tables = {
         ".tflite": tflite.OPERATORS,
         "ONNX": onnx.OPERATORS,
-        "PyTorch (`aten` operators)": torch.OPERATORS,
+        "PyTorch functions (and the modules that are written in them)": torch.OPERATORS,
         "Keras layers": keras.LAYERS,
         "Keras operations": keras.OPERATORS,
     }

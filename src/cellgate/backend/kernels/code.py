@@ -180,7 +180,7 @@ class Code(Lanes):
 
     @abstractmethod
     def spans(self, count: Value) -> Iterator[Span]:
-        """Loop over `count` elements, a vector at a time. The body may be written more than once."""
+        """Loop over `count` elements, a vector at a time. The body may be written twice."""
 
     @abstractmethod
     def across(self, combine: Combine, value: Symbolic) -> Symbolic:
