@@ -1,4 +1,4 @@
-"""The int16 activations as tables, one after the other, in the buffer that every kernel is given."""
+"""The int16 activations as tables, in the one buffer that every kernel is given."""
 
 import functools
 
@@ -9,6 +9,10 @@ from ...reference.lanes import activation_table
 
 _FUNCTIONS = (None, *range(7))  # the logistic function, then tanh by its integer bits
 
+# tanh(x) is 2 logistic(2 x) - 1, also in gemmlowp's routines. So one table from 0 up, which goes on
+# past the logistic function's own range until it is constant, serves tanh with 2 or more bits too.
+SHARED_START, SHARED_COUNT = len(_FUNCTIONS) << 16, 37_488
+
 
 def centre(integer_bits: int | None) -> int:
     """Where a function's value at 0 is. The value at a, of either sign, is a places on."""
@@ -17,11 +21,6 @@ def centre(integer_bits: int | None) -> int:
 
 @functools.cache
 def activations() -> Array:
-    return np.concatenate([np.roll(activation_table(bits), 1 << 15) for bits in _FUNCTIONS])
-
-
-@functools.cache
-def distinct(integer_bits: int | None) -> int:
-    """How many entries from 0 up it takes, in whole 16 bytes, until the rest are all the same."""
-    upper = activation_table(integer_bits)[: 1 << 15]
-    return (int(np.flatnonzero(upper != upper[-1])[-1]) + 1) // 8 * 8 + 8
+    whole = [np.roll(activation_table(bits), 1 << 15) for bits in _FUNCTIONS]
+    beyond = (activation_table(3)[1 << 14 : SHARED_COUNT // 2] >> 1) + (1 << 14)
+    return np.concatenate([*whole, activation_table(None)[: 1 << 15], np.repeat(beyond, 2)])

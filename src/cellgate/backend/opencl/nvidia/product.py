@@ -28,7 +28,7 @@ def choose(matrix: Fragments, rows: int, columns: int, limits: Limits) -> Choice
         return filled and block.groups(rows, columns) > busy * limits.units
 
     if limits.warpgroups and not matrix.operands.integer:
-        for block, busy in zip(WARPGROUPS, (0.7, 0.2), strict=True):
+        for block, busy in zip(WARPGROUPS, (3, 0.4), strict=True):
             if suits(block, busy):
                 return WarpgroupProduct, block
     return StagedProduct, next((block for block in STAGED if suits(block, 0.7)), STAGED[-1])

@@ -14,7 +14,6 @@ from .. import tables
 from ..code import OpenclCode, stored
 
 WARP = 32
-KNOB: dict = {}
 
 
 def _mma(name: str, depth: int, types: str, vector: str, constraint: str) -> str:
@@ -133,7 +132,7 @@ class NvidiaCode(OpenclCode):
     def __init__(self, width: int, spare: int = 0) -> None:
         super().__init__(width)
         self._spare = spare
-        self._tables: dict[int | None, str] = {}
+        self._tables: dict[int, Buffer] = {}
 
     def raw(self, kind: str, expression: str) -> str:
         """A variable of a C type that has no dtype, by name."""
@@ -181,20 +180,34 @@ class NvidiaCode(OpenclCode):
         return self.define(text, FLOAT32, scaled)
 
     def _activation(self, a: Symbolic, integer_bits: int | None) -> Symbolic:
-        count = tables.distinct(integer_bits)
-        if integer_bits not in self._tables:
-            if 2 * count > self._spare:
-                return super()._activation(a, integer_bits)
+        own = integer_bits is not None and integer_bits < 2
+        start, count = (
+            (tables.centre(integer_bits), 1 << 15)
+            if own
+            else (tables.SHARED_START, tables.SHARED_COUNT)
+        )
+        table = self._table(start, count)
+        if table is None:
+            return super()._activation(a, integer_bits)
+        magnitude = self.define(f"abs({a.text})", INT32, a)
+        if integer_bits is None:  # below zero it is 32767 less the upper value
+            upper = self.read(table, magnitude)
+            return self.where(a < 0, upper ^ 32767, upper)
+        shift = max(integer_bits - 2, 0)
+        upper = self.read(table, self.minimum(magnitude, (count - 1) >> shift) << shift)
+        if not own:  # entries are even, but for the one that saturates
+            upper = self.define(f"2 * {upper.text} - 32768 | {upper.text} & 1", INT16, a)
+        return self.define(f"{a.text} < 0 ? -{upper.text} : {upper.text}", INT16, a)
+
+    def _table(self, start: int, count: int) -> Buffer | None:
+        """Some of `activations` in local memory, if there is room."""
+        if start not in self._tables and 2 * count <= self._spare:
             self._spare -= 2 * count
-            table, start = self.local(INT16, count, "table").text, tables.centre(integer_bits)
-            self._tables[integer_bits] = name = self.name("table")
+            table, name = self.local(INT16, count, "table").text, self.name("table")
+            self._tables[start] = Buffer(self, name, INT16)
             self.declarations += [
                 f"for (int i = 8 * get_local_id(0); i < {count}; i += {8 * self.width})",
                 f"    copy16({table} + i, activations + {start} + i, 1);",
                 f"local short *{name} = (local short *)pin_local({table});",
             ]
-        entry = f"{self._tables[integer_bits]}[min(abs({a.text}), {count - 1}u)]"
-        upper = self.define(entry, INT16, a).text
-        # Below zero, tanh changes sign and the logistic function is 32767 less the upper value.
-        mirrored = f"{upper} ^ 32767" if integer_bits is None else f"-{upper}"
-        return self.define(f"{a.text} < 0 ? {mirrored} : {upper}", INT16, a)
+        return self._tables.get(start)

@@ -15,7 +15,7 @@ from ..product import pieces
 from . import fragments
 from .exchange import TILE_WORDS, Exchange
 from .fragments import FRAGMENT_WORDS, PADDED_COLUMNS, TILE_COLUMNS, TILE_ROWS, Sums
-from .ptx import KNOB, WARP, NvidiaCode
+from .ptx import WARP, NvidiaCode
 from .schedule import BURST, Schedule
 
 _UPPER, _LOWER, _EVEN_BYTES = "0x7632", "0x5410", "0x6420"  # what `permute` takes from two words
@@ -123,21 +123,24 @@ class ResidentProduct(ABC):
     def multiply(self, rows: Symbolic, meanwhile: Callable[[], None]) -> None:
         """For the first `rows` published rows. `meanwhile` writes work for the time of waiting."""
         code, schedule, share = self.code, self.schedule, self.share
-        planes, several = range(share.operands.planes), schedule.rows > TILE_ROWS
-        chains = min(share.depth_tiles, pieces(2 if several else 4, share.column_tiles))
+        planes, tiles = range(share.operands.planes), range(share.column_tiles)
+        chains = min(share.depth_tiles, pieces(4, share.column_tiles * schedule.tall))
         code.barrier()
         self._begin(rows)
         meanwhile()
-        with code.unrolled(1, rows if several else 1, 0, TILE_ROWS) as top:
-            sums, get = (
-                Sums(code, share.operands, share.column_tiles, chains),
-                iter(self._fragments),
-            )
-            for source in self._sources(top, rows):
-                sums.add([[next(get)() for _ in planes] for _ in range(share.column_tiles)], source)
-            wanted = self._sums_row < schedule.rows
-            place = self._sums + top * share.pitch
-            sums.store(place, share.pitch, wanted, schedule.rows == 1, schedule.folded)
+        with code.unrolled(
+            1, rows if schedule.passes > 1 else 1, 0, schedule.tall * TILE_ROWS
+        ) as top:
+            sums = [Sums(code, share.operands, len(tiles), chains) for _ in range(schedule.tall)]
+            get = iter(self._fragments)
+            for sources in self._sources(top, rows):
+                weights = [[next(get)() for _ in planes] for _ in tiles]
+                for eight, source in zip(sums, sources, strict=True):
+                    eight.add(weights, source)
+            wanted = self._sums_row < schedule.rows if schedule.rows < TILE_ROWS else None
+            for n, eight in enumerate(sums):
+                place = self._sums + top * share.pitch + n * TILE_ROWS * share.pitch
+                eight.store(place, share.pitch, wanted, schedule.rows == 1, schedule.folded)
         code.barrier()
 
     def results(self, turn: int) -> dict[str, Symbolic]:
@@ -167,8 +170,8 @@ class ResidentProduct(ABC):
     def _begin(self, rows: Symbolic) -> None: ...
 
     @abstractmethod
-    def _sources(self, top: Symbolic, rows: Symbolic) -> Iterator[list[str]]:
-        """Eight rows from `top` on, a tile of depth at a time."""
+    def _sources(self, top: Symbolic, rows: Symbolic) -> Iterator[list[list[str]]]:
+        """For each tile of depth, the operands of each eight rows in the pass from `top` on."""
 
 
 class LoneProduct(ResidentProduct):
@@ -195,12 +198,14 @@ class LoneProduct(ResidentProduct):
     def _begin(self, rows: Symbolic) -> None:
         pass
 
-    def _sources(self, top: Symbolic, rows: Symbolic) -> Iterator[list[str]]:
+    def _sources(self, top: Symbolic, rows: Symbolic) -> Iterator[list[list[str]]]:
         operands, first = self.share.operands, self._from + top * self._pitch
         kind = "uint2" if operands.integer else "uint4"
         for k in range(self.share.depth_tiles):
-            words = self.code.raw(kind, f"*(local {kind} *){(first + k * operands.depth).text}")
-            yield [words] if operands.integer else self._operands(words)
+            rows_on = range(0, self.schedule.tall * TILE_ROWS, TILE_ROWS)
+            places = [first + (row * self._pitch + k * operands.depth) for row in rows_on]
+            loaded = [self.code.raw(kind, f"*(local {kind} *){place.text}") for place in places]
+            yield [[words] if operands.integer else self._operands(words) for words in loaded]
 
 
 class TeamProduct(ResidentProduct):
@@ -221,7 +226,7 @@ class TeamProduct(ResidentProduct):
         self._exchange, self._tag_bits = exchange, 0x01000100 if share.operands.integer else 1
         tiles, span, rows = share.depth_tiles, schedule.span, min(schedule.rows, TILE_ROWS)
         loads = pieces(tiles, span)
-        size = pieces(loads, pieces(loads, BURST)) * span
+        size = pieces(loads, pieces(loads, BURST // schedule.tall)) * span
         self._bursts = [range(k, min(k + size, tiles), span) for k in range(0, tiles, size)]
 
         ahead, row = self.row // rows, self.row % rows
@@ -249,9 +254,11 @@ class TeamProduct(ResidentProduct):
     def _begin(self, rows: Symbolic) -> None:
         self._tag = self._exchange.tag() * self._tag_bits
         self._now = self._from + self._exchange.offset(self.number)
-        self._pending = [self.code.raw("uint4", self._tag.text) for _ in self._bursts[0]]
-        if KNOB.get("delay", _TRAVEL):
-            self.code.line(f"pause({KNOB.get('delay', _TRAVEL)});")
+        self._pending = [
+            [self.code.raw("uint4", self._tag.text) for _ in self._bursts[0]]
+            for _ in range(self.schedule.tall)
+        ]
+        self.code.line(f"pause({_TRAVEL});")
         self._ask(self._bursts[0], self.code.index(0), rows)
 
     def _ask(self, burst: range, top: Symbolic, rows: Symbolic) -> None:
@@ -261,32 +268,38 @@ class TeamProduct(ResidentProduct):
         sure = min(
             share.depth_tiles, whole - (share.splits - 1) * share.depth_tiles
         )  # in all warps
-        first = self._now + top * TILE_WORDS
-        with code.when(top + self._row < rows):
-            for words, k in zip(self._pending, burst, strict=False):
-                load = f"peek128({(first + k * schedule.rows * TILE_WORDS).text})"
-                if k + schedule.span > sure:
-                    load = f"{k} < {self._posted.text} ? {load} : (uint4)({self._tag.text})"
-                code.line(f"{words} = {load};")
+        for n, pending in enumerate(self._pending):
+            first = self._now + top * TILE_WORDS + n * TILE_ROWS * TILE_WORDS
+            with code.when(top + self._row + n * TILE_ROWS < rows):
+                for words, k in zip(pending, burst, strict=False):
+                    load = f"peek128({(first + k * schedule.rows * TILE_WORDS).text})"
+                    if k + schedule.span > sure:
+                        load = f"{k} < {self._posted.text} ? {load} : (uint4)({self._tag.text})"
+                    code.line(f"{words} = {load};")
 
-    def _sources(self, top: Symbolic, rows: Symbolic) -> Iterator[list[str]]:
-        integer, tag = self.share.operands.integer, self._tag.text
+    def _await(self, burst: range, top: Symbolic, rows: Symbolic) -> list[list[list[str]]]:
+        """The operands of a burst that has been asked for, by load and by eight rows."""
+        loads, tag = list(zip(*self._pending, strict=True))[: len(burst)], self._tag.text
+        names = [name for load in loads for name in load]
+        wrong = [f"unequal({w}.{a}, {w}.{b}, {tag})" for w in names for a, b in ("xy", "zw")]
+        while len(wrong) > 1:  # as a tree: the compiler would make a chain
+            wrong = [*wrong[3:], f"any_of({', '.join([*wrong, '0'][:3])})"]
+        with self._exchange.until(f"{wrong[0]} & {self._tag_bits}"):
+            self._ask(burst, top, rows)
+        selectors = [_EVEN_BYTES] * self.share.operands.integer
+        return [[self._operands(name, *selectors) for name in load] for load in loads]
+
+    def _sources(self, top: Symbolic, rows: Symbolic) -> Iterator[list[list[str]]]:
         for number, burst in enumerate(self._bursts, 1):
-            pending = self._pending[: len(burst)]
-            wrong = [f"unequal({w}.{a}, {w}.{b}, {tag})" for w in pending for a, b in ("xy", "zw")]
-            while len(wrong) > 1:  # as a tree: the compiler would make a chain
-                wrong = [*wrong[3:], f"any_of({', '.join([*wrong, '0'][:3])})"]
-            with self._exchange.until(f"{wrong[0]} & {self._tag_bits}"):
-                self._ask(burst, top, rows)
-            sources = [self._operands(name, *[_EVEN_BYTES] * integer) for name in pending]
+            loads = self._await(burst, top, rows)
             if number < len(self._bursts):
                 self._ask(self._bursts[number], top, rows)
-            elif self.schedule.rows > TILE_ROWS:
-                self._ask(self._bursts[0], top + TILE_ROWS, rows)
+            elif self.schedule.passes > 1:
+                self._ask(self._bursts[0], top + self.schedule.tall * TILE_ROWS, rows)
             self.code.line("converge();")  # which also keeps the loads ahead of the arithmetic
             yield from [
-                [self._passed_on(operand, k - first) for operand in source]
-                for first, source in zip(burst, sources, strict=True)
+                [[self._passed_on(operand, k - first) for operand in eight] for eight in load]
+                for first, load in zip(burst, loads, strict=True)
                 for k in range(first, min(first + burst.step, burst.stop))
             ]
 

@@ -8,13 +8,14 @@ sooner, but their members have to pass the state to each other through the share
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from ....arithmetic.cell import Cell, Phase, Product, Stage, Width
+from .. import tables
 from ..limits import Limits
 from ..product import pieces
 from .fragments import TILE_COLUMNS, TILE_ROWS, Operands
@@ -22,7 +23,7 @@ from .ptx import WARP
 
 BURST = 8  # tiles of the state that a lane asks for at once
 _MOST_FRAGMENTS = 600  # for each lane; the code has a line for each
-_TABLE_BYTES = 110 << 10  # of the logistic function and the candidate's tanh
+_TABLE_BYTES = 2 * tables.SHARED_COUNT
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Shape:
     cells: int
     outputs: int
     operands: tuple[Operands, ...]  # of each product
+
+    @property
+    def integer(self) -> bool:
+        return self.operands[0].integer
 
     def width(self, name: Width) -> int:
         return self.cells if name == "cells" else self.outputs
@@ -84,6 +89,12 @@ class Schedule:
     lanes: int  # in a work-group
     splits: tuple[int, ...]  # see `Share`
     local_bytes: int  # that a work-group may use
+    tall: int = 1  # tiles of rows in one pass over the weights
+
+    @property
+    def passes(self) -> int:
+        passes: int = pieces(self.rows, self.tall * TILE_ROWS)
+        return passes
 
     def slice(self, width: Width) -> int:
         size: int = pieces(self.shape.extent(width), 2 * self.members) * 2
@@ -100,7 +111,7 @@ class Schedule:
 
     @property
     def folded(self) -> bool:
-        return self.rows <= TILE_ROWS // 2 and not self.shape.operands[0].integer
+        return self.rows <= TILE_ROWS // 2 and not self.shape.integer
 
     @property
     def span(self) -> int:
@@ -133,11 +144,11 @@ class Schedule:
     @cached_property
     def in_registers(self) -> int:
         """Fragments that a lane keeps there, after what its other work needs."""
-        integer = self.shape.operands[0].integer
-        burst = min(BURST, max(pieces(share.depth_tiles, self.span) for share in self.shares)) * (
-            self.members > 1
-        )
-        sums = 4 * max(4, *(share.column_tiles for share in self.shares))
+        integer = self.shape.integer
+        burst = min(
+            BURST, self.tall * max(pieces(share.depth_tiles, self.span) for share in self.shares)
+        ) * (self.members > 1)
+        sums = 4 * max(4, *(self.tall * share.column_tiles for share in self.shares))
         row = len(self.shape.cell.vectors) + (5 if integer else 7)
         others = 52 + sums + burst * (6 if integer else 8) + self.turns("cells") * row
         return min(self.fragments, (min(255, 65536 // self.lanes) - others) // 4)
@@ -155,7 +166,10 @@ class Schedule:
 
     @cached_property
     def in_local(self) -> int:
-        room = (self.local_bytes - self.working_bytes) // (16 * self.lanes)
+        room = self.local_bytes - self.working_bytes
+        if self.shape.integer and room >= _TABLE_BYTES:
+            room -= _TABLE_BYTES
+        room //= 16 * self.lanes
         return min(self.fragments - self.in_registers, room)
 
     @cached_property
@@ -171,83 +185,93 @@ class Schedule:
     def spare_bytes(self) -> int:
         return self.local_bytes - self.working_bytes - 16 * self.lanes * self.in_local
 
-    def step_cycles(self, rows: int) -> float:
-        """An estimate for one step of a team, from measurements on Hopper."""
-        shape, warps, tiles = self.shape, self.lanes // WARP, pieces(rows, TILE_ROWS)
-        integer, shared = shape.operands[0].integer, self.members > 1
-        meeting = 900 + 3 * self.members if shared else 150
-        tensor = local = cache = 0.0
+    def step_time(self, rows: int) -> float:
+        """Nanoseconds for one step of a team. The factors are fitted to 500 timings on an H200."""
+        warps, passes = self.lanes // WARP, pieces(rows, self.tall * TILE_ROWS)
+        tiles, shared = passes * self.tall, self.members > 1
+        meeting = 480 + 0.6 * self.members if shared else 160
+        total = meeting * (len(self.shares) + len(self.shape.sums))
         for share in self.shares:
-            count = (
-                share.column_tiles * share.depth_tiles * share.operands.instructions(self.folded)
-            )
-            tensor += 1.5 * warps * count * tiles
-            local += share.splits * share.pitch * rows / 16
+            instructions = share.operands.instructions(self.folded) * share.column_tiles
+            total += 0.4 * warps * instructions * share.depth_tiles * tiles
+            total += 0.05 * share.splits * share.pitch * rows  # the warps' sums
             if shared:
-                cache += warps * share.depth_tiles * 64 * rows / 28
-            else:
-                local += warps * share.depth_tiles * share.operands.tile_bytes * tiles / 16
-        local += self.in_local * self.lanes * tiles / 8
-        cache += (self.fragments - self.in_registers - self.in_local) * self.lanes * tiles * 16 / 28
+                total += share.depth_tiles * (25 * tiles + 0.5 * warps * rows)
+                total += 0.9 * (warps // share.splits - 1) * self.members  # polls of one word
+        streamed = self.fragments - self.in_registers - self.in_local
+        total += (1.15 * self.in_local + 6.4 * streamed) * warps * passes
+        element = (120 if self.spare_bytes >= _TABLE_BYTES else 540) if self.shape.integer else 93
         busy = pieces(min(rows, self.rows_at_once("cells")) * self.slice("cells"), 4 * WARP)
-        element = (170 if self.spare_bytes >= _TABLE_BYTES else 400) if integer else 90
-        stage = self.turns("cells") * busy * (element + 8 * self.shares[0].splits)
-        parts = (tensor, local, cache)
-        meetings = (len(self.shares) + len(shape.sums)) * meeting
-        return float(meetings + max(parts) + 0.4 * (sum(parts) - max(parts)) + stage + 150)
+        return float(total + element * busy * self.turns("cells"))
+
+    @property
+    def fits(self) -> bool:
+        return (
+            max(self.slice("cells"), self.slice("outputs")) <= self.lanes
+            and self.fragments <= _MOST_FRAGMENTS
+            and self.working_bytes <= self.local_bytes
+            and self.in_registers > 0
+        )
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A batch shared out between as many teams as can all run at once."""
+
     schedule: Schedule
     teams: int
     rows: int  # that a team takes at a time
-    cycles: float  # for one step of the whole batch
+    rounds: int  # how often it does so
+
+    @staticmethod
+    def of(schedule: Schedule, batch: int, units: int) -> Launch:
+        each = pieces(batch, units // schedule.members)
+        rounds = pieces(each, schedule.rows)
+        rows = pieces(each, rounds)
+        return Launch(schedule, pieces(batch, rows * rounds), rows, rounds)
+
+    @property
+    def step_time(self) -> float:
+        return self.rounds * self.schedule.step_time(self.rows)
 
 
-def launches(shape: Shape, batch: int, limits: Limits) -> Iterator[Launch]:
-    """Every way that fits the device."""
-    extent = shape.extent("cells")
+def schedules(shape: Shape, batch: int, limits: Limits) -> Iterator[Schedule]:
+    """Those that fit the device and are worth considering."""
+    extent, units = shape.extent("cells"), limits.units
     slices = {
         pieces(extent, 4 * n) * 4
-        for n in (1, 2, 3, 4, 6, 8, 16, 32, 44, 64, 128, limits.units // 2, limits.units)
+        for n in (1, 2, 4, 8, 16, 32, 64, units // 3, units // 2, units)
+        if n
     }
-    for members, lanes in itertools.product(
-        sorted({pieces(extent, n) for n in slices}), (256, 512)
-    ):
-        if members > limits.units or lanes > limits.lanes:
-            continue
-        each = pieces(batch, limits.units // members)
-        for capacity in (1, 2, 4, 8, 16, 32, 64):
-            rounds = pieces(each, capacity)
-            rows = pieces(each, rounds)
-            for splits in itertools.product((1, 2, 4, 8, 16), repeat=len(shape.products)):
-                schedule = Schedule(shape, members, capacity, lanes, splits, limits.tensor_local)
-                if _fits(schedule):
-                    cycles = rounds * schedule.step_cycles(rows)
-                    yield Launch(schedule, pieces(batch, rows * rounds), rows, cycles)
-            if rounds == 1:
-                break
+    sizes = sorted({members for n in slices if (members := pieces(extent, n)) <= units})
+    for members, lanes in itertools.product(sizes, (256, 512)):
+        each = pieces(batch, units // members)
+        all_splits = [n for n in (1, 2, 4, 8, 16) if n * WARP <= lanes]
+        for rows, tall in (
+            (1, 1),
+            (2, 1),
+            (4, 1),
+            (8, 1),
+            *itertools.product((16, 32, 64), (1, 2)),
+        ):
+            if min(each, TILE_ROWS) <= rows < 2 * each or rows == 1:
+                for splits in itertools.product(all_splits, repeat=len(shape.products)):
+                    schedule = Schedule(
+                        shape, members, rows, lanes, splits, limits.tensor_local, tall
+                    )
+                    if schedule.fits:
+                        yield schedule
 
 
-def _fits(schedule: Schedule) -> bool:
-    return (
-        WARP * max(schedule.splits) <= schedule.lanes
-        and max(schedule.slice("cells"), schedule.slice("outputs")) <= schedule.lanes
-        and schedule.fragments <= _MOST_FRAGMENTS
-        and schedule.working_bytes <= schedule.local_bytes
-        and schedule.in_registers > 0
-    )
+@functools.lru_cache(256)
+def _best(shape: Shape, batch: int, limits: Limits) -> Schedule | None:
+    def time(schedule: Schedule) -> float:
+        return Launch.of(schedule, batch, limits.units).step_time
+
+    return min(schedules(shape, batch, limits), key=time, default=None)
 
 
 def choose(shape: Shape, batch: int, limits: Limits) -> Launch | None:
-    """The same schedule serves every batch up to the next power of two. None if there is none."""
-    best = min(
-        launches(shape, 1 << (batch - 1).bit_length(), limits), key=lambda x: x.cycles, default=None
-    )
-    if best is None:
-        return None
-    each = pieces(batch, limits.units // best.schedule.members)
-    rounds = pieces(each, best.schedule.rows)
-    rows = pieces(each, rounds)
-    return dataclasses.replace(best, teams=pieces(batch, rows * rounds), rows=rows)
+    """One schedule serves every batch up to the next power of two. None if none fits."""
+    best = _best(shape, 1 << (batch - 1).bit_length(), limits)
+    return best and Launch.of(best, batch, limits.units)

@@ -1,0 +1,53 @@
+"""The NVIDIA path's kernels and choices. These need no GPU."""
+
+import numpy as np
+import pytest
+
+from cellgate.arithmetic.lstm import Int8Lstm
+from cellgate.backend.opencl.limits import Limits
+from cellgate.backend.opencl.nvidia import exchange, schedule
+from cellgate.backend.opencl.nvidia.fragments import Operands
+
+from .checks import assert_same, case, check, reference, session
+
+
+def test_a_team_of_one_in_several_rounds(tuned):
+    tuned.force(members=1, rows=4)
+    check(*case("int8", 37, 35, 5, 7, valid="lengths", reverse=True))
+
+
+def test_a_team_exchanges_halves_of_floats(tuned):
+    tuned.force(members=2, rows=2)
+    check(*case("float", 37, 35, 6, 3, state=True, time_major=False))
+
+
+def test_a_team_adds_up_layer_norm(tuned):
+    tuned.force(members=2, rows=1)
+    check(*case("int8", 37, 13, 3, 1, {"layer_norm": True, "cifg": True}))
+
+
+def test_a_wait_that_runs_out_falls_back(tuned, monkeypatch):
+    tuned.force(members=2, rows=2)
+    monkeypatch.setattr(exchange, "PATIENCE", 0)
+    model, inputs = case("float", 37, 35, 400, 1, state=True, time_major=False)
+    ours = session(model)
+    with pytest.warns(RuntimeWarning, match="portable"):
+        results = ours.run(inputs)
+    assert_same(results, reference(model, inputs))
+    assert_same(ours.run(inputs), results, 0)
+
+
+@pytest.mark.parametrize("limits", [Limits(132, 1024, 226 << 10), Limits(20, 1024, 98 << 10)])
+def test_every_batch_gets_a_launch_that_fits(limits):
+    rng = np.random.default_rng(0)
+    for cells, batch in (2 ** rng.uniform(0, 11, (25, 2))).astype(int).tolist():
+        shape = schedule.Shape(Int8Lstm(cell_exponent=-12), cells, cells, (Operands("s8"),))
+        launch = schedule.choose(shape, batch, limits)
+        chosen = launch.schedule
+        assert launch.teams * chosen.members <= limits.units
+        assert launch.teams * launch.rows * launch.rounds >= batch
+        assert launch.rows <= chosen.rows
+        assert chosen.spare_bytes >= 0
+        # Turns stay in step only if every member has something to post.
+        size = chosen.slice("cells")
+        assert (chosen.members - 1) * size < shape.extent("cells") <= chosen.members * size
