@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from .files import assert_like_onnx_runtime, normal, write
+from .files import assert_like_onnx_runtime, kinds, normal, write
 from .samples import levels
 
 CONSTANTS = {
@@ -36,6 +36,27 @@ def test_float(call):
 def test_fused_gemm():
     options = 'activation = "LeakyRelu", activation_alpha = 0.2, alpha = 2.0, transB = 1'
     check(f"y = com.microsoft.FusedGemm<{options}>(x, w, bias)", normal(3, 4))
+
+
+def test_dynamic_convolution_with_its_bias_among_the_integers():
+    data = write(
+        """(float[2, 3, 9] x) => (float[] y) {
+            q, step, offset = DynamicQuantizeLinear(x)
+            both = Mul(step, scale)
+            ratio = Div(bias, both)
+            whole = Floor(ratio)
+            levels = Cast<to = 6>(whole)
+            column = Reshape(levels, shape)
+            sums = ConvInteger<strides = [2]>(q, k, offset, zero)
+            total = Add(sums, column)
+            real = Cast<to = 1>(total)
+            y = Mul(real, both)
+        }""",
+        k=levels(4, 3, 2).view(np.uint8), scale=0.004, zero=np.uint8(120), bias=(4,),
+        shape=[1, 4, 1],
+    )  # fmt: skip
+    assert_like_onnx_runtime(data, 0.02, x=normal(2, 3, 9))
+    assert kinds(data) == ["transpose", "conv", "transpose"]
 
 
 def test_dynamic_product():

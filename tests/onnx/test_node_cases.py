@@ -27,7 +27,7 @@ EXCEPTIONS = {
     "training_dropout(?!_zero_ratio)": "expects NumPy's random numbers",
     "scan_sum": "is of opset 8, where Scan had a batch axis",
     "log1p_near_negative_one_float64": "has an input that float32 cannot hold",
-    "logsoftmax_small_log_probability_.*_expanded": "is spelled out in a way that loses the value",
+    "logsoftmax_small_log_probability_float(32|64).*_expanded(_ver18)?$": "cancels as spelled out",
     "attention_4d_gqa_with_past_and_present_fp16": "expects float16's rounding at each step",
     "dft_inverse": "wants zeros to 1e-7 beside values of 90",
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (

@@ -119,6 +119,22 @@ def test_lengths_that_pass_through_floats():
         assert_like_onnx_runtime(data, x=normal(n))
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        'Conv<auto_pad = "SAME_UPPER", strides = [2]>({}, k)',
+        'Conv<auto_pad = "SAME_LOWER", strides = [2]>({}, k)',
+        "MaxPool<kernel_shape = [3], strides = [2], ceil_mode = 1, pads = [1, 1]>({})",
+        "AveragePool<kernel_shape = [2], strides = [2], ceil_mode = 1, count_include_pad = 1>({})",
+    ],
+)
+def test_lengths_stay_simple_through_many_strides(node):
+    nodes = " ".join(f"t{i + 1} = {node.format(f't{i}')}" for i in range(14))
+    data = write(f"(float[B, 2, T] t0) => (float[] t2, float[] t14) {{ {nodes} }}", k=(2, 2, 4))
+    for length in (20001, 20002, 20003):
+        assert_like_onnx_runtime(data, t0=normal(1, 2, length))
+
+
 def test_where_that_is_spelled_as_arithmetic():
     data = write(
         """(bool[4] c, float[4] a, float[4] b) => (float[4] y) {

@@ -7,44 +7,66 @@ from collections.abc import Sequence
 from onnx import NodeProto
 
 
+class _Makers(dict[str, NodeProto]):
+    """The node that gives each tensor."""
+
+    def of(self, name: str, inputs: int, *types: str) -> NodeProto | None:
+        found = self.get(name)
+        return found if found and found.op_type in types and len(found.input) == inputs else None
+
+
 def fuse_dynamic_products(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     """Undoes how ONNX Runtime's `quantize_dynamic` spells out a product with integer weights:
 
         q, scale, zero = DynamicQuantizeLinear(x)
         y = Cast(MatMulInteger(q, w, zero, w_zero)) * (scale * w_scale)
 
+    Older versions add `Cast(Floor(bias / (scale * w_scale)))` to the integers.
     The last node becomes one that reads x itself; the others are left, perhaps unused.
     """
     if not any(node.op_type == "DynamicQuantizeLinear" for node in nodes):
         return list(nodes)
-    makers = {name: node for node in nodes for name in node.output}
+    makers = _Makers((name, node) for node in nodes for name in node.output)
     return [new for node in nodes for new in _fused(node, makers) or [node]]
 
 
-def _fused(node: NodeProto, makers: dict[str, NodeProto]) -> list[NodeProto] | None:
-    def maker(name: str, inputs: int, *types: str) -> NodeProto | None:
-        found = makers.get(name)
-        return found if found and found.op_type in types and len(found.input) == inputs else None
-
+def _fused(node: NodeProto, makers: _Makers) -> list[NodeProto] | None:
     if node.op_type != "Mul" or len(node.input) != 2:
         return None
-    cast, scales = maker(node.input[0], 1, "Cast"), maker(node.input[1], 2, "Mul")
-    product = cast and maker(cast.input[0], 4, "MatMulInteger", "ConvInteger")
-    quantize = product and maker(product.input[0], 1, "DynamicQuantizeLinear")
-    if not (scales and product and quantize):
+    cast, scales = makers.of(node.input[0], 1, "Cast"), makers.of(node.input[1], 2, "Mul")
+    if not (cast and scales):
+        return None
+    sums, bias = cast.input[0], []
+    if add := makers.of(sums, 2, "Add"):
+        if (real := _real_bias(add.input[1], scales, makers)) is None:
+            return None
+        sums, bias = add.input[0], [real]
+    product = makers.of(sums, 4, "MatMulInteger", "ConvInteger")
+    quantize = product and makers.of(product.input[0], 1, "DynamicQuantizeLinear")
+    if not (product and quantize):
         return None
     if list(quantize.output) != [product.input[0], scales.input[0], product.input[2]]:
         return None
     x, weights = quantize.input[0], [product.input[1], scales.input[1], product.input[3]]
-    if not all(isinstance(name, str) for name in (x, *weights, *node.output, product.name)):
-        return None
+    if not all(isinstance(name, str) for name in (x, *weights, *bias, *node.output, product.name)):
+        return None  # not UTF-8, which protobuf reads but does not write
     fused = NodeProto(name=product.name, output=node.output)
     if product.op_type == "MatMulInteger":
         fused.domain, fused.op_type = "com.microsoft", "DynamicQuantizeMatMul"
-        fused.input.extend([x, *weights])
+        fused.input.extend([x, *weights, *bias])
         return [fused]
     real = f"{weights[0]} dequantized"
     fused.op_type = "Conv"
-    fused.input.extend([x, real])
+    fused.input.extend([x, real, *bias])
     fused.attribute.extend(product.attribute)
     return [NodeProto(op_type="DequantizeLinear", input=weights, output=[real]), fused]
+
+
+def _real_bias(name: str, scales: NodeProto, makers: _Makers) -> str | None:
+    """The float bias that an integer one is, at the product of these scales."""
+    reshape = makers.of(name, 2, "Reshape")
+    cast = makers.of(reshape.input[0] if reshape else name, 1, "Cast")
+    floor = cast and makers.of(cast.input[0], 1, "Floor")
+    divide = floor and makers.of(floor.input[0], 2, "Div")
+    step = divide and makers.of(divide.input[1], 2, "Mul")
+    return divide.input[0] if divide and step and step.input == scales.input else None

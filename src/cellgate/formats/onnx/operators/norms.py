@@ -142,9 +142,14 @@ def lp_norm(b: Scope, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 def local_response_norm(
     b: Scope, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    axis_of(1, x.rank)
+    channels = x.shape[axis_of(1, x.rank)]
+    reach = max(channels - 1, 0) if isinstance(channels, int) else size  # beyond it lie only zeros
+    before, after = min((size - 1) // 2, reach), min(size // 2, reach)
     squares = compose.reshape(b, fn.affine(b, x, x), (*x.shape[:2], dims.product(x.shape[2:])))
-    padded = rearranging.pad(b, squares, [(0, 0), ((size - 1) // 2, size // 2), (0, 0)])
-    pool = Pool(function="mean", window=(size,), strides=(1,), dilations=(1,), padding=((0, 0),))
+    padded = rearranging.pad(b, squares, [(0, 0), (before, after), (0, 0)])
+    width = before + 1 + after
+    pool = Pool(function="mean", window=(width,), strides=(1,), dilations=(1,), padding=((0, 0),))
     power = compose.reshape(b, b.one(pool, padded), x.shape)
-    return apply(b, "divide", x, apply(b, "pow", fn.affine(b, power, alpha, bias), beta))
+    return apply(
+        b, "divide", x, apply(b, "pow", fn.affine(b, power, alpha * width / size, bias), beta)
+    )
