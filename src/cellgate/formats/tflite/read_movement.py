@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...errors import ModelError
-from ...graph import Dim, GraphBuilder, Shape, Tensor, compose, dims
+from ...graph import Dim, Shape, Tensor, compose, dims
 from ...graph.layers import Gather, Pad
 from ...graph.layers.base import broadcast
 from ...graph.tensor import FLOAT32
@@ -15,7 +15,7 @@ from ..shapes import ShapeBuilder
 from .scope import Call, Translation
 
 
-def zeros(builder: GraphBuilder, like: Tensor, shape: Shape = ()) -> Tensor:
+def zeros(builder: ShapeBuilder, like: Tensor, shape: Shape = ()) -> Tensor:
     zero = Tensor.of(np.array(like.zero_point, like.dtype), like.quantization)
     return compose.broadcast_to(builder, zero, shape)
 
@@ -145,7 +145,7 @@ def _alike(call: Call) -> list[Tensor]:
 def _reverse(call: Call) -> Tensor:
     x = call.tensor()
     for axis in {compose.axis_of(axis, x.rank) for axis in call.ints(1)}:
-        x = compose.take_range(call.builder, x, axis, step=-1)
+        x = compose.flip(call.builder, x, axis)
     return x
 
 

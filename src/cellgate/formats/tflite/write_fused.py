@@ -52,6 +52,8 @@ def _integer_faults(w: Emitter, layer: Lstm, x: Tensor) -> Iterator[str]:
             yield "TFLite Micro takes the state and output scales to be equal, and they are not"
         if layer.match is None and layer.cell_exponent not in _MICRO_CELL_EXPONENTS:
             yield f"TFLite Micro's tanh is wrong for a cell scale of 2**{layer.cell_exponent}"
+        if any(weights.zero_point for weights in _multiplied(layer)):
+            yield "TFLite Micro applies the weights' zero points, which an LSTM is to ignore"
     elif x.dtype == INT16 or layer.match == "micro":
         yield f"only TFLite Micro has this {x.dtype} LSTM's arithmetic"
     elif layer.match is None:

@@ -21,7 +21,6 @@ from ...graph.layers import (
 from ...graph.tensor import BOOL, FLOAT32, INT32, UINT8
 from . import write_state
 from .emitter import Emitter, Translation, number
-from .read_movement import zeros
 from .write_fused import fused, fuses_in_float, widened
 from .write_state import current
 from .write_steps import looped
@@ -35,7 +34,7 @@ def _recurrent(w: Emitter, layer: Recurrent, node: Node) -> Sequence[Tensor]:
         if source.rank == 2:
             return compose.unsqueeze(w, x, 1)
         x = compose.move_axis(w, x, 0, 1) if layer.time_major else x
-        return compose.take_range(w, x, 1, step=-1) if layer.reverse else x
+        return compose.flip(w, x, 1) if layer.reverse else x
 
     x, mask = arranged(source), None
     if valid is not None and valid.dtype == BOOL:
@@ -53,7 +52,7 @@ def _recurrent(w: Emitter, layer: Recurrent, node: Node) -> Sequence[Tensor]:
         y = w.one(select, compose.unsqueeze(w, mask, 2), y, number(y.zero_point, y))
     if source.rank == 2:
         return [compose.squeeze(w, y, 1), *ends]
-    y = compose.take_range(w, y, 1, step=-1) if layer.reverse else y
+    y = compose.flip(w, y, 1) if layer.reverse else y
     return [compose.move_axis(w, y, 0, 1) if layer.time_major else y, *ends]
 
 
@@ -76,7 +75,7 @@ def _forward(
     starts, stores = list(given), {}
     for i, like in enumerate(layer.states(x)):
         if starts[i] is None and not carries:
-            starts[i] = zeros(w, like, like.shape)
+            starts[i] = compose.broadcast_to(w, number(like.zero_point, like), like.shape)
         elif starts[i] is None and (not fuses or x.dtype == UINT8):
             stores[i], starts[i] = write_state.kept(w, like)
     if fuses and isinstance(layer, Lstm):

@@ -43,7 +43,7 @@ def _reduce(w: Emitter, layer: Reduce, node: Node) -> Tensor:
 def _arg_max(w: Emitter, layer: ArgMax, node: Node) -> Tensor:
     x, y, axis = node.operands[0], node.outputs[0], layer.axis
     if layer.last:
-        first = w.one(layer.replace(last=False), compose.take_range(w, x, axis, step=-1))
+        first = w.one(layer.replace(last=False), compose.flip(w, x, axis))
         return compose.apply(w, "subtract", x.sizes[axis] - 1, first)
     dtype = INT32 if w.target == "micro" else INT64
     found = Tensor(y.shape[:axis] + y.shape[axis + 1 :], dtype)
