@@ -150,3 +150,14 @@ def test_dynamic_lstm_is_as_close_to_float_as_onnx_runtime(per_column, zero):
     ours, theirs = (np.abs(way(data, inputs)[0] - exact).max() for way in (run, judge))
     assert ours <= min(1.5 * theirs, 0.02)
     assert kinds(data).count("lstm") == 2
+
+
+def test_uint8_weights_a_little_off_centre_stay_integers():
+    w = np.random.default_rng(0).normal(100, 25, (30, 40)).clip(0, 255).astype(np.uint8)
+    w[3, 7] = 255
+    text = "(float[B, 30] x) => (float[] y) { y = com.microsoft.DynamicQuantizeMatMul(x, w, s, z) }"
+    (dense,) = cellgate.load(write(text, w=w, s=0.5, z=np.uint8(100))).layers
+    error = np.abs(dense.layer.weights.real() - (w.T - 100.0) * 0.5).max(1)
+    assert dense.layer.weights.dtype == np.int8
+    assert 0 < error[7] <= 0.25 * 155 / 127
+    assert not np.delete(error, 7).any()

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 
 from onnx import NodeProto
 
+DYNAMIC_CONV = "cellgate.DynamicQuantizeConv"  # no file has this operator
+_FUSED = {"MatMulInteger": "com.microsoft.DynamicQuantizeMatMul", "ConvInteger": DYNAMIC_CONV}
+
 
 class _Makers(dict[str, NodeProto]):
     """The node that gives each tensor."""
@@ -27,10 +30,10 @@ def fuse_dynamic_products(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     if not any(node.op_type == "DynamicQuantizeLinear" for node in nodes):
         return list(nodes)
     makers = _Makers((name, node) for node in nodes for name in node.output)
-    return [new for node in nodes for new in _fused(node, makers) or [node]]
+    return [_fused(node, makers) or node for node in nodes]
 
 
-def _fused(node: NodeProto, makers: _Makers) -> list[NodeProto] | None:
+def _fused(node: NodeProto, makers: _Makers) -> NodeProto | None:
     if node.op_type != "Mul" or len(node.input) != 2:
         return None
     cast, scales = makers.of(node.input[0], 1, "Cast"), makers.of(node.input[1], 2, "Mul")
@@ -41,7 +44,7 @@ def _fused(node: NodeProto, makers: _Makers) -> list[NodeProto] | None:
         if (real := _real_bias(add.input[1], scales, makers)) is None:
             return None
         sums, bias = add.input[0], [real]
-    product = makers.of(sums, 4, "MatMulInteger", "ConvInteger")
+    product = makers.of(sums, 4, *_FUSED)
     quantize = product and makers.of(product.input[0], 1, "DynamicQuantizeLinear")
     if not (product and quantize):
         return None
@@ -50,16 +53,15 @@ def _fused(node: NodeProto, makers: _Makers) -> list[NodeProto] | None:
     x, weights = quantize.input[0], [product.input[1], scales.input[1], product.input[3]]
     if not all(isinstance(name, str) for name in (x, *weights, *bias, *node.output, product.name)):
         return None  # not UTF-8, which protobuf reads but does not write
-    fused = NodeProto(name=product.name, output=node.output)
-    if product.op_type == "MatMulInteger":
-        fused.domain, fused.op_type = "com.microsoft", "DynamicQuantizeMatMul"
-        fused.input.extend([x, *weights, *bias])
-        return [fused]
-    real = f"{weights[0]} dequantized"
-    fused.op_type = "Conv"
-    fused.input.extend([x, real, *bias])
-    fused.attribute.extend(product.attribute)
-    return [NodeProto(op_type="DequantizeLinear", input=weights, output=[real]), fused]
+    domain, _, name = _FUSED[product.op_type].rpartition(".")
+    return NodeProto(
+        name=product.name,
+        domain=domain,
+        op_type=name,
+        input=[x, *weights, *bias],
+        output=node.output,
+        attribute=product.attribute,
+    )
 
 
 def _real_bias(name: str, scales: NodeProto, makers: _Makers) -> str | None:

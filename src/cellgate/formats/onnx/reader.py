@@ -19,10 +19,11 @@ from ..shapes import fixed_inputs
 from . import operators, tensors  # noqa: F401  (importing the operators fills the table)
 from .definitions import DEFINED
 from .file import parse, text
+from .patterns import DYNAMIC_CONV
 from .scope import Frame, Scope, Source, full_name, opset_of
 from .table import TABLE
 
-OPERATORS: tuple[str, ...] = tuple(sorted((*TABLE, *DEFINED)))
+OPERATORS: tuple[str, ...] = tuple(sorted({*TABLE, *DEFINED} - {DYNAMIC_CONV}))
 
 
 @np.errstate(all="ignore")  # a file's numbers may overflow, or be NaN

@@ -4,6 +4,7 @@ from . import (  # noqa: F401
     branches,
     contributed,
     creation,
+    dynamic,
     grids,
     indexing,
     loops,

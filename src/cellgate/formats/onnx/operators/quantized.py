@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from ....errors import ModelError, UnsupportedError
-from ....graph import Array, Quantization, Tensor, compose
+from ....graph import Quantization, Tensor, compose
 from ....graph.compose import apply, axis_of
-from ....graph.layers import Convert, Dense, Gather
+from ....graph.layers import Convert, Gather
 from ....graph.tensor import FLOAT32, INT8, INT16, INT32, UINT8
 from ...composites import functions as fn
 from ...composites import positions, products
@@ -183,37 +183,3 @@ def conv_integer(
     x, weights = dequantize(b, x, one, x_zero), dequantize(b, weights, one, weight_zero, axis=0)
     y = conv(b, x, weights, group=group, options=options)
     return fn.cast(b, y, INT32)
-
-
-@operator("com.microsoft.DynamicQuantizeMatMul")
-def dynamic_matmul(
-    b: Scope,
-    x: Tensor,
-    weights: Tensor,
-    scale: Tensor,
-    zero: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> Tensor:
-    """Our dense layer gives each row its own scale, where ONNX Runtime has one for all."""
-    if weights.rank == 2 and all(p.data is not None for p in (weights, scale, zero or scale)):
-        rows = dynamic_weights(weights.array.T, scale.array, zero.array if zero else np.array(0))
-        y = b.one(Dense(weights=rows), x)
-    else:
-        y = products.matmul(b, x, dequantize(b, weights, scale, zero, axis=-1))
-    return fn.affine(b, y, 1, bias or 0)
-
-
-def dynamic_weights(stored: Array, scales: Array, zeros: Array) -> Tensor:
-    """A matrix [outputs, inputs] as int8 around zero or, if it does not fit that, as floats.
-
-    There is one scale and one zero point, or one for each output.
-    """
-    if stored.dtype.kind not in "iu" or not {scales.size, zeros.size} <= {1, len(stored)}:
-        raise ModelError(
-            f"{stored.dtype} weights {list(stored.shape)} do not go with "
-            f"{scales.size} scales and {zeros.size} zero points"
-        )
-    centred = stored.astype(INT32) - zeros.astype(INT32).reshape(-1, 1)
-    if np.abs(centred).max(initial=0) <= 127 and (scales > 0).all():
-        return Tensor.of(centred.astype(INT8), Quantization(tuple(scales.ravel().tolist())))
-    return Tensor.of(centred.astype(FLOAT32) * scales.astype(FLOAT32).reshape(-1, 1))

@@ -17,7 +17,7 @@ from ....graph.layers import Gate, Gru, Lstm, Recurrent
 from ....graph.tensor import FLOAT32, INT8
 from ..scope import Scope
 from ..table import Floats, Texts, choice, operator
-from .quantized import dynamic_weights
+from .dynamic import dynamic_weights
 
 LSTM_ORDER = ("input", "output", "forget", "cell")  # peepholes have the first three
 GRU_ORDER = ("update", "reset", "candidate")
