@@ -1,9 +1,10 @@
 """A fixed batch or length is freed where that keeps the model's meaning, and only there."""
 
+import numpy as np
 import pytest
 
 from cellgate.graph import Tensor, compose, dims
-from cellgate.graph.layers import MatMul, Pool, Softmax
+from cellgate.graph.layers import MatMul, Pad, Pool, Reduce, Softmax
 from tests.passes.graphs import Sketch, gru, normal, prepared, run, shapes
 from tests.support.cases import assert_same
 
@@ -16,6 +17,24 @@ def pooled(b, x, rule):
 
 def attention(b, y):
     return b.one(MatMul(), b.one(Softmax(), b.one(MatMul(), y, b.transpose(y, (0, 2, 1)))), y)
+
+
+def total(b, y):
+    return b.one(Reduce(function="sum", axes=(1,)), y)
+
+
+def weighted_mean(b, y):
+    weights = b.sigmoid(y)
+    return b.divide(total(b, b.multiply(y, weights)), total(b, weights))
+
+
+def unbiased(b, y):
+    n = y.shape[1]
+    return b.multiply(b.mean(b.multiply(y, y), 1), n / (n - 1))
+
+
+def filled_up(b, x):
+    return b.one(Pad(widths=((0, 0), (0, 10 - x.shape[1]), (0, 0))), x, Tensor.of(0.0))
 
 
 def time_major(b, x):
@@ -46,6 +65,15 @@ MODELS = {
     "same pool": (lambda b, x: b.one(gru(), pooled(b, x, "same")), True, True),
     "fitted pool": (lambda b, x: b.one(gru(), pooled(b, x, "other")), True, False),
     "attention": (lambda b, x: attention(b, b.one(gru(), x)), True, True),
+    "weighted mean": (lambda b, x: weighted_mean(b, b.one(gru(), x)), True, True),
+    "sum over length": (lambda b, x: b.divide(total(b, b.one(gru(), x)), x.shape[1]), True, False),
+    "length in weights": (
+        lambda b, x: b.dense(total(b, b.one(gru(), x)), np.eye(4, dtype="f") / x.shape[1]),
+        True, False,
+    ),
+    "unbiased variance": (lambda b, x: unbiased(b, b.one(gru(), x)), True, False),
+    "scaled by length": (lambda b, x: b.multiply(b.one(gru(), x), x.shape[1]), True, False),
+    "filled up": (lambda b, x: b.one(gru(), filled_up(b, x)), True, False),
 }  # fmt: skip
 
 

@@ -7,6 +7,7 @@ import dataclasses
 from ...graph import Graph, Node
 from ...graph.layers import Recurrent, Reshape
 from ..editing import ancestors
+from .constants import depends_on_length
 from .freeing import freed
 from .links import Axis, recurrent_way
 from .tracing import Tracing
@@ -62,7 +63,7 @@ def _free_steps(graph: Graph, single: bool) -> Graph:
             for length in _input_lengths(graph, steps):
                 tracing = Tracing(graph, Axis(length, time=True))
                 if tracing.solve(tracing.nodes[node], along.__eq__):
-                    graph = freed(tracing)
+                    graph = graph if depends_on_length(tracing) else freed(tracing)
                     break
     return graph
 

@@ -79,10 +79,9 @@ class Tracing:
             for node, link in self.nodes.items()
         )
 
-    def place(self, x: Tensor) -> int | None:
-        """Where the axis lies in an input or a variable, once solved."""
-        (axes,) = self._places[x]
-        return min(axes, default=None)
+    def places(self, x: Tensor) -> frozenset[int]:
+        """Where the axis lies in a tensor, once solved."""
+        return frozenset().union(*self._places[x])
 
     def _oddness(self, node: Node, route: Route) -> tuple[int, ...]:
         """Least for an absent axis, then for one that a reshape neither merges nor moves."""
