@@ -1,6 +1,6 @@
 """Times real models beside LiteRT and ONNX Runtime, on one thread.
 
-    python benchmarks/models.py FOLDER [NAME ...]
+    python -m benchmarks.models FOLDER [NAME ...]
 
 FOLDER holds the models and their `cases/`. Every runtime gets NumPy arrays and returns new ones.
 Models with a state are timed as a streaming step, which carries it on. The target is a geometric
@@ -13,9 +13,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 from ai_edge_litert.interpreter import Interpreter
-from timing import geometric_mean, race
 
 import cellgate
+
+from .timing import geometric_mean, race
 
 
 def litert(path):
