@@ -45,7 +45,7 @@ def denoise(first: Path, second: Path, noisy: Samples) -> Samples:
     clean = np.zeros((len(noisy), len(blocks) * HOP + delay), np.float32)
     for index, block in enumerate(blocks):
         spectrum = np.fft.rfft(block)
-        masked = np.fft.irfft(spectrum * mask(np.abs(spectrum)))
+        masked = np.fft.irfft(spectrum * mask(np.abs(spectrum))).astype(np.float32)
         clean[:, index * HOP : index * HOP + BLOCK] += clean_up(masked)
     return clean[:, delay : delay + noisy.shape[1]]
 

@@ -2,7 +2,7 @@
 
     python examples/voice_detector.py silero_vad.onnx meeting.wav
 
-The model is Silero VAD, from https://github.com/snakers4/silero-vad.
+The model is Silero VAD 5 or later, from https://github.com/snakers4/silero-vad.
 """
 
 import argparse
@@ -25,7 +25,7 @@ def probabilities(path: Path, samples: Samples) -> Iterator[float]:
     model = cellgate.load(path)
     inputs = {x.name for x in model.inputs}
     if not {"input", "state"} <= inputs:
-        raise ValueError(f"{path} has inputs {sorted(inputs)}, so it is not Silero VAD 5 or later")
+        raise ValueError(f"{path} is not Silero VAD with `input` and `state`, but {sorted(inputs)}")
     if "sr" in inputs:
         model = cellgate.load(path, fixed={"sr": RATE})
     stream = cellgate.Session(model).stream(carry={"stateN": "state"})

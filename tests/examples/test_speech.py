@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import soundfile
-import soxr
 from numpy.testing import assert_allclose
 
 from tests.support.shared import shared
+
+soundfile, soxr = map(pytest.importorskip, ["soundfile", "soxr"])
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FORMS = [(44100, 2, "PCM_24"), (48000, 1, "FLOAT"), (22050, 6, "PCM_32")]

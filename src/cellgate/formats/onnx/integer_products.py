@@ -21,8 +21,9 @@ def on_integers(b: Scope, y: Tensor, output: Quantization) -> Tensor | None:
     if product is None or not isinstance(product.layer, Weighted):
         return None
     x = _as_int8(b, product.operands[0])
-    layer = x and _integer_layer(b, product.layer, x.scale, bounds, output)
-    return layer and _moved(b, b.one(layer, x, name=product.name), moves)
+    if x is None or not (layer := _integer_layer(b, product.layer, x.scale, bounds, output)):
+        return None
+    return _moved(b, b.one(layer, x, name=product.name), moves)
 
 
 def _as_int8(b: Scope, x: Tensor) -> Tensor | None:
