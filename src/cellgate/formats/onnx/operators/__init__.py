@@ -1,6 +1,7 @@
 """The translations of ONNX operators, by family. Importing one enters it in the table."""
 
 from . import (  # noqa: F401
+    activations,
     branches,
     contributed,
     creation,

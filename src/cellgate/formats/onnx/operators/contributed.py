@@ -14,7 +14,7 @@ from ...composites import functions as fn
 from ...composites import products
 from ..scope import Scope
 from ..table import TABLE, Floats, Operator, choice, operator
-from . import pointwise, pools, reductions  # noqa: F401  (their rows are wrapped)
+from . import activations, pointwise, pools, reductions  # noqa: F401  (their rows are wrapped)
 from .products import GemmOptions, gemm
 from .quantized import dequantize, quantize
 from .windows import Sliding, conv
