@@ -6,7 +6,7 @@ import numpy as np
 
 import cellgate
 
-from ..support.cases import to_model
+from ..support.cases import assert_same, reference, to_model
 from ..support.random_layers import random_input, random_layer
 
 EVERYTHING = {"peephole": True, "projection": True, "layer_norm": True}
@@ -14,19 +14,6 @@ EVERYTHING = {"peephole": True, "projection": True, "layer_norm": True}
 
 def session(model, **options):
     return cellgate.Session(model, backend="opencl", raw=True, **options)
-
-
-def reference(model, inputs):
-    return cellgate.Session(model, backend="reference", raw=True).run(inputs)
-
-
-def assert_same(results, expected, tolerance=1e-4):
-    for result, wanted in zip(results, expected, strict=True):
-        assert result.dtype == wanted.dtype
-        if wanted.dtype.kind == "f":
-            np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance)
-        else:
-            np.testing.assert_array_equal(result, wanted)
 
 
 def inputs_for(model, x, seed=0):
@@ -56,10 +43,10 @@ def case(kind, inputs, cells, steps, batch, features=None, **options):
     return model, inputs_for(model, random_input(layer, steps, batch))
 
 
-def check(model, inputs, tolerance=1e-4, **options):
+def check(model, inputs, tolerance=1e-5, **options):
     """Equal to the reference, the same bits a second time, and without falling back."""
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         ours = session(model, **options)
         first, second = ours.run(inputs), ours.run(inputs)
-    assert_same(first, reference(model, inputs), tolerance)
+    assert_same(first, reference(model, inputs, match=options.get("match")), tolerance)
     assert_same(second, first, 0)

@@ -6,7 +6,7 @@ import pytest
 
 import cellgate
 from cellgate.backend.opencl.limits import Limits
-from cellgate.backend.opencl.nvidia import exchange, product, schedule
+from cellgate.backend.opencl.nvidia import giving_up, product, schedule
 from cellgate.backend.opencl.nvidia.tiled import Block
 
 from ..support.shared import need
@@ -39,14 +39,14 @@ def nvidia(device):
 @pytest.fixture
 def tuned(device, monkeypatch):
     """The NVIDIA path, emulated if need be. `tuned.force(...)` sets its schedule."""
-    if not device.limits.tensor_local:
+    if emulated := not device.limits.tensor_local:
         from cellgate.backend.opencl import runtime
 
         if device.handle.local_mem_size < 256 << 10 or device.limits.units < 2:
             pytest.skip("needs an NVIDIA GPU, or two cores to emulate one on")
         monkeypatch.setattr(runtime, "render", emulator.render)
         monkeypatch.setattr(product, "STAGED", (Block(32, 16, (2, 1, 2)),))
-        monkeypatch.setattr(exchange, "PATIENCE", 2**31 - 1)  # a core may be busy with other work
+        monkeypatch.setattr(giving_up, "PATIENCE", 2**31 - 1)  # a core may be busy with other work
         limits = dataclasses.replace(device.limits, tensor_local=226 << 10)
         monkeypatch.setattr(device, "limits", limits)
 
@@ -58,4 +58,4 @@ def tuned(device, monkeypatch):
     def force(**options):
         monkeypatch.setattr(schedule, "choose", functools.partial(choose, **options))
 
-    return SimpleNamespace(device=device, force=force)
+    return SimpleNamespace(device=device, force=force, emulated=emulated)

@@ -5,16 +5,14 @@ the PTX manual has them for mma.m16n8k16 and mma.m16n8k32.
 """
 
 import dataclasses
+import re
 
 from cellgate.backend.opencl.nvidia import ptx
 from cellgate.backend.opencl.source import render as plain_render
 
 _PRELUDE = """
-#define upper_bf16(pair) as_float((pair) & 0xffff0000u)
 float upper_f16(uint pair) { ushort bits = pair >> 16; return vload_half(0, (half *)&bits); }
-uint to_bf16(float x) { return isnan(x) ? 0x7fff : (as_uint(x) + 0x8000) >> 16; }
 uint to_f16(float x) { ushort bits; vstore_half(x, 0, (half *)&bits); return bits; }
-#define pair_bf16(a, b) (to_bf16(a) << 16 | to_bf16(b))
 #define pair_f16(a, b) (to_f16(a) << 16 | to_f16(b))
 uint permute(uint a, uint b, uint s) {
     uint r = 0;
@@ -23,8 +21,6 @@ uint permute(uint a, uint b, uint s) {
 }
 #define quick_exp2 exp2
 #define quick_inverse(x) (1.0f / (x))
-float min_or_nan(float a, float b) { return a > b ? b : a; }
-float max_or_nan(float a, float b) { return a < b ? b : a; }
 #define post16(to, x, wanted) if (wanted) (*(volatile global ushort *)(to) = (x))
 #define post32(to, x, wanted) if (wanted) (*(volatile global uint *)(to) = (x))
 #define post64(to, x, wanted) if (wanted) (*(volatile global long *)(to) = (x))
@@ -53,8 +49,7 @@ uint swap_through(local uint *shown, uint x, int lane) {
 #define unequal(a, b, c) ((a ^ c) | (b ^ c))
 
 __attribute__((noinline)) float dot_words(uint a, uint b, int kind) {
-    if (kind == 2) return upper_bf16(a) * upper_bf16(b) + upper_bf16(a << 16) * upper_bf16(b << 16);
-    if (kind == 3) return upper_f16(a) * upper_f16(b) + upper_f16(a << 16) * upper_f16(b << 16);
+    if (kind == 2) return upper_f16(a) * upper_f16(b) + upper_f16(a << 16) * upper_f16(b << 16);
     return dot(convert_float4(as_char4(a)),
                kind ? convert_float4(as_uchar4(b)) : convert_float4(as_char4(b)));
 }
@@ -75,8 +70,7 @@ float4 mma_through(local uint *shown, uint4 a, uint2 b, int kind) {
 }
 #define mma_s8(a, b, c) (convert_int4(mma_through(shown, a, b, 0)) + c)
 #define mma_u8(a, b, c) (convert_int4(mma_through(shown, a, b, 1)) + c)
-#define mma_bf16(a, b, c) (mma_through(shown, a, b, 2) + c)
-#define mma_f16(a, b, c) (mma_through(shown, a, b, 3) + c)
+#define mma_f16(a, b, c) (mma_through(shown, a, b, 2) + c)
 """
 
 
@@ -84,6 +78,6 @@ def render(kernel):
     source = plain_render(kernel)
     if ptx.PRELUDE not in source.text:
         return source
-    before, after = source.text.split(ptx.PRELUDE)
-    after = after.replace(") {\n", f") {{\n    local uint shown[{8 * source.lanes}];\n", 1)
-    return dataclasses.replace(source, text=before + _PRELUDE + after)
+    scratch = f"\\g<0>    local uint shown[{8 * source.lanes}];\n"
+    text = re.sub(rf"void {source.function}\([^)]*\) {{\n", scratch, source.text)
+    return dataclasses.replace(source, text=text.replace(ptx.PRELUDE, _PRELUDE))

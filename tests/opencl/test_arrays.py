@@ -7,7 +7,8 @@ import pytest
 
 import cellgate
 
-from .checks import assert_same, case, reference, session
+from ..support.cases import assert_same, reference
+from .checks import case, session
 
 
 @pytest.fixture

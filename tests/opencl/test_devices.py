@@ -9,7 +9,8 @@ import pytest
 
 import cellgate
 
-from .checks import assert_same, case, reference, session
+from ..support.cases import assert_same, reference
+from .checks import case, session
 
 
 def test_a_device_is_chosen_by_number_kind_name_or_handle(device):

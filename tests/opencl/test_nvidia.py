@@ -11,8 +11,10 @@ from cellgate import Quantization, Tensor
 from cellgate.backend.opencl import sequence
 from cellgate.layers import Dense, Gate, Gru
 
-from ..support.cases import VARIANTS, recurrent_model, variant_id
-from .checks import EVERYTHING, assert_same, case, check, inputs_for, reference, session
+from ..micro import layers as micro
+from ..support.cases import VARIANTS, assert_same, recurrent_model, reference, to_model, variant_id
+from ..support.random_layers import GATES, random_input, random_layer
+from .checks import EVERYTHING, case, check, inputs_for, session
 
 pytestmark = pytest.mark.usefixtures("nvidia")
 
@@ -90,6 +92,21 @@ def test_a_smaller_gpu(nvidia, monkeypatch, kind, cells, batch):
 def test_chunks(monkeypatch, options):
     monkeypatch.setattr(sequence, "CHUNK_BYTES", 100_000)
     check(*case("int8", 23, 301, 31, 9, EVERYTHING, **options))
+
+
+@pytest.mark.parametrize(("cells", "batch"), [(35, 3), (411, 20)])
+def test_the_int8_cell_of_tflite_micro(cells, batch):
+    model = micro.to_model(micro.micro_layer("int8", 21, cells), "int8")
+    check(model, micro.random_rows("int8", (9, batch, 21)), match="micro")
+
+
+@pytest.mark.parametrize("size", [1e-7, 1e-3, 1e3, 1e7])
+@pytest.mark.parametrize("batch", [2, 200])
+def test_the_inputs_unit_does_not_matter(size, batch):
+    layer = random_layer("float", 40, 300)
+    for gate in GATES:
+        layer.tensors[f"input_to_{gate}_weights"] /= size
+    check(to_model(layer), random_input(layer, 9, batch) * size)
 
 
 def test_values_that_are_not_finite_stay_in_their_rows():

@@ -5,7 +5,9 @@ import pytest
 
 from cellgate.backend.opencl import recurrent, sequence
 
-from .checks import EVERYTHING, case, check, reference, session
+from ..micro import layers as micro
+from ..support.cases import assert_same, reference
+from .checks import EVERYTHING, case, check, session
 
 pytestmark = pytest.mark.usefixtures("portable")
 
@@ -15,12 +17,24 @@ pytestmark = pytest.mark.usefixtures("portable")
     [
         ("float", {}, {"state": True, "time_major": False}),
         ("int8", EVERYTHING, {"valid": "lengths", "reverse": True}),
-        ("hybrid", {"projection": True}, {}),
     ],
 )
 def test_large_weights_take_a_launch_for_each_step(monkeypatch, kind, features, options):
     monkeypatch.setattr(recurrent, "STEPWISE_BYTES", 0)
-    check(*case(kind, 5, 67, 7, 11, features, **options), 1e-3 if kind == "hybrid" else 1e-4)
+    check(*case(kind, 5, 67, 7, 11, features, **options))
+
+
+def test_both_schedules_quantize_rows_alike(monkeypatch):
+    model, inputs = case("hybrid", 5, 67, 7, 11, {"projection": True})
+    whole = session(model).run(inputs)
+    monkeypatch.setattr(recurrent, "STEPWISE_BYTES", 0)
+    assert_same(session(model).run(inputs), whole, 0)
+
+
+@pytest.mark.parametrize(("dtype", "match"), [("int8", "micro"), ("int16", None)])
+def test_the_cells_of_tflite_micro(dtype, match):
+    model = micro.to_model(micro.micro_layer(dtype, 21, 35), dtype)
+    check(model, micro.random_rows(dtype, (9, 3, 21)), match=match)
 
 
 @pytest.mark.parametrize("stepwise", [False, True])

@@ -5,10 +5,11 @@ import pytest
 
 from cellgate.arithmetic.lstm import Int8Lstm
 from cellgate.backend.opencl.limits import Limits
-from cellgate.backend.opencl.nvidia import exchange, schedule
+from cellgate.backend.opencl.nvidia import giving_up, schedule
 from cellgate.backend.opencl.nvidia.fragments import Operands
 
-from .checks import assert_same, case, check, reference, session
+from ..support.cases import assert_same, reference
+from .checks import case, check, session
 
 
 def test_a_team_of_one_in_several_rounds(tuned):
@@ -28,13 +29,31 @@ def test_a_team_adds_up_layer_norm(tuned):
 
 def test_a_wait_that_runs_out_falls_back(tuned, monkeypatch):
     tuned.force(members=2, rows=2)
-    monkeypatch.setattr(exchange, "PATIENCE", 0)
+    monkeypatch.setattr(giving_up, "PATIENCE", 0)
     model, inputs = case("float", 37, 35, 400, 1, state=True, time_major=False)
     ours = session(model)
     with pytest.warns(RuntimeWarning, match="portable"):
         results = ours.run(inputs)
     assert_same(results, reference(model, inputs))
     assert_same(ours.run(inputs), results, 0)
+
+
+def test_inputs_of_any_size_keep_their_precision(tuned):
+    tuned.force(members=2, rows=2)
+    model, (x, *state) = case("float", 37, 35, 6, 3, state=True, time_major=False)
+    x[0, 1, 3], x[1, 2, 20], x[2, 4, 36] = 1e7, -np.inf, np.nan
+    with np.errstate(all="ignore"):
+        check(model, (x, *state))
+
+
+def test_a_state_past_float16_falls_back(tuned, monkeypatch):
+    tuned.force(members=1, rows=2)
+    if tuned.emulated:  # where nothing can pause
+        monkeypatch.setattr(giving_up, "PATIENCE", 0)
+    model, (x, h, c) = case("float", 37, 9, 3, 2, state=True)
+    h[1, 4] = 1e6
+    with pytest.warns(RuntimeWarning, match="65,504"):
+        assert_same(session(model).run((x, h, c)), reference(model, (x, h, c)))
 
 
 @pytest.mark.parametrize("limits", [Limits(132, 1024, 226 << 10), Limits(20, 1024, 98 << 10)])

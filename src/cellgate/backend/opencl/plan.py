@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from ..kernels.kernel import Kernel
 from ..kernels.memory import Layout, Place, Step, byte_size
 from . import devices, tables
 from .code import FAILURES
-from .nvidia.exchange import GAVE_UP
+from .nvidia import giving_up
 from .runtime import Device, DeviceArray, Queue, check_process, to_host
 
 _LAUNCHES_BETWEEN_WAITS = 256  # so that Ctrl-C gets through, and the driver's queue stays short
@@ -151,15 +152,20 @@ class OpenclPlan(Plan):
         if binding is None or binding.queue is not queue:
             binding = self._bind(queue)
         buffers = [*map(queue.buffer_of, arrays), *map(queue.allocate, binding.sizes)]
+        start = time.perf_counter()
         try:
             binding.launch(buffers, binding.launches)
             outputs = self._outputs(binding, buffers[len(arrays) :], kept, on_device)
             status = queue.finish(binding.reports)
+            if not (binding.reports or self._portable) and giving_up.could_have(
+                time.perf_counter() - start
+            ):
+                status = queue.finish(reports=True)
         except BaseException:
-            queue.finish(True)
+            queue.finish(reports=True)
             raise
-        if status == GAVE_UP:
-            self._fall_back("its work-groups were not all running at once")
+        if status in giving_up.REASONS:
+            self._fall_back(giving_up.REASONS[status])
             return self._run(arrays, queue, kept, on_device)
         fault = binding.blame(buffers) if status else None
         self._binding = binding

@@ -17,13 +17,12 @@ from collections.abc import Iterator
 from ....arithmetic.cell import Stage
 from ....graph.tensor import FLOAT32, INT32, INT64
 from ...kernels.code import Buffer, Symbolic, Variable
-from ..code import FAILURES, UINT32
+from ..code import UINT32
 from ..product import pieces
+from .giving_up import STALLED
 from .ptx import NvidiaCode
 from .schedule import BURST, Schedule
 
-GAVE_UP = len(FAILURES) + 1  # the status
-PATIENCE = 1 << 18  # polls, each a round trip to the cache: about a tenth of a second
 TILE_WORDS = 16  # of one row: 32 bytes with a tag byte each, or 16 floats as pairs of halves
 
 
@@ -71,7 +70,7 @@ class Exchange:
         with code.block(f"for (int polls = 0; {missing}; polls++)"):
             with code.block(f"if (polls >= {self._patience.get().text})"):
                 self._patience.set(0)
-                code.line(f"*status = {GAVE_UP};")
+                code.line(f"give_up({STALLED});")
                 code.line("break;")
             yield
 

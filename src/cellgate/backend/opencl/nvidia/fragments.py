@@ -4,14 +4,16 @@ One instruction multiplies a *tile* of 16 columns of weights by 8 rows of the ba
 depth. Lane 4g + t of the warp holds the t-th 8 bytes of that depth for columns 2g and 2g + 1 (its
 *fragment*) and for row g. It gets the sums of those two columns for rows 2t and 2t + 1.
 
-A float32 number is the sum of two bfloat16 numbers to 17 bits. Three products of such halves give
-float32's range and nearly its precision, at several times the speed of float32 arithmetic.
+Within float16's range, a float32 number is the sum of two float16 *halves* to 22 bits, and three
+products of halves are as good as one in float32. Weights are scaled into that range by a power of
+two. Kernels notice rows that leave it.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -22,20 +24,22 @@ from ....graph.tensor import FLOAT16, FLOAT32, INT8, INT32, UINT8
 from ....lowering.matrix import Matrix
 from ...kernels.code import Buffer, Symbolic
 from ..code import UINT32, held
-from ..product import fits_half, pieces
+from ..product import pieces
 from .ptx import WARP, NvidiaCode
 
 TILE_COLUMNS, TILE_ROWS = 16, 8
 FRAGMENT_WORDS = 4
 TERMS = ((0, 0), (1, 0), (0, 1))  # halves of weights and rows; both lower ones are too small
 PADDED_COLUMNS = 256  # packed matrices have a multiple of this many
+_MOST_BITS = 40  # that anything is scaled by
 
 
 @dataclass(frozen=True)
 class Operands:
     """The number format of a product."""
 
-    kind: Literal["s8", "u8", "bf16", "f16"]  # of the rows; integer weights are always signed
+    kind: Literal["s8", "u8", "f16"]  # of the rows; integer weights are always signed
+    planes: int = 1  # fragments that hold one tile's weights: both halves, or one
     weight_zero: int = 0
 
     @staticmethod
@@ -45,10 +49,11 @@ class Operands:
         if form.dynamic or len(zeros) > 1 or len(matrix.weights) > 4:
             return None
         if form.source == FLOAT32:
-            return Operands("f16" if float16 and fits_half(matrix) else "bf16")
+            ordinary = np.abs(matrix.weights).max() < 2.0**_MOST_BITS
+            return Operands("f16", 1 if float16 else 2) if ordinary else None
         if form.source not in (INT8, UINT8):
             return None
-        return Operands("s8" if form.source == INT8 else "u8", int(zeros[0]))
+        return Operands("s8" if form.source == INT8 else "u8", 1, int(zeros[0]))
 
     @property
     def integer(self) -> bool:
@@ -72,40 +77,33 @@ class Operands:
         """Of one row, over the depth of a tile."""
         return self.depth * self.source.itemsize
 
-    @property
-    def planes(self) -> int:
-        """Fragments that hold one tile's weights."""
-        return 2 if self.kind == "bf16" else 1
-
     def instructions(self, folded: bool = False) -> int:
         """For one tile. Up to four float rows are `folded`: their halves make eight."""
         return 1 if self.integer else self.planes + (not folded)
 
-    def split(self, code: NvidiaCode, values: str) -> list[str]:
-        """The upper and lower halves of a float4, as operands."""
-        parts = [f"{values}.{c}" for c in "xyzw"]
-        if self.kind == "bf16":  # infinity has no lower half, but saturates a gate all the same
-            parts = [
-                code.raw("float", f"min_or_nan(max_or_nan({p}, -0x1p120f), 0x1p120f)")
-                for p in parts
-            ]
+    def signature(self, prefix: str = "") -> dict[str, DType | None]:
+        """Of `Fragments.args`."""
+        types = {"weights": UINT32, "bias": self.result, "scales": FLOAT32}
+        return {prefix + name: dtype for name, dtype in types.items()}
 
-        def paired(numbers: Sequence[str]) -> str:
-            pairs = (f"pair_{self.kind}({numbers[i + 1]}, {numbers[i]})" for i in (0, 2))
-            return code.raw("uint2", f"(uint2)({', '.join(pairs)})")
 
-        upper = paired(parts)
-        words = (f"{upper}.x << 16", f"{upper}.x", f"{upper}.y << 16", f"{upper}.y")
-        return [
-            upper,
-            paired([f"{p} - upper_{self.kind}({w})" for p, w in zip(parts, words, strict=True)]),
-        ]
+def split(code: NvidiaCode, values: str, scale: Symbolic) -> list[str]:
+    """The upper and the lower halves of a scaled float4, as operands."""
 
-    def halves(self, code: NvidiaCode, x: Symbolic) -> Symbolic:
-        """A float's upper half and lower half, in those halves of a word."""
-        pair = f"pair_{self.kind}"
-        lower = f"{x.text} - upper_{self.kind}({pair}({x.text}, 0.0f))"
-        return code.define(f"{pair}({x.text}, {lower})", UINT32, x)
+    def paired(numbers: Sequence[str]) -> str:
+        pairs = (f"pair_f16({numbers[i + 1]}, {numbers[i]})" for i in (0, 2))
+        return code.raw("uint2", f"(uint2)({', '.join(pairs)})")
+
+    parts = [code.raw("float", f"{values}.{c} * {scale.text}") for c in "xyzw"]
+    upper = paired(parts)
+    words = (f"{upper}.x << 16", f"{upper}.x", f"{upper}.y << 16", f"{upper}.y")
+    return [upper, paired([f"{p} - upper_f16({w})" for p, w in zip(parts, words, strict=True)])]
+
+
+def halves(code: NvidiaCode, x: Symbolic) -> Symbolic:
+    """A float's upper half and lower half, in those halves of a word."""
+    lower = f"{x.text} - upper_f16(pair_f16({x.text}, 0.0f))"
+    return code.define(f"pair_f16({x.text}, {lower})", UINT32, x)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,38 +114,47 @@ class Fragments:
     operands: Operands
     weights: Array  # uint32 [depth tiles, planes, columns / 2, 4 lanes, 4 words]
     bias: Array  # [columns], with the rows' zero point folded in
+    scales: Array  # what float sums are to be multiplied by, and float rows beforehand
     depth: int
-    spread: int  # the targets, rounded up to 1, 2 or 4
+
+    def args(self, prefix: str = "") -> dict[str, Array]:
+        return {prefix + name: getattr(self, name) for name in self.operands.signature()}
 
     @staticmethod
-    def pack(matrix: Matrix, operands: Operands) -> Fragments:
+    def pack(matrix: Matrix, operands: Operands, scale_rows: bool = False) -> Fragments:
+        """With `scale_rows`, rows that give sums of ordinary size are well inside float16's range."""
         targets, width, depth = matrix.weights.shape
-        spread, tiles = 1 << (targets - 1).bit_length(), pieces(depth, operands.depth)
+        spread, tiles = spread_of(targets), pieces(depth, operands.depth)
         cells = pieces(width * spread, PADDED_COLUMNS) * PADDED_COLUMNS // spread
         padded = np.zeros((cells, spread, tiles * operands.depth), matrix.weights.dtype)
         padded[:width, :targets, :depth] = matrix.weights.swapaxes(0, 1)
         bias, folded = np.zeros((cells, spread), operands.result), matrix.bias
+        planes, up, rows_up = [padded], 1.0, 1.0
         if operands.integer:
             sums = matrix.weights.sum(-1, dtype=np.int64) - depth * operands.weight_zero
             folded = (folded - sums * matrix.source_zero).astype(INT32)
+        else:
+            up = 2**14 / _power_above(np.abs(padded).max())
+            rows_up = 4 * _power_above(np.linalg.norm(padded, axis=-1).max()) if scale_rows else 1.0
+            padded *= up
+            planes = [padded.astype(FLOAT16)]
+            planes += [(padded - planes[0]).astype(FLOAT16)] * (operands.planes - 1)
         bias[:width, :targets] = folded.T
-        planes = [padded.astype(FLOAT16)] if operands.kind == "f16" else [padded]
-        if operands.kind == "bf16":
-            upper = _nearest_bfloat16(padded)
-            planes = [
-                (p.view(UINT32) >> 16).astype(np.uint16)
-                for p in (upper, _nearest_bfloat16(padded - upper))
-            ]
         words = np.stack(planes).view(UINT32).reshape(len(planes), -1, 2, tiles, 4, 2)
         weights = np.ascontiguousarray(words.transpose(3, 0, 1, 4, 5, 2))
+        scales = np.array([1 / (up * rows_up), rows_up], FLOAT32)
         return Fragments(
-            operands, weights.reshape(*weights.shape[:4], 4), bias.ravel(), depth, spread
+            operands, weights.reshape(*weights.shape[:4], 4), bias.ravel(), scales, depth
         )
 
 
-def _nearest_bfloat16(x: Array) -> Array:
-    rounded: Array = ((x.view(UINT32) + 0x8000) & 0xFFFF0000).view(FLOAT32)
-    return np.where(np.isnan(x), np.float32("nan"), rounded)
+def spread_of(targets: int) -> int:
+    """Columns for each cell: 1, 2 or 4."""
+    return 1 << (targets - 1).bit_length()
+
+
+def _power_above(x: float) -> float:
+    return 2.0 ** max(math.frexp(x)[1], -_MOST_BITS)
 
 
 class Sums:
@@ -206,18 +213,30 @@ def first_sum(code: NvidiaCode, folded: bool = False) -> tuple[Symbolic, Symboli
     return code.lane % 4 * (1 if folded else 2), code.lane % WARP // 4 * 2
 
 
-def gather(code: NvidiaCode, parts: Sequence[Buffer], count: int, bias: str) -> list[Symbolic]:
-    """`count` (1, 2 or 4) neighbouring results: the bias plus what each warp stored for them."""
-    dtype = parts[0].dtype
-    kind = vector_type("uint" if dtype == INT32 else "float", count)
-    terms = [f"as_{kind}({bias})", *(f"*(local {kind} *){part.text}" for part in parts)]
-    while len(terms) > 1:
-        terms = [code.raw(kind, " + ".join(terms[i : i + 2])) for i in range(0, len(terms), 2)]
-    return components(code, terms[0], dtype, count)
+class Gatherer:
+    """Makes `count` (1, 2 or 4) neighbouring results from what the warps stored for them."""
 
+    def __init__(self, code: NvidiaCode, bias: Buffer, scales: Buffer, count: int) -> None:
+        self._code, self._count, self._dtype = code, count, bias.dtype
+        self._kind = "uint" if bias.dtype == INT32 else "float"  # integer sums wrap
+        self._kind += str(count) * (count > 1)
+        self._bias = code.raw(self._kind, f"*(global {self._kind} *){bias.text}")
+        self._scale = code.read(scales)
 
-def vector_type(scalar: str, count: int) -> str:
-    return scalar + str(count) * (count > 1)
+    def results(
+        self, parts: Sequence[Buffer], repair: Callable[[str], None] | None = None
+    ) -> list[Symbolic]:
+        """`repair` is given the name of the float sums, to change before they are scaled."""
+        code, kind = self._code, self._kind
+        terms = [code.raw(kind, f"*(local {kind} *){part.text}") for part in parts]
+        while len(terms) > 1:
+            terms = [code.raw(kind, " + ".join(terms[i : i + 2])) for i in range(0, len(terms), 2)]
+        total = f"{terms[0]} + {self._bias}"
+        if self._dtype == FLOAT32:
+            if repair:
+                repair(terms[0])
+            total = f"fma({terms[0]}, ({kind})({self._scale.text}), {self._bias})"
+        return components(code, code.raw(kind, total), self._dtype, self._count)
 
 
 def components(code: NvidiaCode, vector: str, dtype: DType, count: int) -> list[Symbolic]:

@@ -7,16 +7,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
+import numpy as np
+
 from ....arithmetic.cell import Product, Stage, Summary, Width
 from ....arithmetic.lanes import Value
 from ....graph import DType
-from ....graph.tensor import BOOL
+from ....graph.tensor import BOOL, FLOAT16, FLOAT32
 from ...kernels.code import Buffer, Symbolic, Variable
 from .. import sequence
 from ..code import UINT32, stored
 from ..sequence import ConstantRow, Constants
 from ..source import GroupKernel
-from . import ptx
+from . import giving_up, ptx
 from .exchange import Exchange, team_words
 from .fragments import FRAGMENT_WORDS, components
 from .ptx import WARP, NvidiaCode
@@ -38,7 +40,7 @@ class Persistent(GroupKernel):
         return NvidiaCode(self.schedule.lanes, self.schedule.spare_bytes)
 
     def prelude(self) -> str:
-        return ptx.PRELUDE
+        return ptx.PRELUDE + giving_up.PRELUDE
 
     def signature(self) -> dict[str, DType | None]:
         shape = self.schedule.shape
@@ -46,7 +48,7 @@ class Persistent(GroupKernel):
         signature |= {"terms": self.term_type, "exchange": UINT32}
         signature |= dict.fromkeys(("teams", "team_rows", "patience"))
         for number, operands in enumerate(shape.operands):
-            signature |= {f"{number} weights": UINT32, f"{number} bias": operands.result}
+            signature |= operands.signature(f"{number} ")
         return signature
 
     def write(self, code: NvidiaCode, args: Mapping[str, Any], item: Symbolic) -> None:
@@ -61,6 +63,8 @@ class Persistent(GroupKernel):
             member.run(top, code.pin(code.minimum(height, args["batch"] - top)))
         if member.exchange:
             member.exchange.leave()
+        with code.when(member.largest.get() > float(np.finfo(FLOAT16).max)):
+            giving_up.after_a_pause(code, args["patience"], giving_up.TOO_LARGE)
 
 
 class _Element(ConstantRow):
@@ -192,6 +196,7 @@ class _Member:
             TeamProduct(group, i, self.exchange) if self.exchange else LoneProduct(group, i)
             for i in range(len(schedule.shares))
         ]
+        self.largest = code.variable(code.spread(code.literal(0, FLOAT32), code.width))  # published
         self.seats = {width: group.seat(width) for width in get_args(Width)}
         self.addends: dict[str, Buffer] = {}  # [rows, slice]
         self.totals: dict[str, Buffer] = {}  # [rows]
@@ -302,6 +307,10 @@ class _Member:
             for e in elements:
                 value = self.code.where(e.real, e.get(product.phase.source), 0)
                 product.publish(e.turn, value, wanted & e.posted, ahead)
+                if value.dtype == FLOAT32:
+                    self.largest.set(
+                        self.code.math("fmax", self.largest.get(), self.code.abs(value))
+                    )
 
     def _add_up(self, stage: Stage) -> None:
         """Each sum of each row is added up by a few neighbouring lanes, always in one order."""

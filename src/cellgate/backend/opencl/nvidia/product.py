@@ -49,6 +49,6 @@ def multiply(
     sizes = {"depth": matrix.depth, "columns": columns, "padded": len(matrix.bias)}
     return Call(
         kernel(matrix.operands, block, alignment, ending),
-        {**rows.args, "weights": matrix.weights, "bias": matrix.bias, **sizes, **args},
+        {**rows.args, **matrix.args(), **sizes, **args},
         block.groups(rows.count, columns),
     )

@@ -64,17 +64,13 @@ PRELUDE = "".join(
     [
         _mma("s8", 32, "s32.s8.s8.s32", "int4", "r"),
         _mma("u8", 32, "s32.s8.u8.s32", "int4", "r"),
-        _mma("bf16", 16, "f32.bf16.bf16.f32", "float4", "f"),
         _mma("f16", 16, "f32.f16.f16.f32", "float4", "f"),
-        _pure("uint", "pair_bf16", "cvt.rn.bf16x2.f32", "float", "float"),
         _pure("uint", "pair_f16", "cvt.rn.f16x2.f32", "float", "float"),
         _pure("uint", "permute", "prmt.b32", "uint", "uint", "uint"),
         _pure("uint", "unequal", "lop3.b32", "uint", "uint", "uint", last=", 0x7e"),
         _pure("uint", "any_of", "lop3.b32", "uint", "uint", "uint", last=", 0xfe"),
         _pure("float", "quick_exp2", "ex2.approx.ftz.f32", "float"),
         _pure("float", "quick_inverse", "rcp.approx.ftz.f32", "float"),
-        _pure("float", "min_or_nan", "min.NaN.f32", "float", "float"),
-        _pure("float", "max_or_nan", "max.NaN.f32", "float", "float"),
         _post(16, "ushort", "h"),
         _post(32, "uint", "r"),
         _post(64, "long", "l"),
@@ -114,7 +110,6 @@ float upper_f16(uint pair) {
     __asm__("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"((ushort)(pair >> 16)));
     return r;
 }
-#define upper_bf16(pair) as_float((pair) & 0xffff0000u)
 #define converge() __asm__ volatile("bar.warp.sync -1;")
 #define commit_copies() __asm__ volatile("cp.async.commit_group;" ::: "memory")
 #define await_copies(left) __asm__ volatile("cp.async.wait_group " #left ";" ::: "memory")

@@ -20,7 +20,7 @@ from .. import sequence
 from ..code import UINT32, stored
 from ..limits import Limits
 from ..sequence import ConstantRow, Constants
-from . import exchange, product, schedule
+from . import exchange, giving_up, product, schedule
 from .fragments import Fragments, Operands
 from .persistent import Persistent
 from .ptx import NvidiaCode
@@ -87,7 +87,7 @@ class TunedRecurrent(Operation):
         self, recurrence: Recurrence, shape: schedule.Shape, inputs: Operands, limits: Limits
     ) -> None:
         self._shape, self._limits = shape, limits
-        self._input = Fragments.pack(recurrence.input, inputs)
+        self._input = Fragments.pack(recurrence.input, inputs, scale_rows=True)
         self._matrices = list(map(Fragments.pack, recurrence.matrices, shape.operands))
         self._constants, self._packed = Constants.pack(recurrence)
         self._numbers = tuple(
@@ -124,10 +124,10 @@ class TunedRecurrent(Operation):
             "exchange": np.zeros(words, UINT32),
             "teams": launch.teams,
             "team_rows": launch.rows,
-            "patience": exchange.PATIENCE,
+            "patience": giving_up.PATIENCE,
         }
         for number, matrix in enumerate(self._matrices):
-            shared |= {f"{number} weights": matrix.weights, f"{number} bias": matrix.bias}
+            shared |= matrix.args(f"{number} ")
         carried = {
             name: Scratch(batch * shape.width(vector.width) * vector.dtype.itemsize)
             for name, vector in shape.cell.vectors.items()

@@ -75,11 +75,8 @@ class ResidentProduct(ABC):
         width = shape.width(self.phase.width) * share.spread
         columns = pieces(width, PADDED_COLUMNS) * PADDED_COLUMNS
         column = code.minimum(self._reader.index * share.spread, columns - share.spread)
-        bias, kind = (
-            group.args[f"{number} bias"] + column,
-            fragments.vector_type("uint", share.spread),
-        )
-        self._bias = code.raw(kind, f"*(global {kind} *){bias.text}")
+        bias, scales = group.args[f"{number} bias"] + column, group.args[f"{number} scales"]
+        self._gatherer = fragments.Gatherer(code, bias, scales, share.spread)
         left += group.member * schedule.slice(self.phase.width) * share.spread
         places = self._places(group.args[f"{number} weights"], left, columns)
         before = sum(other.fragments for other in schedule.shares[:number])
@@ -148,8 +145,7 @@ class ResidentProduct(ABC):
         share, first = self.share, turn * self._reader.stride
         rows = range(first, share.splits * self.schedule.rows, self.schedule.rows)
         parts = [self._results + row * share.pitch for row in rows]
-        results = fragments.gather(self.code, parts, share.spread, self._bias)
-        return dict(zip(self.phase.targets, results, strict=False))
+        return dict(zip(self.phase.targets, self._gatherer.results(parts), strict=False))
 
     def _operands(self, words: str, *selectors: str) -> list[str]:
         """Operands that each take one half of four words."""
@@ -192,7 +188,7 @@ class LoneProduct(ResidentProduct):
 
     def publish(self, turn: int, value: Symbolic, only: Symbolic, ahead: int) -> None:
         operands = self.share.operands
-        word = value if operands.integer else operands.halves(self.code, value)
+        word = value if operands.integer else fragments.halves(self.code, value)
         self.code.write(self._to, turn * self.writer.stride * self._pitch, word, only)
 
     def _begin(self, rows: Symbolic) -> None:
@@ -248,7 +244,7 @@ class TeamProduct(ResidentProduct):
         if operands.integer:
             post, word = "post16", code.cast(value, UINT32) & 0xFF | exchange.tag(ahead) << 8
         else:  # the tag takes the last bit of the lower half
-            post, word = "post32", operands.halves(code, value) & 0xFFFFFFFE | exchange.tag(ahead)
+            post, word = "post32", fragments.halves(code, value) & 0xFFFFFFFE | exchange.tag(ahead)
         code.line(f"{post}({to.text}, {word.text}, {only.text});")
 
     def _begin(self, rows: Symbolic) -> None:

@@ -18,7 +18,7 @@ from ....arithmetic.cell import Cell, Phase, Product, Stage, Width
 from .. import tables
 from ..limits import Limits
 from ..product import pieces
-from .fragments import TILE_COLUMNS, TILE_ROWS, Operands
+from .fragments import TILE_COLUMNS, TILE_ROWS, Operands, spread_of
 from .ptx import WARP
 
 BURST = 8  # tiles of the state that a lane asks for at once
@@ -125,7 +125,7 @@ class Schedule:
             shape.products, shape.operands, self.splits, strict=True
         ):
             spread, across = (
-                1 << (len(phase.targets) - 1).bit_length(),
+                spread_of(len(phase.targets)),
                 self.lanes // WARP // splits,
             )
             columns = pieces(self.slice(phase.width) * spread, TILE_COLUMNS * across)
@@ -202,7 +202,7 @@ class Schedule:
         total += (1.15 * self.in_local + 6.4 * streamed) * warps * passes
         element = (120 if self.spare_bytes >= _TABLE_BYTES else 540) if self.shape.integer else 93
         busy = pieces(min(rows, self.rows_at_once("cells")) * self.slice("cells"), 4 * WARP)
-        return float(total + element * busy * self.turns("cells"))
+        return float(total + (element * busy + 25) * self.turns("cells"))
 
     @property
     def fits(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...kernels.code import Buffer, Symbolic
 from ..product import Rows, pieces
-from .fragments import FRAGMENT_WORDS, TILE_COLUMNS, TILE_ROWS, Sums
+from .fragments import FRAGMENT_WORDS, TILE_COLUMNS, TILE_ROWS, Sums, split
 from .ptx import WARP, NvidiaCode
 from .tiled import TiledProduct
 
@@ -113,7 +113,7 @@ class _Pipeline:
         left: Symbolic,
     ) -> None:
         self._kernel, self._code, self._args, self._memory = kernel, code, args, memory
-        self._weights = args["weights"] + left * 8
+        self._weights, self._scale = args["weights"] + left * 8, code.read(args["scales"], 1)
         # A lane copies the same bytes of several rows, so that a warp reads whole cache lines.
         self._unit = max(kernel.alignment, 4)
         across = 4 * kernel.row_words // self._unit
@@ -167,7 +167,7 @@ class _Pipeline:
                 places = [stage + (code.lane * 4 + first) for first in firsts]
             floats = [code.raw("float4", f"*(local float4 *){place.text}") for place in places]
             for place, four in zip(places, floats, strict=True):
-                halves = ", ".join(kernel.operands.split(code, four))
+                halves = ", ".join(split(code, four, self._scale))
                 code.line(f"*(local uint4 *){place.text} = (uint4)({halves});")
         code.barrier()
         return stage

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,10 +14,28 @@ from ..code import UINT32, held
 from ..product import Rows, pieces
 from ..source import GroupKernel
 from . import ptx
-from .fragments import TILE_ROWS, Operands, Sums, first_sum, gather
+from .fragments import TILE_ROWS, Gatherer, Operands, Sums, first_sum
 from .ptx import WARP, NvidiaCode
 
 Store = Callable[[Symbolic, Sequence[Symbolic]], None]  # takes a row's number and its results
+
+# Four columns of `Fragments.weights`, in float32.
+_PLAIN_SUMS = """
+__attribute__((noinline)) float4 plain_sums(
+    global const float *x, global const uint *weights, int depth, int planes, int plane_words) {
+    float4 sums = 0;
+    for (int k = 0; k < depth; k++) {
+        float4 w = 0;
+        for (int plane = k / 16 * planes; plane < (k / 16 + 1) * planes; plane++) {
+            global const uint *pairs = weights + plane * plane_words + k % 16 / 2 * 2;
+            uint4 two = (uint4)(pairs[0], pairs[1], pairs[16], pairs[17]) << (k % 2 ? 0 : 16);
+            w += (float4)(upper_f16(two.x), upper_f16(two.y), upper_f16(two.z), upper_f16(two.w));
+        }
+        sums += w * x[k];
+    }
+    return sums;
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -67,10 +86,10 @@ class TiledProduct(GroupKernel):
         return NvidiaCode(self.block.lanes)
 
     def prelude(self) -> str:
-        return ptx.PRELUDE
+        return ptx.PRELUDE + _PLAIN_SUMS
 
     def signature(self) -> dict[str, DType | None]:
-        matrix = {"weights": UINT32, "bias": self.operands.result}
+        matrix = self.operands.signature()
         sizes = dict.fromkeys(("depth", "columns", "padded"))
         return Rows.signature(self.operands.source) | matrix | sizes | self.ending.signature()
 
@@ -109,10 +128,21 @@ class TiledProduct(GroupKernel):
         quads = block.columns // 4
         column = lane % quads * 4
         with code.when(left + column < args["columns"]):
-            bias = code.raw("uint4", f"*(global uint4 *){(args['bias'] + (left + column)).text}")
+            gatherer = Gatherer(code, args["bias"] + (left + column), args["scales"], 4)
             height = code.minimum(args["rows"] - top, block.rows)
             store, first = self.ending.begin(code, args, left + column), lane // quads
             with code.unrolled(4, height, first, block.lanes // quads) as row:
                 place = parts + (row * pitch + column)
                 places = [place + k * part_words for k in range(block.warps[2])]
-                store(top + row, gather(code, places, 4, bias))
+                repair = functools.partial(self._repair, code, args, top + row, left + column)
+                store(top + row, gatherer.results(places, repair))
+
+    def _repair(
+        self, code: NvidiaCode, args: Mapping[str, Any], row: Symbolic, column: Symbolic, sums: str
+    ) -> None:
+        """A row that left float16's range has no finite sums. They are done again, slowly."""
+        with code.block(f"if (!isfinite({sums}.x))"):
+            x, weights = args["x"] + Rows.start(args, row), args["weights"] + column * 8
+            sizes = f"{args['depth'].text}, {self.operands.planes}, 8 * {args['padded'].text}"
+            scale = code.read(args["scales"], 1)
+            code.line(f"{sums} = plain_sums({x.text}, {weights.text}, {sizes}) * {scale.text};")

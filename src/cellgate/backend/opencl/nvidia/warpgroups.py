@@ -14,7 +14,7 @@ from typing import Any
 
 from ...kernels.code import Buffer, Symbolic
 from ..product import Rows, pieces
-from .fragments import FRAGMENT_WORDS, TERMS, TILE_COLUMNS, TILE_ROWS, Sums
+from .fragments import FRAGMENT_WORDS, TERMS, TILE_COLUMNS, TILE_ROWS, Sums, split
 from .ptx import WARP, NvidiaCode
 from .tiled import TiledProduct
 
@@ -82,7 +82,7 @@ class WarpgroupProduct(TiledProduct):
         return sums
 
     def _multiply(self, code: NvidiaCode, totals: list[str], weights: str, rows: Buffer) -> None:
-        kind, count = self.operands.kind, len(totals)
+        count = len(totals)
         # In units of 16 bytes: the address, the way to the next 16 of depth, and to the next 8 rows.
         strides = _CORE_WORDS // 4 << 16 | TILE_ROWS << 32
         descriptor = f"(ulong)((uint)(size_t){rows.text} >> 4 & 0x3fff) | {strides}UL"
@@ -92,7 +92,7 @@ class WarpgroupProduct(TiledProduct):
         outputs = ", ".join(f'"+f"({name})' for name in totals)
         inputs = ", ".join(f'"r"({weights}.{word})' for word in "xyzw")
         code.line(
-            f'__asm__ volatile("wgmma.mma_async.sync.aligned.m64n{ROWS}k16.f32.{kind}.{kind} '
+            f'__asm__ volatile("wgmma.mma_async.sync.aligned.m64n{ROWS}k16.f32.f16.f16 '
             f'{{{sums}}}, {{{fragment}}}, %{count + 4}, 1, 1, 1, 0;" '
             f': {outputs} : {inputs}, "l"({descriptor}) : "memory");'
         )
@@ -152,6 +152,7 @@ class _Rows:
         self._rows = [top + lane // 8 + first for first in range(0, ROWS, code.width // 8)]
         inside = (code.minimum(row, args["rows"] - 1) for row in self._rows)
         self._starts = [code.pin(Rows.start(args, row)) for row in inside]
+        self._scale = code.read(args["scales"], 1)
         self._floats = [code.raw("float4", "0") for _ in self._rows]
         self._to = code.pin_local(memory + (lane % 8 // 4 * _TILE_WORDS + lane // 8 * 4 + lane % 4))
 
@@ -174,11 +175,7 @@ class _Rows:
     def put(self, stage: Symbolic) -> None:
         code = self._code
         for i, name in enumerate(self._floats):
-            words = [
-                f"{half}.{part}"
-                for half in self._kernel.operands.split(code, name)
-                for part in "xy"
-            ]
+            words = [f"{half}.{part}" for half in split(code, name, self._scale) for part in "xy"]
             for core, word in enumerate(words):
                 place = self._to + stage + (core * _CORE_WORDS + i * code.width // 2)
                 code.line(f"*{place.text} = {word};")
