@@ -3,6 +3,8 @@
 Each is made from `n`, which scales its widths, and has `shape`: that of one input.
 """
 
+from itertools import pairwise
+
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -96,7 +98,7 @@ class Crn(nn.Module):
     def __init__(self, n):
         super().__init__()
         self.shape, widths = (1, 1, 10 * n, 159), [1, 8 * n, 16 * n, 16 * n, 8 * n]
-        pairs, window = list(zip(widths, widths[1:], strict=False)), ((2, 3), (1, 2))
+        pairs, window = list(pairwise(widths)), ((2, 3), (1, 2))
         self.down = nn.ModuleList(block(a, b, *window, (1, 0), act=nn.ELU) for a, b in pairs)
         self.up = nn.ModuleList(
             block(2 * b, a, *window, conv=nn.ConvTranspose2d, act=nn.ELU) for a, b in pairs[::-1]

@@ -104,6 +104,7 @@ def rankings(rng, dtype):
     yield ly.ArgMax(axis=1, smallest=True, last=True), x
     yield ly.TopK(axis=2, count=21), x
     yield ly.TopK(axis=1, count=3, largest=False), x
+    yield ly.TopK(axis=1, count=700), Tensor.of(x.array.reshape(1, -1))
 
 
 def rows(rng, dtype):

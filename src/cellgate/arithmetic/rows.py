@@ -22,10 +22,19 @@ class Row(NamedTuple):
     count: Value  # an integer
     # Combines a function of every element, whose results have the type that is named.
     fold: Callable[[Combine, DTypeLike, Each], Value]
+    # Puts a function of each float32 element in its place from now on, and gives their sum.
+    replace: Callable[[Each], Value]
 
 
 def softmax(
-    lanes: Lanes, row: Row, *, read: Formula, beta: Value, log: bool, write: Formula
+    lanes: Lanes,
+    row: Row,
+    *,
+    read: Formula,
+    beta: Value,
+    log: bool,
+    write: Formula,
+    quantized: bool,
 ) -> Each:
     """In float32, between two conversions."""
 
@@ -37,6 +46,9 @@ def softmax(
     def power(x: Value) -> Value:
         return lanes.math("exp", logit(x) - top)
 
+    if not log and not quantized:
+        factor = 1.0 / row.replace(power)
+        return lambda kept: kept * factor
     if not log:
         share = 1.0 / row.fold("sum", np.float32, power)
         return lambda x: write(lanes, power(x) * share)

@@ -47,7 +47,8 @@ def _softmax(layer: Softmax, x: Tensor, y: Tensor) -> Formula:
             return formula(rows.log_softmax8, exp=power, **numbers, dtype=y.dtype.name)
         return formula(rows.softmax8, exp=power, dtype=y.dtype.name)
     beta = np.float32(single(layer.beta))
-    return formula(rows.softmax, read=to_real(x), beta=beta, log=layer.log, write=from_real(y))
+    ends = {"read": to_real(x), "write": from_real(y), "quantized": x.dtype != FLOAT32}
+    return formula(rows.softmax, beta=beta, log=layer.log, **ends)
 
 
 def _has_integer_kernel(layer: Softmax, y: Tensor) -> bool:

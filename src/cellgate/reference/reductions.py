@@ -52,8 +52,14 @@ def normalize(node: Node, x: Array) -> Array:
     def fold(combine: Combine, dtype: DTypeLike, term: Each) -> Array:
         return _total(combine, term(x), (-1,))
 
+    def replace(term: Each) -> Array:
+        nonlocal x
+        x = term(x)
+        return _total("sum", x, (-1,))
+
     formula, vectors = rows.lower(node)
-    return np.asarray(formula(LANES, Row(x.shape[-1], fold))(x, *vectors))
+    each = formula(LANES, Row(x.shape[-1], fold, replace))
+    return np.asarray(each(x, *vectors))
 
 
 def arg_max(node: Node, x: Array) -> Array:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _ROUNDER = 1.5 * 2**23  # adding this rounds to a whole number, which lands in the low bits
 _LN2_HIGH = 0.693359375  # few bits, so that whole multiples of it are exact
+_PI = (3.140625, 9.670257568359375e-4, 6.277114152908325e-7, 1.215420125655342e-10)  # likewise
 _EXP = (1.0, 0.999999706, 0.49999148, 0.166676378, 0.0418981389, 0.00829029319)
 _TANH_TOP = (1.0, 0.13383982, 0.00349899811, 2.06612945e-05, 1.34198628e-08)
 _TANH_BOTTOM = (1.0, 0.467173035, 0.0258902142, 0.000329104164, 7.80474683e-07)
@@ -38,12 +40,16 @@ def _power_of_two(code: VectorValues, exponent: Value) -> Value:
     return code.bitcast((exponent + 127) << 23, np.float32)
 
 
-def _exp(code: VectorValues, x: Value) -> Value:
-    x = code.clamp(x, -105.0, 89.0)
+def _in_octaves(code: VectorValues, x: Value) -> tuple[Value, Value]:
+    """An int32 n and a small rest, where x = n log(2) + rest."""
     shifted = code.fma(x, 1 / math.log(2), _ROUNDER)
     whole = shifted - _ROUNDER
     rest = code.fma(whole, _LN2_HIGH - math.log(2), code.fma(whole, -_LN2_HIGH, x))
-    exponent = code.bitcast(shifted, np.int32) - int(np.float32(_ROUNDER).view(np.int32))
+    return code.bitcast(shifted, np.int32) - int(np.float32(_ROUNDER).view(np.int32)), rest
+
+
+def _exp(code: VectorValues, x: Value) -> Value:
+    exponent, rest = _in_octaves(code, code.clamp(x, -105.0, 89.0))
     # In two factors, so that results overflow to infinity and fade through the subnormals.
     half = exponent >> 1
     return (
@@ -51,6 +57,13 @@ def _exp(code: VectorValues, x: Value) -> Value:
         * _power_of_two(code, half)
         * _power_of_two(code, exponent - half)
     )
+
+
+def _expm1(code: VectorValues, x: Value) -> Value:
+    exponent, rest = _in_octaves(code, code.clamp(x, -20.0, 89.0))
+    series = _polynomial(code, rest, [1 / math.factorial(n) for n in range(1, 8)])
+    half = _power_of_two(code, exponent - 1)  # since the whole may overflow
+    return code.fma(rest * series, half, half - 0.5) * 2.0
 
 
 def _sigmoid(code: VectorValues, x: Value) -> Value:
@@ -90,12 +103,63 @@ def _log1p(code: VectorValues, x: Value) -> Value:
 
 
 def _erf(code: VectorValues, x: Value) -> Value:
-    x = code.clamp(x, -4.0, 4.0)
-    return _tanh(code, x * _polynomial(code, x * x, _ERF))
+    """The tanh of a polynomial. Near 1 it is taken from 1, so that 1 + erf(-x) keeps its digits."""
+    size = code.minimum(code.abs(x), 4.0)
+    grown = _expm1(code, size * _polynomial(code, size * size, [2 * c for c in _ERF]))
+    share = code.where(size > 0.5, 2.0, grown) / (grown + 2.0)
+    magnitude = code.where(size > 0.5, 1.0 - share, share)
+    return code.where(x < 0, -magnitude, magnitude)
 
 
-FUNCTIONS: dict[str, Callable[[VectorValues, Value], Value]] = {
+def _wave(name: str, code: VectorValues, x: Value) -> Value:
+    """The sine or the cosine, from the sine of the distance to the nearest zero."""
+    phase = 0.5 * (name == "cos")
+
+    def estimate() -> tuple[Value, Value]:
+        shifted = code.fma(x, 1 / math.pi, phase) + _ROUNDER
+        turns, rest = shifted - _ROUNDER - phase, x
+        for part in _PI:
+            rest = code.fma(turns, -part, rest)
+        series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
+        sine = code.bitcast(rest * _polynomial(code, rest * rest, series), np.int32)
+        signed = sine ^ (code.bitcast(shifted, np.int32) << 31)
+        return code.bitcast(signed, np.float32), code.abs(x) > 10_000
+
+    return code.estimated(estimate, lambda: from_library(code, name, x))
+
+
+def _pow(code: VectorValues, x: Value, y: Value) -> Value:
+    """Whole powers are left to the library, which gives whole numbers exactly."""
+    x, y = code.alike(x, y)
+
+    def estimate() -> tuple[Value, Value]:
+        logarithm = y * _log(code, x)
+        fraction = (y != code.math("rint", y)) & ((code.abs(logarithm) < 8) | (x == 0))
+        power = code.where(y == 0.5, code.math("sqrt", code.abs(x)), _exp(code, logarithm))
+        small = (y == 2) | (y == 3)
+        return code.where(small, x * x * code.where(y == 3, x, 1.0), power), ~(fraction | small)
+
+    return code.estimated(estimate, lambda: from_library(code, "pow", x, y))
+
+
+def from_library(code: VectorValues, function: str, *operands: Value) -> Value:
+    """The C function, a lane at a time."""
+    same = code.alike(*operands)
+    if same[0].width == 1:
+        return code.call(f"{function}f", np.float32, 1, *same)
+    result = code.variable(same[0])
+    with code.loop(same[0].width) as i:
+        element = code.call(f"{function}f", np.float32, 1, *(code.lane(x, i) for x in same))
+        result.set(code.with_lane(result.get(), i, element))
+    return result.get()
+
+
+FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": _exp,
+    "expm1": _expm1,
+    "sin": partial(_wave, "sin"),
+    "cos": partial(_wave, "cos"),
+    "pow": _pow,
     "sigmoid": _sigmoid,
     "tanh": _tanh,
     "log": _log,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +13,18 @@ from ...arithmetic.lanes import Value
 from ...graph import DType, Node
 from ...graph.layers import ArgMax, TopK
 from ...graph.tensor import FLOAT32, INT32, INT64
-from .code import Code, Span, Symbolic
+from .code import Code, Symbolic
 from .kernel import Argument, Call, Kernel, Operation
-from .totals import Total
 from .walk import around
 
 
 @dataclass(frozen=True)
 class Ranking(Kernel):
-    """An item is one (outer, inner) position of [outer, length, inner]."""
+    """An item is one (outer, inner) position of [outer, length, inner].
+
+    The axis is cut into blocks, and each lane holds the best that is left of one. After a pick,
+    only its block is searched again.
+    """
 
     dtype: DType
     adjacent: bool  # `inner` is 1
@@ -46,44 +49,71 @@ class Ranking(Kernel):
         return key
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
-        length, inner = args["length"], args["inner"]
+        length, inner, count = args["length"], args["inner"], args["count"]
         outer, within = item // inner, item % inner
         x = args["x"] + (outer * length * inner + within)
         dtype = self.dtype if self.dtype.kind in "iu" and self.dtype.itemsize >= 4 else INT32
+        vectors = (length + (code.width**2 - 1)) // code.width**2
+        size = code.where(count == 1, length, vectors * code.width)
+        blocks, lane = (length + size - 1) // size, code.variable(_nowhere(code))
+        for span in code.spans(code.width):
+            lane.set(code.cast(span.index, INT32))
         # The element picked last. Those that come after it are left.
-        bar, place = (
-            code.variable(code.literal(np.iinfo(dtype).max, dtype)),
-            code.variable(code.literal(-1, INT32)),
-        )
+        bar = code.variable(code.literal(np.iinfo(dtype).max, dtype))
+        picked, leaders = code.variable(code.literal(-1, INT32)), _Best(code, dtype, self.last)
+        with code.loop(blocks + count - 1) as turn:
+            block = code.where(turn < blocks, turn, code.index(picked.get()) // size)
+            first, best = block * size, _Best(code, dtype, self.last)
+            stride = 1 if self.adjacent else inner
+            for span in code.spans(code.minimum(size, length - first)):
+                key = self._key(code, span.load(x + first * stride, stride))
+                place = span.keep(code.cast(span.index, INT32) + code.cast(first, INT32), -1)
+                left = place >= 0
+                if self.values:
+                    left &= (key < bar.get()) | ((key == bar.get()) & (place > picked.get()))
+                best.put(left & best.beaten_by(key), key, place)
+            leaders.put(lane.get() == code.cast(block, INT32), *best.whole)
+            with code.when(turn + 1 >= blocks):
+                key, place = leaders.whole
+                # The clamp matters only if another thread changes the input between two picks.
+                chosen = code.clamp(place, 0, code.cast(length - 1, INT32))
+                bar.set(key)
+                picked.set(chosen)
+                target = (outer * count + turn + 1 - blocks) * inner + within
+                code.store(args["indices"], target, code.cast(chosen, INT64))
+                if self.values:
+                    code.store(args["values"], target, code.load(x, code.index(chosen) * inner))
 
-        def remaining() -> Iterator[tuple[Span, Symbolic, Symbolic, Symbolic]]:
-            for span in code.spans(length):
-                key = self._key(code, span.load(x, 1 if self.adjacent else inner))
-                index = code.cast(span.index, INT32)
-                yield (
-                    span,
-                    key,
-                    index,
-                    (key < bar.get()) | ((key == bar.get()) & (index > place.get())),
-                )
 
-        with code.loop(args["count"]) as rank:
-            keys = Total(code, "max", dtype)
-            for span, key, _, left in remaining():
-                keys.add(code.where(left, key, int(np.iinfo(dtype).min)), span)
-            best, places = keys.whole, Total(code, "max" if self.last else "min", INT32)
-            for span, key, index, left in remaining():
-                places.add(
-                    code.where(left & (key == best), index, -1 if self.last else 2**31 - 1), span
-                )
-            # The clamp matters only if another thread changes the input between the two passes.
-            chosen = code.clamp(places.whole, 0, code.cast(length - 1, INT32))
-            bar.set(best)
-            place.set(chosen)
-            target = (outer * args["count"] + rank) * inner + within
-            code.store(args["indices"], target, code.cast(chosen, INT64))
-            if self.values:
-                code.store(args["values"], target, code.load(x, code.index(chosen) * inner))
+def _nowhere(code: Code) -> Symbolic:
+    return code.spread(code.literal(-1, INT32), code.width)
+
+
+class _Best:
+    """In each lane, a key and its place; or the least key and -1."""
+
+    def __init__(self, code: Code, dtype: DType, last: bool) -> None:
+        self._code, self._last = code, last
+        least = code.spread(code.literal(np.iinfo(dtype).min, dtype), code.width)
+        self._keys, self._places = code.variable(least), code.variable(_nowhere(code))
+
+    def beaten_by(self, key: Symbolic) -> Symbolic:
+        """Of an element that lies further on."""
+        keys = self._keys.get()
+        return key >= keys if self._last else (key > keys) | (self._places.get() < 0)
+
+    def put(self, lanes: Symbolic, key: Symbolic, place: Symbolic) -> None:
+        for variable, value in ((self._keys, key), (self._places, place)):
+            variable.set(self._code.where(lanes, value, variable.get()))
+
+    @property
+    def whole(self) -> tuple[Symbolic, Symbolic]:
+        code, keys = self._code, self._keys.get()
+        key = code.across("max", keys)
+        places = code.where(keys == key, self._places.get(), -1)
+        if self._last:
+            return key, code.across("max", places)
+        return key, code.cast(code.across("min", code.cast(places, np.uint32)), INT32)
 
 
 class Ranks(Operation):
@@ -103,4 +133,4 @@ class Ranks(Operation):
         count = indices.sizes[node.layer.axis]
         args: dict[str, Argument] = {"length": length, "inner": inner, "count": count}
         args |= {"x": x, "indices": indices} | ({"values": values[0]} if values else {})
-        return [Call(self.kernels[0], args, outer * inner, count * math.prod(x.sizes))]
+        return [Call(self.kernels[0], args, outer * inner, (count // 8 + 1) * math.prod(x.sizes))]

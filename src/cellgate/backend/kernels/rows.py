@@ -76,7 +76,16 @@ class Normalizing(Kernel):
                 total.add(term(span.load(x)), span)
             return total.whole
 
-        each = numbers.loaded(code, args, self.formula)(code, Row(count, fold))
+        def replace(term: Each) -> Symbolic:
+            nonlocal x
+            total = Total(code, "sum", self.dtype)
+            for span in code.spans(count):
+                span.store(y, value := term(span.load(x)))
+                total.add(value, span)
+            x = y
+            return total.whole
+
+        each = numbers.loaded(code, args, self.formula)(code, Row(count, fold, replace))
         for span in code.spans(count):
             vectors = (span.load(args[f"vector {i}"]) for i in range(len(self.vectors)))
             span.store(y, each(span.load(x), *vectors))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...arithmetic.folds import Combine, combined, neutral
 from ...graph import DType
+from ...graph.tensor import FLOAT32, INT32
 from .code import Code, Span, Symbolic
 
 
@@ -40,4 +41,16 @@ class Total:
 
     @property
     def whole(self) -> Symbolic:
-        return self._code.across(self._combine, self.lanes)
+        code, lanes = self._code, self.lanes
+        if self._nan is None or lanes.dtype != FLOAT32:
+            return code.across(self._combine, lanes)
+        # Integers are much the cheaper to compare across lanes. Both ends of them are NaN.
+        nan = -(2**31) if self._combine == "min" else 2**31 - 1
+        keys = code.where(lanes != lanes, nan, _in_order(code.bitcast(lanes, INT32)))
+        extreme: Symbolic = code.bitcast(_in_order(code.across(self._combine, keys)), FLOAT32)
+        return extreme
+
+
+def _in_order(bits: Symbolic) -> Symbolic:
+    """From the bits of floats to integers that are in their order, or back."""
+    return bits ^ ((bits >> 31) & (2**31 - 1))
