@@ -42,7 +42,7 @@ def test_the_cells_of_tflite_micro(dtype, match):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_long_sequences_go_in_chunks(monkeypatch, stepwise, time_major, reverse):
     monkeypatch.setattr(sequence, "CHUNK_BYTES", 4 * 4 * 19 * 3 * 4)  # four steps
-    monkeypatch.setattr(recurrent, "STEPWISE_BYTES", 0 if stepwise else 1 << 20)
+    monkeypatch.setattr(recurrent, "STEPWISE_BYTES", 0 if stepwise else 1 << 19)
     check(*case("float", 5, 19, 11, 3, time_major=time_major, reverse=reverse, state=True))
 
 

@@ -308,6 +308,11 @@ class OpenclCode(Code):
         ):
             yield Symbolic(self, i, self.index_type)
 
+    def unrolled(self, times: int, *bounds: Value) -> contextlib.AbstractContextManager[Symbolic]:
+        """`loop`, with its body written so many times."""
+        self.line(f"#pragma unroll {times}")
+        return self.loop(*bounds)
+
     def when(self, condition: Symbolic) -> contextlib.AbstractContextManager[None]:
         return self.block(f"if ({condition.text})")
 

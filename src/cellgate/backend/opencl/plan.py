@@ -191,6 +191,7 @@ class OpenclPlan(Plan):
         return outputs
 
     def _bind(self, queue: Queue) -> _Binding:
+        queue.pool.free_held()  # or ever new shapes would each leave their buffers behind
         try:
             return _Binding(self._graph, self._layout, queue)
         except cl.RuntimeError as error:

@@ -16,7 +16,7 @@ from ...lowering.matrix import Form, Matrix
 from ..kernels.code import Buffer, Symbolic
 from ..kernels.kernel import Argument, Call, Kernel, Scratch
 from ..kernels.products import bounded
-from .code import OpenclCode, held
+from .code import OpenclCode, held, stored
 from .source import LANES, GroupKernel
 
 # A work-group computes 8 rows of 32 columns. Each lane takes 4 columns and every 8th term.
@@ -82,12 +82,18 @@ class Terms:
         """Names of vectors of four sums, one for each row, over `code.loop(*depths)`."""
         vector, names = f"{held(self.sum_type)}4", [code.name("sum") for _ in rows]
         code.line(f"{vector} {', '.join(f'{name} = 0' for name in names)};")
-        with code.loop(*depths) as k:
-            load = "vload_half4" if self.storage == FLOAT16 else "vload4"
-            place = args["weights"] + (k * args["stride"] + column)
-            code.line(f"{vector} w = convert_{vector}({load}(0, {place.text}));")
+        first = args["weights"] + column
+        zeros = args["words"] + (args["stride"] + column)
+        with code.unrolled(
+            max(4, 16 // len(rows)), *depths
+        ) as k:  # so that many loads are on their way
+            place = (first + k * args["stride"]).text
+            load = f"*(global {stored(self.storage)}4 *){place}"
+            if self.storage == FLOAT16:
+                load = f"vloada_half4(0, {place})"
+            code.line(f"{vector} w = convert_{vector}({load});")
             if self.form.offset_weights:
-                code.line(f"w -= vload4(0, {(args['words'] + (args['stride'] + column)).text});")
+                code.line(f"w -= *(global int4 *){zeros.text};")
             for name, row in zip(names, rows, strict=True):
                 x = code.cast(code.read(row, k), self.sum_type)
                 if self.form.integer:

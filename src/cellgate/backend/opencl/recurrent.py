@@ -27,7 +27,7 @@ from .sequence import ConstantRow, Constants
 from .source import GroupKernel
 
 # A work-group reads about this many bytes of weights in the time that a step's launches take.
-STEPWISE_BYTES = 1 << 20
+STEPWISE_BYTES = 1 << 19
 
 
 def _parts(cell: Cell) -> list[list[Phase]]:
@@ -194,7 +194,7 @@ class PortableRecurrent(Operation):
         self._products = {p: PackedMatrix(m, float16) for p, m in recurrence.products.items()}
         constants, self._constants = Constants.pack(recurrence)
         self._stepwise = sum(matrix.size for matrix in self._products.values()) > STEPWISE_BYTES
-        lanes = min(limits.lanes, 256 if self._widths["cells"] > 128 else 64)
+        lanes = min(limits.lanes, 256 if self._widths["cells"] > 64 else 64)
         terms = tuple(matrix.terms for matrix in self._products.values())
         structure = (self._cell, recurrence.input.form.result, terms, constants)
         self._whole, *self._parts = (

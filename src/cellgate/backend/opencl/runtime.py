@@ -115,20 +115,20 @@ class Queue:
     def __init__(self, handle: cl.CommandQueue, context: Context) -> None:
         self.handle, self.context = handle, context
         self.pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(handle))
-        self.status = cl.Buffer(context.handle, cl.mem_flags.READ_WRITE, 4)
+        self.status = cl.Buffer(context.handle, cl.mem_flags.READ_WRITE, 8)
         # The driver's own page-locked memory can be copied to and from without waiting.
         self._pinned = cl.Buffer(context.handle, cl.mem_flags.ALLOC_HOST_PTR, _STAGING_BYTES)
         access = cl.map_flags.READ | cl.map_flags.WRITE
         self._staging, _ = cl.enqueue_map_buffer(
             handle, self._pinned, access, 0, (_STAGING_BYTES,), np.uint8
         )
-        self._report, self._staged = self._staging[:4].view(np.int32), _ALIGNMENT
+        self._report, self._staged = self._staging[:8].view(np.int32), _ALIGNMENT
         self._transfers: list[cl.Event] = []  # dropping one would wait for it
         self._arriving: list[tuple[Array, Array]] = []
         self._clear_status()
 
     def _clear_status(self) -> None:
-        cl.enqueue_copy(self.handle, self.status, np.zeros(1, np.int32))
+        cl.enqueue_copy(self.handle, self.status, np.zeros(2, np.int32))
 
     def _start(self, target: Any, source: Any) -> None:
         self._transfers.append(cl.enqueue_copy(self.handle, target, source, is_blocking=False))
@@ -155,10 +155,12 @@ class Queue:
         if reports:
             self._start(self._report, self.status)
         self.handle.finish()
-        for array, staged in self._arriving:
-            array[...] = staged
-        self._transfers, self._arriving, self._staged = [], [], _ALIGNMENT
-        status: int = self._report.item() if reports else 0
+        if self._transfers:
+            for array, staged in self._arriving:
+                array[...] = staged
+            self._transfers, self._arriving, self._staged = [], [], _ALIGNMENT
+        # What goes wrong after a kernel has given up is no fault of the data.
+        status: int = (self._report.item(1) or self._report.item(0)) if reports else 0
         if status:
             self._clear_status()
         return status

@@ -11,12 +11,12 @@ from ..code import FAILURES
 from .ptx import NvidiaCode
 
 PATIENCE = 1 << 18  # polls, each a round trip to the cache: about a tenth of a second
-STALLED, TOO_LARGE = len(FAILURES) + 1, len(FAILURES) + 2  # values of the status
+STALLED, TOO_LARGE = len(FAILURES) + 1, len(FAILURES) + 2  # values of the status's second word
 REASONS = {
     STALLED: "its work-groups were not all running at once",
     TOO_LARGE: "the state has passed 65,504",
 }
-PRELUDE = "\n#define give_up(why) (*status = (why))\n"
+PRELUDE = "\n#define give_up(why) (status[1] = (why))\n"
 
 _POLL_CYCLES, _CLOCK = 64, 4e9  # no poll is as short, and no clock as fast
 

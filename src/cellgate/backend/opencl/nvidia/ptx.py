@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -134,11 +133,6 @@ class NvidiaCode(OpenclCode):
         name = self.name()
         self.line(f"{kind} {name} = {expression};")
         return name
-
-    def unrolled(self, times: int, *bounds: Value) -> AbstractContextManager[Symbolic]:
-        """`loop`, with its body written so many times."""
-        self.line(f"#pragma unroll {times}")
-        return self.loop(*bounds)
 
     def pin(self, x: Symbolic) -> Symbolic:
         """The same integer, which the compiler has to keep: it would rather work out a loop's
