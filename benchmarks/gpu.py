@@ -148,10 +148,8 @@ def main():
     print()
     for kind, column in zip(KINDS, zip(*map(ratios, results.values()), strict=True), strict=True):
         mean, least = geometric_mean(column), min(column)
-        verdict = "met" if mean >= GOAL and least >= FLOOR else "NOT met"
-        print(
-            f"{kind}: geometric mean {mean:.2f}x, least {least:.2f}x; {GOAL}x and {FLOOR}x {verdict}"
-        )
+        verdict = f"{GOAL}x and {FLOOR}x {'met' if mean >= GOAL and least >= FLOOR else 'NOT met'}"
+        print(f"{kind}: geometric mean {mean:.2f}x, least {least:.2f}x; {verdict}")
     print("\nNumPy to NumPy, µs:\n")
     names = [f"{kind} {backend}" for kind in KINDS for backend in ("opencl", "cpu")]
     row("Inputs, cells, steps, batch", *names)

@@ -1,4 +1,4 @@
-"""Kernels for GPUs, as OpenCL C. Only `devices`, `runtime` and `plan` need PyOpenCL."""
+"""Kernels for GPUs, as OpenCL C. PyOpenCL is imported only when a backend is made."""
 
 from .backend import OpenclBackend
 

@@ -87,7 +87,7 @@ class _Span(Span):
 class OpenclCode(Code):
     """Besides `Code`, this lets kernels for OpenCL alone branch and write lane by lane."""
 
-    index_type = INT64
+    index_type: DType = INT64
 
     def __init__(self, width: int) -> None:
         self.width = width
@@ -137,7 +137,7 @@ class OpenclCode(Code):
     def literal(self, number: Any, dtype: DTypeLike) -> Symbolic:
         dtype = np.dtype(dtype)
         with np.errstate(all="ignore"):
-            value = np.asarray(number).astype(dtype).item()
+            value: Any = np.asarray(number).astype(dtype).item()
         if dtype.kind != "f":
             suffix = "u" * (held(dtype)[0] == "u") + "L" * (dtype.itemsize == 8)
             text = f"{int(value)}{suffix}" if value >= 0 else f"({value + 1}{suffix} - 1)"
@@ -218,12 +218,12 @@ class OpenclCode(Code):
         return self.define(f"{function}({', '.join(v.text for v in values)})", FLOAT32, *values)
 
     def saturate(self, x: Value, dtype: DTypeLike) -> Symbolic:
-        limits = np.iinfo(np.dtype(dtype))
+        limits = np.iinfo(np.dtype(dtype).name)
         inside = self.clamp(x, int(limits.min), int(limits.max))
         return self.define(inside.text, dtype, inside)
 
     def rescale(self, x: Value, by: Multiplier) -> Symbolic:
-        """Both roundings in one sum: the second one's half, less 1 below zero, goes in above bit 31."""
+        """Both roundings in one sum: the second's half, less 1 below zero, goes in from bit 31."""
         x, mantissa, left, right = self.alike(x, *by)
         return self.define(f"rescale({(x << left).text}, {mantissa.text}, {right.text})", INT32, x)
 
@@ -300,6 +300,10 @@ class OpenclCode(Code):
     def variable(self, first: Symbolic) -> Variable:
         return _Variable(self, self.define(first.text, first.dtype, first))
 
+    def zero(self, dtype: DTypeLike) -> Variable:
+        """A variable that starts at 0 in every lane."""
+        return self.variable(self.spread(self.literal(0, dtype), self.width))
+
     @contextlib.contextmanager
     def loop(self, stop: Value, start: Value = 0, step: Value = 1) -> Iterator[Symbolic]:
         i, (stop, start, step) = self.name("i"), map(self.text, (stop, start, step))
@@ -322,8 +326,6 @@ class OpenclCode(Code):
             yield _Span(self, position, position < count)
 
     def across(self, combine: Combine, value: Symbolic) -> Symbolic:
-        if value.width == 1:
-            value = self.spread(value, self.width)
         slots = self.local(FLOAT32 if value.dtype == FLOAT16 else value.dtype, self.width, "across")
         self.write(slots, self.lane, value)
         self.barrier()

@@ -79,14 +79,15 @@ class Terms:
         column: Symbolic,
         depths: tuple[Value, Value, Value],
     ) -> list[str]:
-        """Names of vectors of four sums, one for each row, over `code.loop(*depths)`."""
+        """Names of vectors of four sums, one for each row, over `code.loop(*depths)`.
+
+        The loop is unrolled so that many loads are on their way at once.
+        """
         vector, names = f"{held(self.sum_type)}4", [code.name("sum") for _ in rows]
         code.line(f"{vector} {', '.join(f'{name} = 0' for name in names)};")
         first = args["weights"] + column
         zeros = args["words"] + (args["stride"] + column)
-        with code.unrolled(
-            max(4, 16 // len(rows)), *depths
-        ) as k:  # so that many loads are on their way
+        with code.unrolled(max(4, 16 // len(rows)), *depths) as k:
             place = (first + k * args["stride"]).text
             load = f"*(global {stored(self.storage)}4 *){place}"
             if self.storage == FLOAT16:
@@ -98,9 +99,8 @@ class Terms:
                 x = code.cast(code.read(row, k), self.sum_type)
                 if self.form.integer:
                     x = x - code.cast(args["source_zero"], INT32)
-                    code.line(
-                        f"{name} = as_int4(as_uint4({name}) + as_uint4(mul24(w, (int4)({x.text}))));"
-                    )
+                    term = f"as_uint4(mul24(w, (int4)({x.text})))"
+                    code.line(f"{name} = as_int4(as_uint4({name}) + {term});")
                 else:
                     code.line(f"{name} += w * {x.text};")
         return names
@@ -124,8 +124,7 @@ def quantize_row(
     code: OpenclCode, form: Form, row: Buffer, depth: Value, levels: Buffer
 ) -> Symbolic:
     """Write a float row's levels, less their zero point, and return its scale."""
-    zero = code.spread(code.literal(0, FLOAT32), code.width)
-    low, high, poison = (code.variable(zero) for _ in range(3))
+    low, high, poison = (code.zero(FLOAT32) for _ in range(3))
     with code.loop(depth, code.lane, code.width) as k:
         x = code.read(row, k)
         low.set(code.where(x < low.get(), x, low.get()))

@@ -1,7 +1,8 @@
 """Any recurrent cell on any device. No work-group ever waits for another.
 
-A work-group takes one row of the batch. With small weights it runs the whole sequence in one launch.
-With large ones each product is a launch over the whole device, and the stages between are another.
+A work-group takes one row of the batch. With small weights it runs the whole sequence in one
+launch. With large ones each product is a launch over the whole device, and the stages between are
+another.
 """
 
 from __future__ import annotations
@@ -119,8 +120,7 @@ class _GroupRow(ConstantRow):
         width = self._args[phase.width]
         count = width if live is None else code.where(live, width, 0)
         if isinstance(phase, Stage):
-            zeros = {name: code.spread(code.literal(0, t), code.width) for name, t in phase.sums}
-            self._sums = {name: code.variable(zero) for name, zero in zeros.items()}
+            self._sums = {name: code.zero(dtype) for name, dtype in phase.sums}
             with code.loop(count, code.lane, code.width) as self.cell:
                 phase.run(self)
             for name, total in self._sums.items():
@@ -153,8 +153,9 @@ class _GroupRow(ConstantRow):
                 code.write(self._results(phase), first + i, result, first + i < columns)
 
     def _results(self, phase: Product) -> Buffer:
-        results: Buffer = self._args[f"{self._products.index(phase)} results"]
-        return results + self._item * self._args[phase.width] * len(phase.targets)
+        start = self._item * self._args[phase.width] * len(phase.targets)
+        results: Buffer = self._args[f"{self._products.index(phase)} results"] + start
+        return results
 
     def _vector(self, name: str) -> Buffer:
         vector: Buffer = self._args[f"vector {name}"] + self._item * self.width(name)
@@ -211,7 +212,7 @@ class PortableRecurrent(Operation):
             for name, vector in self._cell.vectors.items()
         }
         shared: dict[str, Argument] = {f"vector {name}": v for name, v in vectors.items()}
-        shared |= {width: size for width, size in self._widths.items()}
+        shared.update(self._widths.items())
         shared |= {
             "constants": self._constants,
             "levels": Scratch(2 * batch * sum(self._widths.values())),

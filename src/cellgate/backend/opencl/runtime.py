@@ -18,6 +18,7 @@ import pyopencl.tools
 
 from ...errors import DeviceError
 from ...graph import Array
+from ...graph.tensor import UINT8
 from ..kernels.kernel import Kernel
 from . import devices
 from .source import Source, render
@@ -104,7 +105,9 @@ class Context:
         key, constants = id(array), self._constants
         if array.size and key not in constants:
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-            buffer = cl.Buffer(self.handle, flags, hostbuf=np.require(array, requirements="CW"))
+            buffer = cl.Buffer(
+                self.handle, flags, hostbuf=np.require(array, requirements=["C", "W"])
+            )
             constants[key] = weakref.ref(array, lambda _: constants.pop(key, None)), buffer
         return constants[key][1] if array.size else None
 
@@ -118,10 +121,11 @@ class Queue:
         self.status = cl.Buffer(context.handle, cl.mem_flags.READ_WRITE, 8)
         # The driver's own page-locked memory can be copied to and from without waiting.
         self._pinned = cl.Buffer(context.handle, cl.mem_flags.ALLOC_HOST_PTR, _STAGING_BYTES)
-        access = cl.map_flags.READ | cl.map_flags.WRITE
-        self._staging, _ = cl.enqueue_map_buffer(
-            handle, self._pinned, access, 0, (_STAGING_BYTES,), np.uint8
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        mapped: Any = cl.enqueue_map_buffer(
+            handle, self._pinned, access, 0, (_STAGING_BYTES,), UINT8
         )
+        self._staging: Array = mapped[0]
         self._report, self._staged = self._staging[:8].view(np.int32), _ALIGNMENT
         self._transfers: list[cl.Event] = []  # dropping one would wait for it
         self._arriving: list[tuple[Array, Array]] = []
@@ -173,21 +177,12 @@ class Queue:
         if not array.size:
             return None
         if type(array) is not np.ndarray:
+            data: Any = array.base_data
             here = array.queue is self.handle or self._can_use(array)
-            if (
-                here
-                and array.flags.c_contiguous
-                and isinstance(array.base_data, cl.MemoryObjectHolder)
-            ):
+            if here and array.flags.c_contiguous and not isinstance(data, cl.SVMPointer):
                 if array.events:
                     array.finish()
-                if not array.offset:
-                    return array.base_data
-                buffer, size = self.allocate(array.nbytes), array.nbytes
-                cl.enqueue_copy(
-                    self.handle, buffer, array.base_data, src_offset=array.offset, byte_count=size
-                )
-                return buffer
+                return self._shifted(data, array.offset, array.nbytes) if array.offset else data
             array = to_host(array)
         buffer, staged = self.allocate(array.nbytes), self._stage(array)
         if staged is None:
@@ -197,7 +192,13 @@ class Queue:
             self._start(buffer, staged)
         return buffer
 
+    def _shifted(self, data: cl.Buffer, offset: int, size: int) -> cl.Buffer:
+        buffer: cl.Buffer = self.allocate(size)
+        cl.enqueue_copy(self.handle, buffer, data, src_offset=offset, byte_count=size)
+        return buffer
+
     def _can_use(self, array: DeviceArray) -> bool:
+        """Whether an array of another queue is in this context. That queue is waited for."""
         if array.queue is not None:
             array.queue.finish()
         return bool(array.context == self.context.handle)
@@ -207,7 +208,7 @@ def to_host(array: DeviceArray) -> Array:
     """A row-major copy of a device array with any strides."""
     if not array.size:
         return np.empty(array.shape, array.dtype)
-    queue = array.queue or cl.CommandQueue(array.context)
+    queue = _some_queue(array)
     queue.finish()
     array.finish()
     reaches = [stride * (n - 1) for n, stride in zip(array.shape, array.strides, strict=True)]
@@ -217,3 +218,16 @@ def to_host(array: DeviceArray) -> Array:
     return np.array(
         np.ndarray(array.shape, array.dtype, span.get(), before, array.strides), order="C"
     )
+
+
+def beside(array: DeviceArray, leader: DeviceArray) -> DeviceArray:
+    """An array in the context, and with the queue, of another."""
+    if array.context != leader.context:
+        array = pyopencl.array.to_device(_some_queue(leader), to_host(array))
+    moved: DeviceArray = array.with_queue(leader.queue)
+    return moved
+
+
+def _some_queue(array: DeviceArray) -> cl.CommandQueue:
+    assert array.context
+    return array.queue or cl.CommandQueue(array.context)

@@ -1,1 +1,1 @@
-"""The tuned path for NVIDIA GPUs from Ampere on: tensor cores, and a whole sequence in one launch."""
+"""For NVIDIA GPUs from Ampere on: tensor cores, and a whole sequence in one launch."""

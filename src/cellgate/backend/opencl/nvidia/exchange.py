@@ -89,7 +89,7 @@ class Exchange:
     def total(
         self, stage: Stage, number: Symbolic, value: Symbolic, only: Symbolic, lanes: int
     ) -> Symbolic:
-        """Post this member's part of a sum, and give each of `lanes` lanes some of all the parts."""
+        """Post this member's part of a sum. `lanes` lanes share the adding up of all parts."""
         code, schedule = self._code, self._schedule
         region = len(schedule.shares) + schedule.shape.sums.index(stage)
         parts = self.region(region) + self.offset(region) + number * (2 * schedule.members)
@@ -99,7 +99,7 @@ class Exchange:
         code.line(f"post64({(parts + 2 * self._member).text}, {word.text}, {first_lane.text});")
         code.barrier()
         burst = min(BURST, pieces(schedule.members, lanes))
-        total = code.variable(code.spread(code.literal(0, value.dtype), code.width))
+        total = code.zero(value.dtype)
         with code.loop(schedule.members, 0, burst * lanes) as first:
             members = [first + mine + i * lanes for i in range(burst)]
             wanted = [only & (member < schedule.members) for member in members]

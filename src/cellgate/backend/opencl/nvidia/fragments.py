@@ -1,8 +1,8 @@
 """Matrices as tensor cores take them.
 
-One instruction multiplies a *tile* of 16 columns of weights by 8 rows of the batch, over 32 bytes of
-depth. Lane 4g + t of the warp holds the t-th 8 bytes of that depth for columns 2g and 2g + 1 (its
-*fragment*) and for row g. It gets the sums of those two columns for rows 2t and 2t + 1.
+One instruction multiplies a *tile* of 16 columns of weights by 8 rows of the batch, over 32 bytes
+of depth. Lane 4g + t of the warp holds the t-th 8 bytes of that depth for columns 2g and 2g + 1
+(its *fragment*) and for row g. It gets the sums of those two columns for rows 2t and 2t + 1.
 
 Within float16's range, a float32 number is the sum of two float16 *halves* to 22 bits, and three
 products of halves are as good as one in float32. Weights are scaled into that range by a power of
@@ -122,7 +122,7 @@ class Fragments:
 
     @staticmethod
     def pack(matrix: Matrix, operands: Operands, scale_rows: bool = False) -> Fragments:
-        """With `scale_rows`, rows that give sums of ordinary size are well inside float16's range."""
+        """With `scale_rows`, rows that give sums of ordinary size come into float16's range."""
         targets, width, depth = matrix.weights.shape
         spread, tiles = spread_of(targets), pieces(depth, operands.depth)
         cells = pieces(width * spread, PADDED_COLUMNS) * PADDED_COLUMNS // spread

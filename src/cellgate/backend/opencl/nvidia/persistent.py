@@ -1,4 +1,4 @@
-"""The kernel that takes rows of the batch through a whole sequence. See `schedule` for its parts."""
+"""The kernel that takes rows of the batch through a whole sequence. `schedule` has the terms."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ....arithmetic.cell import Product, Stage, Summary, Width
 from ....arithmetic.lanes import Value
 from ....graph import DType
 from ....graph.tensor import BOOL, FLOAT16, FLOAT32
-from ...kernels.code import Buffer, Symbolic, Variable
+from ...kernels.code import Symbolic, Variable
 from .. import sequence
 from ..code import UINT32, stored
 from ..sequence import ConstantRow, Constants
@@ -21,8 +21,9 @@ from ..source import GroupKernel
 from . import giving_up, ptx
 from .exchange import Exchange, team_words
 from .fragments import FRAGMENT_WORDS, components
-from .ptx import WARP, NvidiaCode
+from .ptx import NvidiaCode
 from .resident import Group, LoneProduct, ResidentProduct, TeamProduct
+from .row_sums import RowSums
 from .schedule import Schedule
 
 
@@ -111,7 +112,7 @@ class _Element(ConstantRow):
             return self.vectors[name].get()
         if name in self.known:
             return self.known[name]
-        return self.lanes.read(self._member.totals[name], self.row)
+        return self._member.sums[name].total(name, self.row)
 
     def set(self, name: str, value: Value) -> None:
         if name in self.vectors:
@@ -120,9 +121,8 @@ class _Element(ConstantRow):
             self.known[name] = value
 
     def add(self, name: str, value: Value) -> None:
-        place = self.row * self._member.schedule.slice("cells") + self.offset
         addend = self.lanes.where(self.real, value, 0)
-        self.lanes.write(self._member.addends[name], place, addend, self.present)
+        self._member.sums[name].add(name, self.row, self.offset, addend, self.present)
 
 
 class _Terms:
@@ -186,27 +186,17 @@ class _Member:
         if schedule.members > 1:
             memory = args["exchange"] + team * team_words(schedule)
             self.exchange = Exchange(code, schedule, memory, number, args["patience"])
-        kept = code.local(
-            UINT32, max(1, schedule.in_local * FRAGMENT_WORDS * code.width), "weights"
-        )
-        group = Group(
-            code, schedule, args, number, code.pin_local(kept + code.lane * FRAGMENT_WORDS)
-        )
+        words = max(1, schedule.in_local * FRAGMENT_WORDS * code.width)
+        kept = code.pin_local(code.local(UINT32, words, "weights") + code.lane * FRAGMENT_WORDS)
+        group = Group(code, schedule, args, number, kept)
         self.products: list[ResidentProduct] = [
             TeamProduct(group, i, self.exchange) if self.exchange else LoneProduct(group, i)
             for i in range(len(schedule.shares))
         ]
-        self.largest = code.variable(code.spread(code.literal(0, FLOAT32), code.width))  # published
+        self.largest = code.zero(FLOAT32)  # of the floats that this lane has published
         self.seats = {width: group.seat(width) for width in get_args(Width)}
-        self.addends: dict[str, Buffer] = {}  # [rows, slice]
-        self.totals: dict[str, Buffer] = {}  # [rows]
-        for stage in schedule.shape.sums:
-            for table, size in (
-                (self.addends, schedule.rows * schedule.slice("cells")),
-                (self.totals, schedule.rows),
-            ):
-                whole = code.local(stage.sums[0][1], len(stage.sums) * size, "sums")
-                table |= {name: whole + i * size for i, (name, _) in enumerate(stage.sums)}
+        stages = [RowSums(code, schedule, stage, self.exchange) for stage in schedule.shape.sums]
+        self.sums = {name: sums for sums in stages for name in sums.names}
 
     def run(self, top: Symbolic, rows: Symbolic) -> None:
         """All the steps of `rows` rows from `top` on."""
@@ -264,8 +254,7 @@ class _Member:
         ]
         for name, vector in cell.vectors.items():
             for element in self._holders(name) if name not in sequence.states(cell) else ():
-                zero = code.spread(code.literal(0, vector.dtype), code.width)
-                element.vectors[name] = code.variable(zero)
+                element.vectors[name] = code.zero(vector.dtype)
 
         summaries, products = [], iter(self.products)
         for phase in self.schedule.shape.phases:
@@ -297,10 +286,11 @@ class _Member:
         with self._busy(stage.width) as elements:
             for element in elements:
                 element.known = {}
-                for phase in (*summaries, stage):  # the compiler drops what this stage does not use
-                    phase.run(element)
+                for summary in summaries:  # the compiler drops what this stage does not use
+                    summary.run(element)
+                stage.run(element)
         if stage.sums:
-            self._add_up(stage)
+            self.sums[stage.sums[0][0]].add_up(self.rows)
 
     def _publish(self, product: ResidentProduct, wanted: Symbolic, ahead: int) -> None:
         with self._busy(product.source_width) as elements:
@@ -308,30 +298,5 @@ class _Member:
                 value = self.code.where(e.real, e.get(product.phase.source), 0)
                 product.publish(e.turn, value, wanted & e.posted, ahead)
                 if value.dtype == FLOAT32:
-                    self.largest.set(
-                        self.code.math("fmax", self.largest.get(), self.code.abs(value))
-                    )
-
-    def _add_up(self, stage: Stage) -> None:
-        """Each sum of each row is added up by a few neighbouring lanes, always in one order."""
-        code, schedule, (first, dtype) = self.code, self.schedule, stage.sums[0]
-        count, size = len(stage.sums) * schedule.rows, schedule.slice("cells")
-        lanes = min(WARP, 1 << max(0, (schedule.lanes // count).bit_length() - 1))
-
-        def combined(value: Symbolic) -> Symbolic:
-            for bit in range(lanes.bit_length() - 1):
-                value = value + code.swap_lanes(value, 1 << bit)
-            return value
-
-        code.barrier()
-        with code.loop(count, 0, schedule.lanes // lanes) as start:
-            number = start + code.lane // lanes
-            wanted = (number < count) & (number % schedule.rows < self.rows)
-            part = code.variable(code.spread(code.literal(0, dtype), code.width))
-            with code.loop(size, code.lane % lanes, lanes) as i:
-                part.set(part.get() + code.read(self.addends[first], number * size + i, wanted))
-            total = combined(part.get())
-            if self.exchange:
-                total = combined(self.exchange.total(stage, number, total, wanted, lanes))
-            code.write(self.totals[first], number, total, wanted & (code.lane % lanes == 0))
-        code.barrier()
+                    magnitude = self.code.abs(value)
+                    self.largest.set(self.code.math("fmax", self.largest.get(), magnitude))

@@ -37,7 +37,7 @@ class _Numbers(ConstantRow):
     def constant(self, name: str) -> Value:
         return self._loaded[name]
 
-    def _absent(self, *_: Any) -> NoReturn:
+    def _absent(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("an input term depends on nothing but constants")
 
     input = product = get = set = add = _absent

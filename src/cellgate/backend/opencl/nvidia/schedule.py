@@ -1,9 +1,9 @@
 """How a recurrent layer is spread over the chip, and the choice between the ways.
 
 A *team* of work-groups, one on each of some multiprocessors, takes a few rows of the batch through
-all their steps. Each member keeps the weights of a *slice* of the cells: in registers, then in local
-memory, and what fits in neither is read again at each step. Larger teams hold more and multiply
-sooner, but their members have to pass the state to each other through the shared cache.
+all their steps. Each member keeps the weights of a *slice* of the cells: in registers, then in
+local memory, and what fits in neither is read again at each step. Larger teams hold more and
+multiply sooner, but their members have to pass the state to each other through the shared cache.
 """
 
 from __future__ import annotations
@@ -274,4 +274,4 @@ def _best(shape: Shape, batch: int, limits: Limits) -> Schedule | None:
 def choose(shape: Shape, batch: int, limits: Limits) -> Launch | None:
     """One schedule serves every batch up to the next power of two. None if none fits."""
     best = _best(shape, 1 << (batch - 1).bit_length(), limits)
-    return best and Launch.of(best, batch, limits.units)
+    return None if best is None else Launch.of(best, batch, limits.units)

@@ -83,7 +83,7 @@ class WarpgroupProduct(TiledProduct):
 
     def _multiply(self, code: NvidiaCode, totals: list[str], weights: str, rows: Buffer) -> None:
         count = len(totals)
-        # In units of 16 bytes: the address, the way to the next 16 of depth, and to the next 8 rows.
+        # In units of 16 bytes: the address, the way to the next depth, and to the next 8 rows.
         strides = _CORE_WORDS // 4 << 16 | TILE_ROWS << 32
         descriptor = f"(ulong)((uint)(size_t){rows.text} >> 4 & 0x3fff) | {strides}UL"
         sums, fragment = (
