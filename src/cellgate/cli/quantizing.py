@@ -4,15 +4,24 @@ from __future__ import annotations
 
 import logging
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from .. import files
-from ..errors import InputError
 from ..graph import Array
 from ..model import Model, load
-from .arguments import Fixed, ModelPath, Shapes, open_model, pairs, parse_shapes, read_inputs
+from .arguments import (
+    Fixed,
+    ModelPath,
+    Shapes,
+    check_output,
+    open_model,
+    pairs,
+    parse_shapes,
+    read_arrays,
+    read_inputs,
+)
 from .terminal import show
 
 _SAMPLES = ".npy or .npz files with an array for each input, and samples along its first axis."
@@ -53,7 +62,7 @@ def quantize(
 
     model, carried = open_model(path, fixed), pairs(carry, "--carry")
     shapes = parse_shapes(shape, model)
-    _refuse_overwriting(output, path, *(samples or ()))
+    check_output(output, path, *(samples or ()))
     quantizing.LOG.addHandler(logging.NullHandler())  # the report is printed below
     small = quantizing.quantize(
         model,
@@ -86,7 +95,7 @@ def compare(
     if len(second.inputs) > len(model.inputs):  # it was saved with the fixed inputs still free
         second = open_model(other, fixed)
     if html:
-        _refuse_overwriting(html, path, other, *samples)
+        check_output(html, path, other, *samples)
     arrays = _read_samples(samples, model, carried)
     found = quantizing.compare(model, second, arrays, carry=carried, stateful=stateful or None)
     print(found.json() if as_json else found)
@@ -94,10 +103,20 @@ def compare(
         files.save(html, found.html(f"{other.name} against {path.name}").encode())
 
 
-def _read_samples(paths: list[Path], model: Model, carry: dict[str, str]) -> dict[str, Array]:
-    return read_inputs(paths, [x.name for x in model.inputs if x.name not in carry.values()])
+def _read_samples(paths: list[Path], model: Model, carry: dict[str, str]) -> Any:
+    """For a single input, every file, and every unnamed array of a .npz file, adds samples."""
+    inputs = [x for x in model.inputs if x.name not in carry.values()]
+    if len(inputs) != 1:
+        return read_inputs(paths, inputs)
+    from ..quantizer.samples import Stacks
 
-
-def _refuse_overwriting(output: Path, *sources: Path) -> None:
-    if output.resolve() in (source.resolve() for source in sources):
-        raise InputError(f"{str(output)!r} is one of the files to read; write to another")
+    found: list[Array] = []
+    for path in paths:
+        content = read_arrays(path)
+        if not isinstance(content, dict):
+            found.append(content)
+        elif all(key.startswith("arr_") for key in content):
+            found += content.values()
+        else:
+            found += read_inputs([path], inputs).values()
+    return Stacks(found)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -16,7 +16,6 @@ from ..graph.layers import Conv, Lstm, Weighted
 from ..graph.tensor import FLOAT32
 from .progress import Track
 from .samples import Samples
-from .saturation import slope
 from .statistics import Collector, MomentCollector, Moments, Spread, SpreadCollector
 from .stepping import Stepper
 from .watching import Watcher
@@ -26,7 +25,6 @@ K, T = TypeVar("K"), TypeVar("T")
 # Past this many columns a covariance takes too much memory, and weights are simply rounded.
 _DEEPEST = 4096
 _LSTM_ROWS = 2048
-WEIGH = [1, 1e-3]
 
 
 @dataclass(frozen=True)
@@ -86,10 +84,8 @@ def _results(collectors: Mapping[K, Collector[T] | None]) -> dict[K, T]:
     return {key: collector.result() for key, collector in collectors.items() if collector}
 
 
-def _moments(
-    groups: int, depth: int, weigh: Callable[[Array], Array] | None = None
-) -> MomentCollector | None:
-    return MomentCollector(groups, depth, weigh) if groups * depth**2 <= _DEEPEST**2 else None
+def _moments(groups: int, depth: int) -> MomentCollector | None:
+    return MomentCollector(groups, depth) if groups * depth**2 <= _DEEPEST**2 else None
 
 
 class _Product:
@@ -133,10 +129,7 @@ class _Lstm:
         layer = node.layer
         self.node, self._layer, self._stepper = node, layer, Stepper(layer, backend)
         depth = layer.input_size + layer.output_size
-        self.moments = _moments(
-            1, depth, None if layer.forget_gate.norm or not WEIGH[0] else self._sensitivity
-        )
-        self._rows = SpreadCollector(depth, _LSTM_ROWS)
+        self.moments, self._rows = _moments(1, depth), SpreadCollector(depth, _LSTM_ROWS)
         self.hidden = SpreadCollector(layer.cells)
         self._hidden_moments = _moments(1, layer.cells) if layer.projection else None
         self._cell_peak, self._resting = 0.0, True
@@ -158,17 +151,7 @@ class _Lstm:
         if self._hidden_moments is not None:
             self._hidden_moments.add(inside.hidden)
 
-    def _sensitivity(self, rows: Array) -> Array:
-        """A step at which the gates are saturated takes no harm from errors in their sums."""
-        x, h = np.split(rows, [self._layer.input_size], 1)
-        total = np.full(len(rows), WEIGH[1], np.float32)
-        for name, gate in self._layer.gates.items():
-            sums = x @ gate.input.real().T + h @ gate.recurrent.real().T + gate.bias.real()
-            total += np.mean((1 - np.tanh(slope(name) * sums) ** 2) ** 2, 1)
-        return total ** WEIGH[0]
-
     def result(self) -> LstmStatistics:
         moments = self._hidden_moments.result() if self._hidden_moments else None
-        return LstmStatistics(
-            self._cell_peak, self._rows.result().drawn, self.hidden.result(), moments, self._resting
-        )
+        rows = self._rows.result().drawn
+        return LstmStatistics(self._cell_peak, rows, self.hidden.result(), moments, self._resting)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,7 @@ _NARROWEST = 2.0**-20  # the least span that a channel is taken to have, beside 
 _CENTRING_GAIN = 1.25  # a centre can take a further layer, so it has to earn that
 
 
-@dataclass(frozen=True, eq=False)
-class Units:
+class Units(NamedTuple):
     """The tensor is to be stored as (x - centre) / unit."""
 
     centre: Array  # [channels]
@@ -73,7 +72,7 @@ def choose_units(spread: Spread, readers: Sequence[Reader], centred: bool, level
     best, before = Units(zero, one, 1.0), noise(zero, one)
     centres = [zero, spread.drawn.mean(0), (spread.low + spread.high) / 2]
     for centre in centres if centred else centres[:1]:
-        needed = best.gain * (1 if best.centre is centre or centre is zero else _CENTRING_GAIN)
+        needed = best.gain * (1 if centre is zero else _CENTRING_GAIN)
         spans = _evened(np.maximum(spread.high - centre, centre - spread.low))
         for a, b in itertools.product(_POWERS, repeat=2):
             unit = spans**a / peaks**b

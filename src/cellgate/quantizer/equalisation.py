@@ -71,13 +71,13 @@ def equalise(
     builder = beside(graph)
     inserted: dict[Tensor, list[Node]] = {}
     for equaliser in equalisers:
-        x, (centre, unit, gain) = equaliser.tensors[0], vars(equaliser.units).values()
+        x, (centre, unit, gain) = equaliser.tensors[0], equaliser.units
         maker, changed = graph.producers.get(x), list(equaliser.tensors)
         if integer.isdisjoint(node.name for node in equaliser.readers):
             continue
         if maker and _absorbs(maker):
             layers[maker.name] = _making(layers[maker.name], centre, unit)
-        elif add_layers and gain > _WORTH_LAYERS and _in_float(graph, x, integer):
+        elif add_layers and gain > _WORTH_LAYERS and is_unrounded(graph, x, integer):
             start, name, y = len(builder.nodes), maker.name if maker else x.name, x
             if centre.any():
                 layer = Elementwise(function="subtract")
@@ -155,11 +155,11 @@ def _bounded(node: Node) -> bool:
     return isinstance(node.layer, Weighted) and node.layer.bounds != UNBOUNDED
 
 
-def _in_float(graph: Graph, x: Tensor, integer: Set[str]) -> bool:
+def is_unrounded(graph: Graph, x: Tensor, integer: Set[str]) -> bool:
     """Whether the tensor has not been rounded on its way here."""
     maker = graph.producers.get(x)
     if maker and is_passive(maker):
-        return all(_in_float(graph, source, integer) for source in real_operands(maker))
+        return all(is_unrounded(graph, source, integer) for source in real_operands(maker))
     return not maker or (maker.name not in integer and not maker.operands[0].quantization)
 
 

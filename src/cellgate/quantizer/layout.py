@@ -208,6 +208,8 @@ class Layout:
             yield Reading(spread)
         for node in graph.consumers[x]:
             moved = is_passive(node) and self._group(node.outputs[0]) == self._group(x)
-            if not moved or (isinstance(node.layer, Pool) and node.layer.function == "mean"):
+            if isinstance(node.layer, Lstm) and x is not node.inputs[0]:
+                yield Reading(Spread.between(*spread.extremes))  # one step is not worth a margin
+            elif not moved or (isinstance(node.layer, Pool) and node.layer.function == "mean"):
                 whole_rows = channels(x) > 1 or node.kind != "softmax"
                 yield Reading(spread, ranges.response_of(node) if whole_rows else None)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
@@ -15,13 +15,13 @@ from .abilities import Recipe
 from .fallback import Measure, layers_to_spare
 from .judging import Judge, Trial, worst
 from .outcome import Report
-from .preparing import with_usual_lengths, without_layer_norms
+from .preparing import with_usual_lengths, without_constant_divisors, without_layer_norms
 from .progress import Track
 from .samples import Samples
-from .static import Static
-from .storage import LARGEST_CELL
+from .static import Static, Tuning
 
 _AIM, _FLOOR, _SHARE_OF_THE_REST = 30.0, 20.0, 1.5  # dB
+_AMPLE = 35.0  # dB; above this the model is not made any larger for more
 _CELL_LIMITS = (16.0, 8.0, 4.0)
 _CLEAR_GAIN = 0.3  # dB; less may be luck
 
@@ -42,6 +42,7 @@ def quantize(
     backend: str,
     track: Track,
 ) -> tuple[Graph, Report]:
+    recurrent = frozenset(n.name for n in graph.nodes if isinstance(n.layer, Recurrent))
     if recipe.scheme == "dynamic":
         options = _dynamic(graph)
         if samples is None:
@@ -53,16 +54,18 @@ def quantize(
         raise InputError(f"scheme {recipe.scheme!r} needs samples; only 'dynamic' needs none")
     else:
         graph = without_layer_norms(graph) if recipe.full_integer else graph
+        graph = without_constant_divisors(graph)
         static = Static(graph, samples, recipe, backend, track)
         judge = Judge(graph, samples, backend)
-        make = functools.partial(static, cell_limit=_best_cell_limit(static, judge))
+        make = functools.partial(
+            static, tuning=_tuned(static, judge, recurrent.intersection(static.candidates))
+        )
         options = _Options(make, static.candidates, static.unable, static.notes)
 
     @functools.cache
     def snr(integer: frozenset[str], roughly: bool = False) -> dict[str, float]:
         return judge.snr(options.make(integer), roughly)
 
-    recurrent = frozenset(n.name for n in graph.nodes if isinstance(n.layer, Recurrent))
     recurrent &= set(options.candidates)
     if target is None:
         target = _default_target(lambda names: worst(snr(names)), options.candidates, recurrent)
@@ -100,16 +103,21 @@ def _dynamic(graph: Graph) -> _Options:
     )
 
 
-def _best_cell_limit(static: Static, judge: Judge) -> float:
-    """A few cells that count up for ever would leave too few bits for those that change slowly.
+def _tuned(static: Static, judge: Judge, recurrent: Set[str]) -> Tuning:
+    """Judged with only the LSTMs in integers, so that other layers' noise hides nothing."""
 
-    Since tanh is flat out there, clipping them often costs less. Only a trial can tell.
-    """
-    peaks = {name: seen.cell_peak for name, seen in static.statistics.lstms.items()}
-    lstms = peaks.keys() & static.candidates
-    limits = [limit for limit in _CELL_LIMITS if any(peaks[name] > limit for name in lstms)]
-    best, needed = LARGEST_CELL, -math.inf
-    for limit in [LARGEST_CELL, *limits] if limits else []:
-        if (found := worst(judge.snr(static(lstms, limit)))) > needed:
-            best, needed = limit, found + _CLEAR_GAIN
+    @functools.cache
+    def snr(tuning: Tuning) -> float:
+        return worst(judge.snr(static(recurrent, tuning)))
+
+    best = Tuning()
+    # A few cells that count up for ever would leave too few bits for those that change slowly.
+    # Since tanh is flat out there, clipping them often costs less.
+    for limit in _CELL_LIMITS:
+        clipped = dataclasses.replace(best, cell_limit=limit)
+        if limit < static.cell_peak and snr(clipped) > snr(best) + _CLEAR_GAIN:
+            best = clipped
+    if static.splittable and snr(best) < _AMPLE:
+        split = dataclasses.replace(best, split=static.splittable)
+        best = split if snr(split) > snr(best) + _CLEAR_GAIN else best
     return best

@@ -11,6 +11,7 @@ import numpy as np
 from ..graph import Dim, Graph, GraphBuilder, Node, Size, Tensor, dims, rewrite
 from ..graph.layers import Elementwise, LayerNorm, Reduce
 from ..graph.tensor import FLOAT32
+from .abilities import function_of
 from .samples import Samples
 
 
@@ -36,6 +37,21 @@ def without_layer_norms(graph: Graph) -> Graph:
         return builder.add(Elementwise(function="add"), scaled, layer.bias, name=node.name)
 
     return rewrite(graph, rule)
+
+
+def without_constant_divisors(graph: Graph) -> Graph:
+    """The runtimes multiply integers well, and divide them badly."""
+
+    def multiplying(node: Node) -> Node:
+        if function_of(node) != "divide" or node.dtype != FLOAT32:
+            return node
+        x, divisor = node.operands
+        if divisor.data is None or not (np.abs(divisor.data) > 1e-30).all():
+            return node
+        layer = node.layer.replace(function="multiply")
+        return dataclasses.replace(node, layer=layer, inputs=(x, Tensor.of(1 / divisor.data)))
+
+    return dataclasses.replace(graph, nodes=tuple(map(multiplying, graph.nodes)))
 
 
 def with_usual_lengths(graph: Graph, samples: Samples) -> Graph:

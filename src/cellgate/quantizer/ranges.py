@@ -19,7 +19,7 @@ from .storage import Storage
 Response: TypeAlias = Callable[[Array], Array]
 
 _SHRINKS = np.geomspace(1, 1 / 32, 31)
-TAIL = [0.5, 0.1]
+_UNSEEN = 0.1  # the weight of the stretched rows, beside the drawn ones
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def likely_range(spread: Spread) -> tuple[float, float]:
     count = min(math.isqrt(len(values)), len(values) - 1)
     if high == low or count < 1:
         return low, high
-    n = spread.count * len(spread.low) ** TAIL[0]  # the values of a row are not independent
+    n = spread.count * math.sqrt(len(spread.low))  # the values of a row are not independent
 
     def margin(values: Array) -> float:
         tail = np.partition(values, -count - 1)[-count - 1 :]
@@ -98,7 +98,7 @@ class _Judge:
         rows, mean = spread.drawn, spread.drawn.mean(0)
         stretched = mean + (rows[:: max(len(rows) // 256, 1)] - mean) * stretch
         self._rows = np.concatenate([rows, stretched]).astype(np.float32)
-        shares = [1 / len(rows), TAIL[1] / len(stretched)]
+        shares = [1 / len(rows), _UNSEEN / len(stretched)]
         self._weights = np.repeat(shares, [len(rows), len(stretched)])
         self._response, self._exact = response, response(self._rows)
         # The same rounding errors for every candidate, so that luck does not pick the winner.

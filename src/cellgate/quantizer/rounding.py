@@ -19,6 +19,7 @@ from .statistics import Moments
 
 LEVELS = 127
 _BLOCK = 64
+_DAMPING = 0.005  # of the mean variance
 _CLIPS = np.geomspace(1, 0.25, 13)  # of the largest weight
 
 
@@ -81,7 +82,7 @@ def _factor(moments: Moments, steps: Array) -> tuple[Array, Array, Array]:
     diagonal = np.einsum("gcc->gc", moments.covariance).clip(0) * steps**2
     # The fewer rows there were, the less their correlations are to be trusted.
     typical = diagonal.mean(1, keepdims=True)
-    damping = DAMP[0] * typical + DAMP[1] * depth / moments.count * (diagonal + typical) / 2
+    damping = _DAMPING * typical + depth / moments.count * (diagonal + typical) / 3
     damping = np.where(typical > 0, damping, 1.0) / steps**2
     order = np.argsort(-diagonal.sum(0), kind="stable")  # the costliest first
     back = order[::-1]
@@ -90,9 +91,6 @@ def _factor(moments: Moments, steps: Array) -> tuple[Array, Array, Array]:
     upper = np.linalg.cholesky(damped)[:, ::-1, ::-1]
     roots = np.einsum("gcc->gc", upper)
     return order, (upper / roots[:, None, :]).astype(np.float32), roots[:, np.argsort(order)] ** 2
-
-
-DAMP = [0.003, 0.3]
 
 
 def _best_steps(part: Part, costs: Array) -> Array:

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..errors import InputError
-from ..graph import Array, Graph, Tensor, binding
+from ..graph import Array, Graph, Size, Tensor, binding, dims
+from ..graph.layers import Recurrent
 from ..session import arrays
 
 Sample: TypeAlias = tuple[Array, ...]
@@ -18,6 +19,10 @@ Sample: TypeAlias = tuple[Array, ...]
 # How much is kept for measuring. Statistics are taken from every sample, however many.
 _KEPT_BYTES = 16 << 20
 _KEPT_SAMPLES = 4096
+
+
+class Stacks(list[Array]):
+    """Arrays that each hold several samples, for samples of more than one shape."""
 
 
 class Samples:
@@ -37,7 +42,7 @@ class Samples:
         self.inputs = [x for x in graph.inputs if x.name not in self.carry.values()]
         self.count = 0
         self.kept: list[Sample] = []
-        self._given = _one_by_one(given, self.inputs)
+        self._given = _one_by_one(graph, given, self.inputs, self.streaming)
 
     def __length_hint__(self) -> int:
         return operator.length_hint(self._given)
@@ -68,6 +73,10 @@ class Samples:
             pass
 
     def _clean(self, given: Any) -> Sample:
+        # Data loaders wrap even a single input in a list.
+        wrapped = isinstance(given, list) and len(given) == len(self.inputs) == 1
+        if wrapped and getattr(given[0], "ndim", None) == self.inputs[0].rank:
+            given = given[0]
         values = zip(arrays.in_order(given, self.inputs), self.inputs, strict=True)
         # A generator may fill the same buffer again, hence the copy.
         sample = tuple(arrays.clean(value, x).copy() for value, x in values)
@@ -78,11 +87,18 @@ class Samples:
         return sample
 
 
-def _one_by_one(given: Any, inputs: Sequence[Tensor]) -> Iterable[Any]:
+def _one_by_one(
+    graph: Graph, given: Any, inputs: Sequence[Tensor], streaming: bool
+) -> Iterable[Any]:
     """Besides an iterable of samples: one array of them all, or a mapping of such arrays."""
+    if isinstance(given, Stacks):
+        return [
+            sample for stack in given for sample in _one_by_one(graph, stack, inputs, streaming)
+        ]
     if hasattr(given, "__array__") or isinstance(given, Mapping):
         values = zip(arrays.in_order(given, inputs), inputs, strict=True)
-        columns = [_split(arrays.clean(value, x), x) for value, x in values]
+        whole = {x: arrays.clean(value, x) for value, x in values}
+        columns = _rows(graph, whole, streaming) or [_split(a, x) for x, a in whole.items()]
         counts = {len(column) for column in columns} - {1} or {1}
         if len(counts) > 1:
             found = ", ".join(f"{x.name!r} {len(c)}" for x, c in zip(inputs, columns, strict=True))
@@ -94,8 +110,31 @@ def _one_by_one(given: Any, inputs: Sequence[Tensor]) -> Iterable[Any]:
     return given
 
 
+def _rows(graph: Graph, whole: Mapping[Tensor, Array], streaming: bool) -> list[list[Array]]:
+    """Arrays that would do as one large batch, cut into batches of one; else nothing.
+
+    A first axis of steps is cut only for a stream, which joins them again.
+    """
+    first = next((x.shape[0] for x in whole if x.shape), 0)
+    if not isinstance(first, Size) or any(x.rank != array.ndim for x, array in whole.items()):
+        return []
+    steps = (n.layer.steps(n.operands[0]) for n in graph.nodes if isinstance(n.layer, Recurrent))
+    if not streaming and any(first.symbol in dims.symbols(n) for n in steps):
+        return []
+    columns = []
+    for x, array in whole.items():
+        if first in x.shape:
+            axis = x.shape.index(first)
+            columns.append([np.expand_dims(row, axis) for row in np.moveaxis(array, axis, 0)])
+        elif any(isinstance(n, Size) for n in x.shape):  # which may be the batch by another name
+            return []
+        else:
+            columns.append([array])
+    return columns
+
+
 def _split(array: Array, x: Tensor) -> list[Array]:
-    """Samples lie along an extra first axis, or along the input's own if that is too long."""
+    """Samples lie along an extra first axis, or along the input's own if that has a fixed length."""
     if array.ndim == x.rank + 1:
         return list(array)
     batch = x.shape[0] if x.rank == array.ndim > 0 else None

@@ -17,16 +17,11 @@ from ..graph import Array, Tensor
 from ..graph.layers import Gate, Lstm
 
 _LIMIT = 8.0
-_MOVES = np.arange(-8, 9, dtype=np.float32)
+_MOVES = np.arange(-8, 8.5, 0.5, dtype=np.float32)
 _SHRINKS = np.geomspace(1, 0.25, 9, dtype=np.float32)
 _RIDGE = 0.01  # keeps v short, so that R stays small and rounding h stays harmless
 _NEGLIGIBLE = 1e-5  # as a gate's squared error
 _LEAST_GAIN = 2.0
-
-
-def slope(name: str) -> float:
-    """A gate is slope * tanh(slope * sum), but for a constant."""
-    return 1.0 if name == "cell" else 0.5
 
 
 def relieved(layer: Lstm, rows: Array) -> Lstm:
@@ -37,13 +32,16 @@ def relieved(layer: Lstm, rows: Array) -> Lstm:
     squares = h.T.astype(np.float64) @ h / len(h)
     steady = np.linalg.solve(squares + _RIDGE * np.eye(layer.output_size), h.mean(0))
     changes = {
-        f"{name}_gate": _relieved(gate, slope(name), x, h, steady.astype(np.float32))
+        f"{name}_gate": _relieved(
+            gate, 1.0 if name == "cell" else 0.5, x, h, steady.astype(np.float32)
+        )
         for name, gate in layer.gates.items()
     }
     return layer.replace(**changes)
 
 
 def _relieved(gate: Gate, slope: float, x: Array, h: Array, steady: Array) -> Gate:
+    """The gate's function is tanh(slope * sum), but for a scale and an offset."""
     weights, recurrent, bias = gate.input.real(), gate.recurrent.real(), gate.bias.real()
     first, second, one = weights @ x.T + bias[:, None], recurrent @ h.T, h @ steady
     exact = np.tanh(slope * (first + second))
@@ -67,8 +65,9 @@ def _relieved(gate: Gate, slope: float, x: Array, h: Array, steady: Array) -> Ga
             better = cells[errors < least[cells]]
             least[cells] = np.minimum(least[cells], errors)
             moves[better], shrinks[better] = move, shrink
+    recurrent = (recurrent - np.outer(moves, steady)) * shrinks[:, None]
     return gate.replace(
         input=Tensor.of(weights * shrinks[:, None]),
-        recurrent=Tensor.of((recurrent - np.outer(moves, steady)) * shrinks[:, None]),
+        recurrent=Tensor.of(recurrent),
         bias=Tensor.of((bias + moves) * shrinks),
     )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Set
+from collections.abc import Iterable, Set
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,13 +14,23 @@ from ..graph.layers import Lstm
 from .abilities import Recipe, compares, computes, objection, real_operands
 from .calibration import Statistics, calibrate
 from .conversion import Conversion, Memory
-from .equalisation import equalise, find_equalisers
+from .equalisation import Equaliser, equalise, find_equalisers
 from .judging import Trial
 from .layout import Choice
 from .lstms import byte_misfit
 from .progress import Track
 from .samples import Samples
 from .saturation import relieved
+from .splitting import split_inputs, splittable, staggered
+from .storage import LARGEST_CELL
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Settings whose worth only a trial can tell."""
+
+    cell_limit: float = LARGEST_CELL  # no cell's range is wider
+    split: frozenset[str] = frozenset()  # the LSTMs that get copies of some input channels
 
 
 class Static:
@@ -32,7 +43,7 @@ class Static:
         nodes = [n for n in graph.nodes if computes(n) or (recipe.full_integer and compares(n))]
         self.unable = {node.name: why for node in nodes if (why := objection(node, recipe))}
         self._check_none_left()
-        self.statistics = statistics = calibrate(graph, samples, backend, track)
+        self._statistics = statistics = calibrate(graph, samples, backend, track)
         self.unable |= {node.name: why for node in nodes if (why := _unknown(node, statistics))}
         self._check_none_left()
         self.candidates = [node.name for node in nodes if node.name not in self.unable]
@@ -43,32 +54,45 @@ class Static:
         for node in nodes:
             if isinstance(node.layer, Lstm) and node.name not in self.unable:
                 self._prepare_lstm(node, node.layer)
-        self._equalisers = [
-            equaliser
-            for equaliser in find_equalisers(graph, statistics, recipe)
-            if self._bytewise.isdisjoint(node.name for node in equaliser.readers)
-        ]
+        self.cell_peak = max((statistics.lstms[n].cell_peak for n in self._relieved), default=0)
+        self.splittable = frozenset(
+            name
+            for name, node in self._relieved.items()
+            if (recipe.scheme, recipe.full_integer) == ("int8", False)
+            and splittable(graph, node, statistics, set(self.candidates))
+        )
+        self._variants: dict[frozenset[str], tuple[Graph, Statistics, list[Equaliser]]] = {}
         self._memory: Memory = {}
 
-    def __call__(self, integer: Set[str], cell_limit: float) -> Trial:
-        """With these layers in integers, and no cell's range wider than the limit."""
-        recipe = self._recipe
-        nodes = tuple(
-            self._relieved.get(node.name, node) if node.name in integer else node
-            for node in self._graph.nodes
-        )
-        graph = dataclasses.replace(self._graph, nodes=nodes)
+    def __call__(self, integer: Set[str], tuning: Tuning) -> Trial:
+        """With these layers in integers."""
+        recipe, split = self._recipe, tuning.split.intersection(integer)
+        if split not in self._variants:
+            self._variants[split] = self._variant(split)
+        graph, statistics, equalisers = self._variants[split]
+        # Relief is an approximation, which a layer in float can do without.
+        graph = _with_nodes(graph, [n for n in self._graph.nodes if n.name not in integer])
         graph, statistics = equalise(
-            graph, self.statistics, self._equalisers, integer, not recipe.full_integer
+            graph, statistics, equalisers, integer, not recipe.full_integer
         )
-        choice = Choice(recipe.dtype, integer, self._bytewise & integer, cell_limit)
+        choice = Choice(recipe.dtype, integer, self._bytewise & integer, tuning.cell_limit)
         made = Conversion(graph, statistics, choice, self._carry, self._memory)
         return Trial(made.graph, made.new)
 
+    def _variant(self, split: Set[str]) -> tuple[Graph, Statistics, list[Equaliser]]:
+        graph = _with_nodes(self._graph, self._relieved.values())
+        graph, statistics, offsets = split_inputs(graph, self._statistics, split)
+        equalisers = [
+            staggered(found, statistics, offsets)
+            for found in find_equalisers(graph, statistics, self._recipe)
+            if self._bytewise.isdisjoint(node.name for node in found.readers)
+        ]
+        return graph, statistics, equalisers
+
     def _prepare_lstm(self, node: Node, layer: Lstm) -> None:
-        seen = self.statistics.lstms[node.name]
+        seen = self._statistics.lstms[node.name]
         if self._recipe.scheme == "uint8":
-            if not (why := byte_misfit(layer, self.statistics.spreads[node.operands[0]], seen)):
+            if not (why := byte_misfit(layer, self._statistics.spreads[node.operands[0]], seen)):
                 self._bytewise.add(node.name)
                 return
             self.notes[node.name] = f"int8, because {why}"
@@ -78,6 +102,11 @@ class Static:
         if self._recipe.full_integer and self.unable:
             lines = (f"layer {name!r}: {why}" for name, why in self.unable.items())
             raise UnsupportedError("\n".join(["these layers cannot be in integers:", *lines]))
+
+
+def _with_nodes(graph: Graph, nodes: Iterable[Node]) -> Graph:
+    new = {node.name: node for node in nodes}
+    return dataclasses.replace(graph, nodes=tuple(new.get(n.name, n) for n in graph.nodes))
 
 
 def _unknown(node: Node, statistics: Statistics) -> str | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -51,7 +50,7 @@ class Moments:
 
     mean: Array  # [groups, depth]
     covariance: Array  # [groups, depth, depth]
-    count: float  # of rows, or of equally weighted rows that would say as much
+    count: int
 
     def rescaled(self, centre: Array, unit: Array) -> Moments:
         """Those of (x - centre) / unit; both are shaped like the mean."""
@@ -121,13 +120,8 @@ class SpreadCollector(Collector[Spread]):
 
 
 class MomentCollector(Collector[Moments]):
-    """`weigh` says how much an error matters in each of a block of rows."""
-
-    def __init__(
-        self, groups: int, depth: int, weigh: Callable[[Array], Array] | None = None
-    ) -> None:
+    def __init__(self, groups: int, depth: int) -> None:
         super().__init__(groups, depth)
-        self._weigh, self._total, self._total_squares = weigh, 0.0, 0.0
         # Sums are taken about the first block's mean, so that a large offset cancels no digits.
         self._origin = np.zeros((groups, depth), np.float32)
         self._sum, self._squares = np.zeros((groups, depth)), np.zeros((groups, depth, depth))
@@ -136,14 +130,10 @@ class MomentCollector(Collector[Moments]):
         if not self.count:
             self._origin = rows.mean(0)
         centred = np.ascontiguousarray((rows - self._origin).swapaxes(0, 1))
-        weights = self._weigh(rows[:, 0]) if self._weigh else np.ones(len(rows), np.float32)
-        self._total += float(weights.sum())
-        self._total_squares += float(weights @ weights)
-        self._sum += weights @ centred
-        centred *= np.sqrt(weights)[:, None]
+        self._sum += centred.sum(1)
         self._squares += centred.swapaxes(1, 2) @ centred
 
     def _result(self) -> Moments:
-        mean = self._sum / self._total
-        covariance = self._squares / self._total - mean[:, :, None] * mean[:, None, :]
-        return Moments(self._origin + mean, covariance, self._total**2 / self._total_squares)
+        mean = self._sum / self.count
+        covariance = self._squares / self.count - mean[:, :, None] * mean[:, None, :]
+        return Moments(self._origin + mean, covariance, self.count)
