@@ -193,11 +193,15 @@ class Products:
         panels: tuple[Value, Value],
         finish: Finish,
         backward: Symbolic | None = None,
+        windows: tuple[Buffer, Buffer] | None = None,
     ) -> None:
         """Multiply `count` rows, `row_stride` bytes apart, by a range of panels.
 
         `finish` is written once for each vector of each tile shape, so it should be short. Going
         `backward` on every other call starts with the panels that are still in the cache.
+
+        Rows that lie in pieces have `windows`: for each row, at how many `row_stride`s it starts;
+        and for each group of the depth, at which element from there.
         """
         rows, weights, tall = code.view(rows, UINT8), code.view(weights, UINT8), self.isa.tile_rows
         first, last = map(code.index, panels)
@@ -206,11 +210,12 @@ class Products:
             numbers = [turn + i for i in range(breadth)]
             if backward is not None:
                 numbers = [code.where(backward, first + last - 1 - n, n) for n in numbers]
-            starts = [rows + (row + i) * row_stride for i in range(height)]
+            places = (code.load(windows[0], row + i) if windows else row + i for i in range(height))
+            starts = [rows + place * row_stride for place in places]
             blocks = [weights + number * self.panel_bytes(depth) for number in numbers]
             sums = Tile(code, self, starts, blocks)
             with code.loop(depth, step=self.group) as k:
-                sums.add(k)
+                sums.add(k, code.load(windows[1], k // self.group) if windows else k)
             for i, results in enumerate(sums.results(depth)):
                 for j, result in enumerate(results):
                     panel, vector = divmod(j, self.isa.tile_vectors)

@@ -34,8 +34,8 @@ class Tile:
         parts = [code.open_sums(start) if form.integer else [start] for start in bias]
         self.sums = [[list(map(code.variable, vector)) for vector in parts] for _ in rows]
 
-    def add(self, k: Symbolic) -> None:
-        """Add the products of the group that starts at depth k."""
+    def add(self, k: Symbolic, element: Symbolic) -> None:
+        """Add the products of the group at depth k, which starts at this element of each row."""
         code, products = self.code, self.products
         integer, lanes, across = products.form.integer, products.isa.lanes, products.panel_columns
         weights = []
@@ -50,7 +50,7 @@ class Tile:
                 else code.load_vector(place, lanes)
             )
         for row, sums in zip(self.rows, self.sums, strict=True):
-            at = code.view(row, products.operand) + k
+            at = code.view(row, products.operand) + element
             group = code.load_group(at) if integer else code.spread(code.load(at), lanes)
             for parts, w in zip(sums, weights, strict=True):
                 old = [part.get() for part in parts]
