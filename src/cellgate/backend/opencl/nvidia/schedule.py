@@ -22,6 +22,7 @@ from .fragments import TILE_COLUMNS, TILE_ROWS, Operands, spread_of
 from .ptx import WARP
 
 BURST = 8  # tiles of the state that a lane asks for at once
+_HEIGHTS = ((1, 1), (2, 1), (4, 1), (8, 1), *itertools.product((16, 32, 64), (1, 2)))  # rows, tall
 _MOST_FRAGMENTS = 600  # for each lane; the code has a line for each
 _TABLE_BYTES = 2 * tables.SHARED_COUNT
 
@@ -186,23 +187,26 @@ class Schedule:
         return self.local_bytes - self.working_bytes - 16 * self.lanes * self.in_local
 
     def step_time(self, rows: int) -> float:
-        """Nanoseconds for one step of a team. The factors are fitted to 500 timings on an H200."""
+        """Nanoseconds for one step of a team. The factors are fitted to 583 timings on an H200."""
         warps, passes = self.lanes // WARP, pieces(rows, self.tall * TILE_ROWS)
         tiles, shared = passes * self.tall, self.members > 1
-        meeting = 480 + 0.6 * self.members if shared else 160
+        meeting = 410 + 1.5 * self.members if shared else 140
         total = meeting * (len(self.shares) + len(self.shape.sums))
         for share in self.shares:
             instructions = share.operands.instructions(self.folded) * share.column_tiles
-            total += 0.4 * warps * instructions * share.depth_tiles * tiles
-            total += 0.05 * share.splits * share.pitch * rows  # the warps' sums
+            total += 0.6 * warps * instructions * share.depth_tiles * tiles
+            total += 0.033 * share.splits * share.pitch * rows  # the warps' sums
             if shared:
-                total += share.depth_tiles * (25 * tiles + 0.5 * warps * rows)
-                total += 0.9 * (warps // share.splits - 1) * self.members  # polls of one word
+                bursts = pieces(pieces(share.depth_tiles, self.span) * self.tall, BURST)
+                total += 60 * bursts * passes + share.depth_tiles * (
+                    12 * tiles + 0.6 * warps * rows
+                )
+                total += 1.1 * (warps // share.splits - 1) * self.members  # polls of one word
         streamed = self.fragments - self.in_registers - self.in_local
-        total += (1.15 * self.in_local + 6.4 * streamed) * warps * passes
-        element = (120 if self.spare_bytes >= _TABLE_BYTES else 540) if self.shape.integer else 93
+        total += (self.in_local + 5.5 * streamed) * warps * passes
+        element = (130 if self.spare_bytes >= _TABLE_BYTES else 550) if self.shape.integer else 87
         busy = pieces(min(rows, self.rows_at_once("cells")) * self.slice("cells"), 4 * WARP)
-        return float(total + (element * busy + 25) * self.turns("cells"))
+        return float(total + (element * busy + 32) * self.turns("cells"))
 
     @property
     def fits(self) -> bool:
@@ -238,29 +242,17 @@ class Launch:
 def schedules(shape: Shape, batch: int, limits: Limits) -> Iterator[Schedule]:
     """Those that fit the device and are worth considering."""
     extent, units = shape.extent("cells"), limits.units
-    slices = {
-        pieces(extent, 4 * n) * 4
-        for n in (1, 2, 4, 8, 16, 32, 64, units // 3, units // 2, units)
-        if n
-    }
-    sizes = sorted({members for n in slices if (members := pieces(extent, n)) <= units})
-    for members, lanes in itertools.product(sizes, (256, 512)):
+    wanted = (1, 2, 4, 8, 16, 32, 64, max(1, units // 3), max(1, units // 2), units)
+    # Slices are whole tiles of columns, which may leave a team with fewer members.
+    sizes = sorted({pieces(extent, pieces(extent, 4 * n) * 4) for n in wanted if n <= units})
+    for members, lanes in [(1, 512), *((members, 256) for members in sizes)]:
         each = pieces(batch, units // members)
-        all_splits = [n for n in (1, 2, 4, 8, 16) if n * WARP <= lanes]
-        for rows, tall in (
-            (1, 1),
-            (2, 1),
-            (4, 1),
-            (8, 1),
-            *itertools.product((16, 32, 64), (1, 2)),
-        ):
-            if min(each, TILE_ROWS) <= rows < 2 * each or rows == 1:
-                for splits in itertools.product(all_splits, repeat=len(shape.products)):
-                    schedule = Schedule(
-                        shape, members, rows, lanes, splits, limits.tensor_local, tall
-                    )
-                    if schedule.fits:
-                        yield schedule
+        heights = [(rows, tall) for rows, tall in _HEIGHTS if rows < 2 * each]
+        all_splits = itertools.product((1, 2, 4, 8), repeat=len(shape.products))
+        for (rows, tall), splits in itertools.product(heights, all_splits):
+            schedule = Schedule(shape, members, rows, lanes, splits, limits.tensor_local, tall)
+            if schedule.fits:
+                yield schedule
 
 
 @functools.lru_cache(256)
