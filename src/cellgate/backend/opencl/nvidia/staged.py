@@ -5,15 +5,13 @@ A stage holds weights as [depth tile, plane, columns], and then some cache lines
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from ...kernels.code import Buffer, Symbolic
 from ..product import Rows, pieces
 from .fragments import FRAGMENT_WORDS, TILE_COLUMNS, TILE_ROWS, Sums, split
 from .ptx import WARP, NvidiaCode
-from .tiled import TiledProduct
+from .tiled import TiledProduct, Work
 
 _LINE = 128  # bytes in a cache line, and in one pass through the banks of local memory
 _MOST_WORDS = 24 << 10  # of all stages, so that two work-groups fit one multiprocessor of Hopper
@@ -54,18 +52,12 @@ class StagedProduct(TiledProduct):
         word: Symbolic = self.weight_words + row * self.row_words + shifted // 4
         return word
 
-    def accumulate(
-        self,
-        code: NvidiaCode,
-        args: Mapping[str, Any],
-        memory: Buffer,
-        top: Symbolic,
-        left: Symbolic,
-    ) -> list[Sums]:
+    def accumulate(self, work: Work) -> list[Sums]:
+        code, args = work.code, work.args
         block, operands, (wide, tall, deep) = self.block, self.operands, self.block.warps
         tiles = block.columns // wide // TILE_COLUMNS
         sums = [Sums(code, operands, tiles) for _ in range(block.rows // tall // TILE_ROWS)]
-        pipeline = _Pipeline(self, code, args, memory, top, left)
+        pipeline = _Pipeline(self, work)
         for first in range(self.stages - 1):
             pipeline.start(code.index(first))
         with code.loop(pieces(args["depth"], operands.depth * self.depth_tiles)) as step:
@@ -103,15 +95,8 @@ class StagedProduct(TiledProduct):
 
 
 class _Pipeline:
-    def __init__(
-        self,
-        kernel: StagedProduct,
-        code: NvidiaCode,
-        args: Mapping[str, Any],
-        memory: Buffer,
-        top: Symbolic,
-        left: Symbolic,
-    ) -> None:
+    def __init__(self, kernel: StagedProduct, work: Work) -> None:
+        code, args, memory, top, left = work
         self._kernel, self._code, self._args, self._memory = kernel, code, args, memory
         self._weights, self._scale = args["weights"] + left * 8, code.read(args["scales"], 1)
         # A lane copies the same bytes of several rows, so that a warp reads whole cache lines.

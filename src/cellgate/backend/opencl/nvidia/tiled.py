@@ -6,7 +6,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....graph import DType
 from ...kernels.code import Buffer, Symbolic
@@ -73,6 +73,16 @@ class Block:
         return left, top, warp // (wide * tall)
 
 
+class Work(NamedTuple):
+    """One work-group's."""
+
+    code: NvidiaCode
+    args: Mapping[str, Any]
+    memory: Buffer  # local
+    top: Symbolic  # its first row
+    left: Symbolic  # its first column
+
+
 @dataclass(frozen=True)
 class TiledProduct(GroupKernel):
     """The warps' sums meet in local memory, so that results are written row by row."""
@@ -99,14 +109,7 @@ class TiledProduct(GroupKernel):
         """Of the local memory that `accumulate` needs."""
 
     @abstractmethod
-    def accumulate(
-        self,
-        code: NvidiaCode,
-        args: Mapping[str, Any],
-        memory: Buffer,
-        top: Symbolic,
-        left: Symbolic,
-    ) -> list[Sums]:
+    def accumulate(self, work: Work) -> list[Sums]:
         """A warp's sums, for each eight of its rows."""
 
     def write(self, code: NvidiaCode, args: Mapping[str, Any], item: Symbolic) -> None:
@@ -115,7 +118,7 @@ class TiledProduct(GroupKernel):
         top, left = item // across * block.rows, item % across * block.columns
         part_words = block.rows * pitch
         memory = code.local(UINT32, max(self.stage_words, block.warps[2] * part_words), "stages")
-        sums = self.accumulate(code, args, memory, top, left)
+        sums = self.accumulate(Work(code, args, memory, top, left))
         code.barrier()
 
         parts = Buffer(code, f"((local {held(result)} *){memory.text})", result)

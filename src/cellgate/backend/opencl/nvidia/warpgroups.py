@@ -8,15 +8,13 @@ as [depth tile, half, 16 bytes of depth, row], and pairs a fragment's first word
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from ...kernels.code import Buffer, Symbolic
 from ..product import Rows, pieces
 from .fragments import FRAGMENT_WORDS, TERMS, TILE_COLUMNS, TILE_ROWS, Sums, split
 from .ptx import WARP, NvidiaCode
-from .tiled import TiledProduct
+from .tiled import TiledProduct, Work
 
 ROWS, WARPS = 128, 8
 _TILES = 2  # of depth in a stage
@@ -42,18 +40,10 @@ class WarpgroupProduct(TiledProduct):
     def stage_words(self) -> int:
         return _ROW_WORDS + (_AHEAD + 1) * self.weight_words
 
-    def accumulate(
-        self,
-        code: NvidiaCode,
-        args: Mapping[str, Any],
-        memory: Buffer,
-        top: Symbolic,
-        left: Symbolic,
-    ) -> list[Sums]:
-        operands = self.operands
+    def accumulate(self, work: Work) -> list[Sums]:
+        code, args, memory, operands = work.code, work.args, work.memory, self.operands
         totals = [[code.raw("float", "0") for _ in range(ROWS // 2)] for _ in range(self.tiles)]
-        rows = _Rows(self, code, args, memory, top)
-        weights = _Weights(self, code, args, memory + _ROW_WORDS, left)
+        rows, weights = _Rows(self, work), _Weights(self, work)
         code.line('__asm__ volatile(".target sm_90a");')  # OpenCL's compiler says only sm_90
         rows.ask(code.index(0))
         for first in range(_AHEAD):
@@ -99,20 +89,14 @@ class WarpgroupProduct(TiledProduct):
 
 
 class _Weights:
-    def __init__(
-        self,
-        kernel: WarpgroupProduct,
-        code: NvidiaCode,
-        args: Mapping[str, Any],
-        memory: Buffer,
-        left: Symbolic,
-    ) -> None:
+    def __init__(self, kernel: WarpgroupProduct, work: Work) -> None:
+        code, args, memory, _, left = work
         self._kernel, self._code, self._args = kernel, code, args
         column = left + code.lane // WARP * (kernel.tiles * TILE_COLUMNS)
         self._from = code.pin_global(
             args["weights"] + (column * 8 + code.lane % WARP * FRAGMENT_WORDS)
         )
-        self._to = code.pin_local(memory + code.lane * FRAGMENT_WORDS)
+        self._to = code.pin_local(memory + (_ROW_WORDS + code.lane * FRAGMENT_WORDS))
 
     def _slots(self, step: Symbolic) -> dict[tuple[int, ...], Buffer]:
         """By tile of depth, plane and tile of columns."""
@@ -140,14 +124,8 @@ class _Weights:
 class _Rows:
     """A lane takes the same four floats of several rows, and holds them for one stage."""
 
-    def __init__(
-        self,
-        kernel: WarpgroupProduct,
-        code: NvidiaCode,
-        args: Mapping[str, Any],
-        memory: Buffer,
-        top: Symbolic,
-    ) -> None:
+    def __init__(self, kernel: WarpgroupProduct, work: Work) -> None:
+        code, args, memory, top, _ = work
         self._kernel, self._code, self._args, lane = kernel, code, args, code.lane
         self._rows = [top + lane // 8 + first for first in range(0, ROWS, code.width // 8)]
         inside = (code.minimum(row, args["rows"] - 1) for row in self._rows)
