@@ -49,9 +49,9 @@ def quantize(
     TFLite Micro) or "dynamic" (int8 weights only; needs no samples).
 
     The result is measured on the samples, and as few layers as will bring every output to
-    `min_snr` dB are left in float. That is 30 by default, lowered as far as 20 if it keeps the
-    LSTMs in integers. With `full_integer` no layer is left in float, whatever the SNR. Layers in
-    float and a missed target are logged as a warning.
+    `min_snr` dB are left in float. By default that lies between 20 and 40, as the LSTMs in
+    integers allow; the report gives it. With `full_integer` no layer is left in float, whatever
+    the SNR. Layers in float and a missed target are logged as a warning.
     """
     _check_model(model)
     if scheme not in get_args(Scheme):

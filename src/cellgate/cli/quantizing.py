@@ -46,7 +46,7 @@ def quantize(
     ] = False,
     min_snr: Annotated[
         float | None,
-        typer.Option(help="In dB; layers stay in float to reach it. Default: 20 to 30."),
+        typer.Option(help="In dB; layers stay in float to reach it. Default: 20 to 40."),
     ] = None,
     target: Annotated[
         Literal["litert", "micro", "cellgate"] | None,

@@ -20,7 +20,7 @@ from .progress import Track
 from .samples import Samples
 from .static import Static, Tuning
 
-_AIM, _FLOOR, _SHARE_OF_THE_REST = 30.0, 20.0, 1.5  # dB
+_FLOOR, _AIM, _AIM_IF_MIXED = 20, 30, 40  # dB
 _AMPLE = 35.0  # dB; above this the model is not made any larger for more
 _CELL_LIMITS = (16.0, 8.0, 4.0)
 _CLEAR_GAIN = 0.3  # dB; less may be luck
@@ -67,7 +67,9 @@ def quantize(
         return judge.snr(options.make(integer), roughly)
 
     recurrent &= set(options.candidates)
-    if target is None:
+    if target is None and recipe.full_integer:
+        target = _FLOOR
+    elif target is None:
         target = _default_target(lambda names: worst(snr(names)), options.candidates, recurrent)
     spared: set[str] = set()
     if not recipe.full_integer:
@@ -88,10 +90,16 @@ def quantize(
 
 
 def _default_target(measure: Measure, every: Sequence[str], recurrent: frozenset[str]) -> float:
-    """The aim, unless the recurrent layers alone cannot reach it: they are what was to be gained."""
-    if measure(frozenset(every)) >= _AIM:
+    """A model that is all in integers is worth some noise; one that is mixed anyway is not.
+
+    Neither aim is kept at the price of the recurrent layers, which are most of the gain.
+    """
+    whole = measure(frozenset(every))
+    if whole >= _AIM:
         return _AIM
-    return float(round(min(max(measure(recurrent) - _SHARE_OF_THE_REST, _FLOOR), _AIM)))
+    attainable = measure(recurrent)
+    target = round(max(min(attainable - 1.5, _AIM), _FLOOR))
+    return target if whole >= target else round(max(min(attainable - 3, _AIM_IF_MIXED), target))
 
 
 def _dynamic(graph: Graph) -> _Options:

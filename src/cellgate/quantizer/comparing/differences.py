@@ -89,7 +89,7 @@ class Tally:
     def fitted_units(self) -> tuple[Array, Array] | None:
         """The least-squares units, if it is plain that the channels have been rescaled."""
         rows = self.count // self._sums.shape[1]
-        if rows < _FIT_ROWS:
+        if rows < _FIT_ROWS or self._noise <= 1e-8 * self._signal:
             return None
         exact, found, squares, products = self._sums / rows
         variance, covariance = squares - found**2, products - exact * found

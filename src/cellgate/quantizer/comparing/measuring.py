@@ -14,6 +14,7 @@ from ...graph.layers import Convert, Lstm, Recurrent, Weighted
 from ...session.runner import Runner
 from ..abilities import is_passive
 from ..progress import Track
+from ..ranges import response_of
 from ..samples import Sample, Samples
 from ..watching import Watcher
 from .differences import Tally
@@ -39,6 +40,7 @@ def compare(
         for tally in layers
         if isinstance(before.producers[tally.before].layer, Weighted)
         and tally.before not in before.outputs
+        and not any(map(response_of, before.consumers[tally.before]))  # clipped, but not rescaled
         and (units := tally.fitted_units())
     }
     if again:
