@@ -7,7 +7,10 @@ import pytest
 
 import cellgate
 from cellgate.formats import tflite
+from cellgate.formats.tflite import flatbuffer, schema
 from tests.layers.models import values
+from tests.support.litert_models import run_litert, to_tflite
+from tests.support.random_layers import random_input, random_layer
 
 from . import control_flow, fused
 from .files import VARIANT, Net, litert
@@ -174,3 +177,28 @@ def test_all_unsupported_operators_are_named_at_once():
         cellgate.UnsupportedError, match=r"FlexRoll, SVDF, custom operator 'My\\x1bOp'"
     ):
         cellgate.load(net.gives(y).file())
+
+
+@pytest.mark.parametrize("kind", ["float", "hybrid", "int8", "uint8"])
+def test_the_single_step_operator_streams_at_any_batch(kind):
+    options = {} if kind == "uint8" else {"peephole": True, "layer_norm": True, "cell_clip": 2}
+    layer = random_layer(kind, 7, 19, **options)
+    model = cellgate.load(to_tflite(layer, "step", batch=2))
+    for batch in (2, 3):
+        x = random_input(layer, 5, batch)
+        y, h, c = run_litert(to_tflite(layer, "step", batch), x, resolver="BUILTIN_REF")
+        session = cellgate.Session(model, backend="reference", raw=True)
+        stream, tolerance = session.stream(), 0.02 if kind == "hybrid" else 1e-5
+        agree([stream.run(step)[0] for step in x], y, tolerance)
+        agree(list(stream.state.values()), [h, c], tolerance)
+        agree(session.run(x[0]), y[:1], tolerance)
+
+
+def test_operators_that_only_other_signatures_use_do_not_matter():
+    data, arrays = built("NEG", [X(3)], {})
+    model = flatbuffer.decode(schema.Model, data)
+    model.codes = [*model.codes, schema.OperatorCode(32, "FlexSave", 1, 32)]
+    saving = schema.Subgraph(operators=[schema.Operator(len(model.codes) - 1)])
+    model.subgraphs = [*model.subgraphs, saving]
+    data = bytes(flatbuffer.encode(model, schema.IDENTIFIER))
+    agree(run(cellgate.load(data), arrays), [-arrays[0]])

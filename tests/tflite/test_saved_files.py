@@ -68,7 +68,8 @@ def test_weights_are_stored_once():
 
 def test_names_and_shapes():
     model = to_model(random_layer("float", 3, 4), state=True)
-    for shapes, x in ((None, [1, 1, 3]), ({"x": (7, 2, 3)}, [7, 2, 3])):
+    for shapes in (None, {"x": (7, 2, 3)}, (7, 2, 3), np.array([7, 2, 3]), [(7, 2, 3), (2, 4)]):
+        x = [1, 1, 3] if shapes is None else [7, 2, 3]
         runner = Interpreter(
             model_content=tflite.write(model.graph, shapes=shapes)
         ).get_signature_runner()
@@ -80,7 +81,8 @@ def test_names_and_shapes():
 
 
 @pytest.mark.parametrize(
-    "shapes", [{"y": (1, 1, 3)}, {"x": (1, 3)}, {"x": (0, 1, 3)}, {"x": (None, 1, 3)}, [(1, 1, 3)]]
+    "shapes",
+    [{"y": (1, 1, 3)}, {"x": (1, 3)}, {"x": (0, 1, 3)}, {"x": (None, 1, 3)}, [(1,)] * 2, 3],
 )
 def test_wrong_shapes(shapes):
     with pytest.raises(cellgate.InputError, match="shape"):

@@ -10,7 +10,8 @@ from cellgate.arithmetic.functions import FUNCTIONS
 from cellgate.formats import tflite
 from tests.layers.models import one_layer, operand, scale, values, weighted
 
-from .saving import check
+from .files import micro
+from .saving import agree, check
 
 KINDS = [
     *((target, dtype) for target in ("litert", "micro") for dtype in ("float32", "int8", "int16")),
@@ -104,10 +105,8 @@ def test_reductions(function, target, dtype):
     x = operand(rng, (2, 3, 4, 9), dtype)
     for axes, output in (((1,), None), ((1, 2), scale(rng, dtype, 20)), ((0, 3), None)):
         layer = ly.Reduce(function=function, axes=axes, output=output)
-        lacking = (
-            ("product", "min", "max") if target == "micro" else ("product",) * bool(x.quantization)
-        )
-        assert written(layer, [x], target) or function in lacking
+        lacking = function == "product" and (target == "micro" or x.quantization)
+        assert written(layer, [x], target) or lacking
 
 
 @each_kind
@@ -141,9 +140,19 @@ def test_movement(target, dtype):
         (ly.Pad(widths=((0, 1), (2, 0), (1, 1))), [fill]),
         (ly.Gather(axis=1, batch_axes=1), [Tensor.of(np.int32(places[..., 0]))]),
         (ly.GatherElements(axis=1), [Tensor.of(np.int32(places))]),
+        (
+            ly.ScatterElements(axis=1),
+            [Tensor.of(np.int32(places)), Tensor.of(x.array[::-1, :3], x.quantization)],
+        ),
     ):
-        gathers = layer.kind.startswith("gather")
-        assert written(layer, [x, *rest], target) or (gathers, dtype) == (True, "int16")
+        assert written(layer, [x, *rest], target)
+
+
+def test_int64_tokens_are_int32_in_micro():
+    table = values(np.random.default_rng(0), (9, 4))
+    net, tokens = cellgate.Builder(), np.int32([[8, 0, 3]])
+    model = net.model(net.one(ly.Gather(), Tensor.of(table), net.input("x", (1, 3), "int64")))
+    agree(micro(tflite.write(model.graph, "micro"))(tokens), [table[tokens]])
 
 
 @each_kind

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .reader import TRANSLATIONS, read
+from .reader import TRANSLATIONS, is_foreign, read
 
 if TYPE_CHECKING:
     from .writer import objections, write
 
 OPERATORS = tuple(sorted(TRANSLATIONS))
 
-__all__ = ["OPERATORS", "objections", "read", "write"]
+__all__ = ["OPERATORS", "is_foreign", "objections", "read", "write"]
 
 
 def __getattr__(name: str) -> object:

@@ -17,6 +17,8 @@ from .codes import BUILTIN
 
 T = TypeVar("T")
 
+_CALLS = ("then", "otherwise", "condition", "body", "subgraph")  # options that name a subgraph
+
 
 def entry(table: Sequence[T], index: int, what: str) -> T:
     if not 0 <= index < len(table):
@@ -48,7 +50,15 @@ class File:
         return entry(self._names, operator.code, "operator code")
 
     def operator_names(self) -> set[str]:
-        return {self.name(o) for subgraph in self.model.subgraphs for o in subgraph.operators}
+        """Of the first subgraph and those that it calls. Others, such as training, never run."""
+        names, seen, waiting = set(), {0}, [0]
+        while waiting:
+            for operator in self.subgraph(waiting.pop()).operators:
+                names.add(self.name(operator))
+                called = {n for key, n in self.options(operator).items() if key in _CALLS} - seen
+                seen |= called
+                waiting += called
+        return names
 
     def options(self, operator: schema.Operator) -> dict[str, Any]:
         tag = schema.OPTION_TAGS.get(self.name(operator), 0)

@@ -44,6 +44,11 @@ def read(
     return prepare(saved or _translated(file, fixed))
 
 
+def is_foreign(data: bytes) -> bool:
+    """Whether this is a .tflite file that something else saved."""
+    return data[4:8] == schema.IDENTIFIER and not record.find(File(data))
+
+
 def _translated(file: File, fixed: Mapping[str, Any]) -> Graph:
     """The file's first subgraph."""
     if missing := sorted(file.operator_names() - TRANSLATIONS.keys()):

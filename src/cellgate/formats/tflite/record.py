@@ -50,9 +50,13 @@ def _checksum(data: bytes | bytearray, at: int) -> int:
     return zlib.crc32(view[at + 4 :], zlib.crc32(view[:at]))
 
 
+def find(file: File) -> schema.Named | None:
+    return next((named for named in file.model.metadata if named.name == KEY), None)
+
+
 def restored(file: File, fixed: Mapping[str, Any]) -> Graph | None:
     """The graph that was saved, or None for a file from elsewhere."""
-    found = next((named for named in file.model.metadata if named.name == KEY), None)
+    found = find(file)
     if found is None:
         return None
     content = bytes(file.buffer(found.index))

@@ -15,7 +15,9 @@ from ...graph.layers import (
     GatherElements,
     Layer,
     Pad,
+    Reduce,
     Reshape,
+    ScatterElements,
     Slice,
     Transpose,
 )
@@ -51,10 +53,11 @@ def _transpose(w: Emitter, layer: Transpose, node: Node) -> Tensor:
 def _carried(
     w: Emitter, name: str, x: Tensor, y: Tensor, move: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
-    """Bools travel as floats where a kernel does not take them."""
-    if x.dtype != BOOL or w.has(name, BOOL):
+    """Bools and quantized values travel as floats, exactly, where a kernel does not take them."""
+    if w.has(name, x.dtype) or not (x.dtype == BOOL or x.quantization):
         return move(x, y)
-    return w.convert(move(w.convert(x, FLOAT32), Tensor(y.shape, FLOAT32)), BOOL)
+    moved = move(w.convert(x, FLOAT32), Tensor(y.shape, FLOAT32))
+    return w.convert(moved, y.dtype, y.quantization)
 
 
 def _concat(w: Emitter, layer: Concat, node: Node) -> Tensor:
@@ -106,6 +109,28 @@ def _gather_elements(w: Emitter, layer: GatherElements, node: Node) -> Tensor:
     return w.one(Gather(from_end=False), compose.reshape(w, data, (-1,)), places)
 
 
+def _scatter_elements(w: Emitter, layer: ScatterElements, node: Node) -> Tensor:
+    """Each place gathers the last update that names it, if any does."""
+    data, indices, updates = node.operands
+    data, indices, updates = (
+        compose.move_axis(w, x, layer.axis, -1)
+        for x in (data, w.convert(indices, FLOAT32), updates)
+    )
+    length, count, last = data.sizes[-1], updates.sizes[-1], data.rank
+    named = compose.unsqueeze(w, _from_start(w, indices, length), last - 1)
+    places = np.arange(length, dtype=FLOAT32)[:, None]
+    hits = compose.apply(w, "equal", named, Tensor.of(places))
+    candidates = Tensor.of(length + np.arange(count, dtype=FLOAT32)), Tensor.of(places)
+    sources = w.one(
+        Reduce(function="max", axes=(last,)), compose.apply(w, "where", hits, *candidates)
+    )
+    choices = compose.concat(w, [data, updates], -1)
+    y = w.one(
+        GatherElements(axis=last - 1), choices, compose.squeeze(w, w.convert(sources, INT32), last)
+    )
+    return compose.move_axis(w, y, -1, layer.axis)
+
+
 TRANSLATIONS: dict[type[Layer], Translation] = {
     Reshape: lambda w, layer, node: w.copy(node.operands[0], node.outputs[0]),
     Slice: _slice,
@@ -117,4 +142,5 @@ TRANSLATIONS: dict[type[Layer], Translation] = {
     Pad: _pad,
     Gather: _gather,
     GatherElements: _gather_elements,
+    ScatterElements: _scatter_elements,
 }

@@ -30,8 +30,8 @@ def _reduce(w: Emitter, layer: Reduce, node: Node) -> Tensor:
     if x.dtype == BOOL:
         in_float = not w.has(name, BOOL)
     else:  # as we compute these ourselves
-        rescales = layer.function in ("min", "max") and x.quantization != y.quantization
-        in_float = bool(x.quantization) and rescales
+        direct = x.quantization == y.quantization and w.has(name, x.dtype)
+        in_float = bool(x.quantization) and layer.function in ("min", "max") and not direct
     if in_float:
         real = w.one(layer.replace(output=None), w.convert(x, FLOAT32))
         return w.convert(real, y.dtype, y.quantization)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from ...errors import InputError, ModelError, UnsupportedError
 from ...graph import Graph, Node, Size, Tensor, binding, dims
 from ...graph.graph import labelled
-from ...graph.layers import Recurrent
-from ...graph.tensor import INT32
+from ...graph.layers import Gather, Recurrent
+from ...graph.tensor import INT32, INT64
 from . import (
     record,
     schema,
@@ -26,7 +28,8 @@ from .assembly import Assembly
 from .emitter import Body, Emitter, Operator
 from .kernels import RUNTIMES, Target
 
-Shapes: TypeAlias = Mapping[str, Sequence[int]] | None
+Shape: TypeAlias = Sequence[int]
+Shapes: TypeAlias = Mapping[str, Shape] | Sequence[Shape] | Shape | None
 
 _TRANSLATIONS = {
     **write_recurrent.TRANSLATIONS,
@@ -38,7 +41,7 @@ _TRANSLATIONS = {
 
 
 def write(graph: Graph, target: Target = "litert", shapes: Shapes = None) -> bytes:
-    """`shapes` gives the inputs' shapes by name; see `sized` for those that it leaves out."""
+    """`shapes` gives the inputs' shapes; see `sized` for those that it leaves out."""
     file = _Writing(graph, target, shapes)
     if file.objections and target != "cellgate":
         reasons = "".join(f"\n  {objection}" for objection in file.objections)
@@ -58,16 +61,6 @@ def objections(graph: Graph, target: Target = "litert", shapes: Shapes = None) -
 
 def sized(graph: Graph, shapes: Shapes) -> dict[str, int]:
     """A length for each free axis: as given, else 1 for a batch, else as exported, else 1."""
-    named, given = {x.name: x for x in graph.inputs}, shapes or {}
-    try:
-        lengths = {name: tuple(map(operator.index, shape)) for name, shape in given.items()}
-    except (AttributeError, TypeError):
-        raise InputError(f"shapes need to be whole numbers by input name, not {shapes}") from None
-    for name, shape in lengths.items():
-        if name not in named:
-            raise InputError(f"shapes names {name!r}, but the model's inputs are {list(named)}")
-        if min(shape, default=1) < 1:
-            raise InputError(f"input {name!r} cannot be saved with shape {list(shape)}")
     batches = {
         node.layer.batch(node.operands[0])
         for node in graph.nodes
@@ -75,7 +68,37 @@ def sized(graph: Graph, shapes: Shapes) -> dict[str, int]:
     } or {x.shape[0] for x in graph.inputs if x.shape}
     free = (n for x in graph.inputs for n in x.shape if isinstance(n, Size))
     defaults = {repr(n): 1 if n in batches else dims.usual(n) or 1 for n in free}
-    return defaults | binding.lengths([named[name] for name in lengths], list(lengths.values()))
+    given = _by_input(graph.inputs, shapes)
+    return defaults | binding.lengths(list(given), list(given.values()))
+
+
+def _by_input(inputs: Sequence[Tensor], shapes: Any) -> dict[Tensor, tuple[int, ...]]:
+    """Shapes come by name, or in the inputs' order; a lone one is the first input's."""
+    named = {x.name: x for x in inputs}
+    try:
+        if not isinstance(shapes, Mapping):
+            listed = [] if shapes is None else list(shapes)
+            listed = [listed] if listed and np.isscalar(listed[0]) else listed
+            shapes = dict(zip(list(named)[: len(listed)], listed, strict=True))
+        lengths = {name: tuple(map(operator.index, shape)) for name, shape in shapes.items()}
+    except (TypeError, ValueError):
+        raise InputError(
+            f"shapes needs whole numbers for the inputs {list(named)}, not {shapes}"
+        ) from None
+    for name, shape in lengths.items():
+        if name not in named:
+            raise InputError(f"shapes names {name!r}, but the model's inputs are {list(named)}")
+        if min(shape, default=1) < 1:
+            raise InputError(f"input {name!r} needs lengths from 1 up, not shape {list(shape)}")
+    return {named[name]: shape for name, shape in lengths.items()}
+
+
+def _only_counts(graph: Graph, x: Tensor) -> bool:
+    """Whether an input is nothing but indices or lengths, which always fit in int32."""
+    return x not in graph.results and all(
+        isinstance(node.layer, Gather | Recurrent) and node.inputs[0] is not x
+        for node in graph.consumers[x]
+    )
 
 
 class _Writing:
@@ -93,7 +116,11 @@ class _Writing:
         self.main.carries = not any(getattr(node.layer, "reverse", 0) for node in graph.nodes)
         results = set(graph.results)
         self.main.unread = {y for y in graph.producers if not graph.consumers[y]} - results
-        self.values: dict[Tensor, Tensor] = {}
+        self.values = {  # what stands for each tensor in the file; Micro cannot index by int64
+            x: Tensor(x.shape, INT32, name=x.name)
+            for x in graph.inputs
+            if target == "micro" and x.dtype == INT64 and _only_counts(graph, x)
+        }
         stores, start = {}, self.main.inner()
         for v in graph.variables:
             stores[v], self.values[v.read] = write_state.read(self.main, start, v)
@@ -117,7 +144,7 @@ class _Writing:
         try:
             return binding.bind(graph, lengths)
         except InputError as error:
-            if shapes:
+            if shapes is not None:
                 raise
             self.objections.append(f"{error}; give the inputs' shapes with shapes=")
             return None
@@ -164,7 +191,8 @@ class _Writing:
         return self.main.operators[-1].outputs[0]
 
     def assemble(self, assembly: Assembly) -> schema.Signature:
-        inputs, output_names = self.graph.inputs, self.graph.output_names
+        inputs = [self.values.get(x, x) for x in self.graph.inputs]
+        output_names = self.graph.output_names
         names = {
             y: node.name for node in self.graph.nodes if (y := self.values.get(node.outputs[0]))
         }
