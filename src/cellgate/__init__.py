@@ -10,6 +10,7 @@ from .errors import (
     Error,
     FileError,
     InputError,
+    MissingPackageError,
     ModelError,
     OutOfMemoryError,
     UnsupportedError,
@@ -31,6 +32,7 @@ __all__ = [
     "Error",
     "FileError",
     "InputError",
+    "MissingPackageError",
     "Model",
     "ModelError",
     "OutOfMemoryError",
@@ -56,6 +58,8 @@ _ON_FIRST_USE = {"compare": "quantizing", "export": "exporting", "quantize": "qu
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
     if name == "torch":
         return importlib.import_module(".torch", __name__)
     if name in _ON_FIRST_USE:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from . import files
-from .errors import FileError, InputError
+from .errors import FileError
 from .exporter import header, layout, names, targets
 from .exporter.object_file import compile_object
 from .exporter.program import Program
 from .exporter.stateful import stateful
-from .formats.tflite.writer import sized
+from .formats.tflite.writer import Shapes, sized
 from .graph import binding
 from .graph.layers import Match
-from .model import Model
+from .model import Model, graph_of
+from .session.carrying import checked_carry
 from .session.placement import matching
 
 
@@ -52,7 +53,7 @@ def export(
     folder: str | os.PathLike[str],
     *,
     target: str,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes = None,
     float_abi: str = "hard",
     name: str = "model",
     carry: Mapping[str, str] | None = None,
@@ -65,18 +66,17 @@ def export(
     is 1 and other axes are as in the model's file, or else 1. `float_abi` is as the firmware's
     `-mfloat-abi`. `carry` is as for `Session.stream`, and `match` as for `Session`.
     """
-    if not isinstance(model, Model):
-        raise InputError(f"export needs a model from cellgate.load, not {type(model).__name__}")
+    folder = files.path_of(folder)
     isa, name = targets.instruction_set(target, float_abi), names.prefix(name)
-    graph = matching(model.graph, match)
+    graph = matching(graph_of(model), match)
     layout.check(graph, isa)
-    function = stateful(binding.bind(graph, sized(graph, shapes)), carry or {})
+    function = stateful(binding.bind(graph, sized(graph, shapes)), checked_carry(carry))
     program = Program(name, function, layout.lay_out(function.graph, isa), isa)
     compiled = compile_object(program.text(), isa)
     inputs, outputs = header.arguments(function)
     result = Export(
-        Path(folder, f"{name}.h"),
-        Path(folder, f"{name}.o"),
+        folder / f"{name}.h",
+        folder / f"{name}.o",
         compiled.code_bytes,
         compiled.constant_bytes,
         program.memory_bytes,
@@ -84,7 +84,7 @@ def export(
         {label: x.sizes for label, x in (inputs | outputs).items()},
     )
     try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise FileError(f"cannot make the folder {os.fspath(folder)!r}: {error.strerror}") from None
     files.save(result.object, compiled.data)

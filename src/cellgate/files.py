@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 from .errors import FileError
 
@@ -29,9 +30,18 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
         partial.unlink(missing_ok=True)
 
 
+def path_of(given: Any) -> Path:
+    """A user's path, which may be anything."""
+    if not isinstance(given, str | os.PathLike):
+        raise FileError(f"a path is needed, not {type(given).__name__}")
+    if "\0" in (text := os.fsdecode(given)):
+        raise FileError(f"{text!r} is not a valid path")
+    return Path(text)
+
+
 def save(path: str | os.PathLike[str], data: bytes) -> None:
     """Write a file that a user asked for."""
     try:
-        write_atomically(Path(path), data)
+        write_atomically(path_of(path), data)
     except OSError as error:
         raise FileError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from None

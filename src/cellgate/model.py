@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from . import files, passes
-from .errors import FileError, ModelError, needing_memory, needing_package
+from .errors import FileError, InputError, ModelError, needing_memory, needing_package
 from .graph import DType, Graph, GraphBuilder, Node, Tensor
 from .graph.graph import input_problems, labelled
 from .graph.layers import Layer
+
+if TYPE_CHECKING:
+    from .formats.tflite.writer import Shapes
 
 
 @dataclass(frozen=True)
@@ -56,19 +58,28 @@ class Model:
         path: str | os.PathLike[str],
         *,
         target: Literal["litert", "micro", "cellgate"] = "litert",
-        shapes: Mapping[str, Sequence[int]] | None = None,
+        shapes: Shapes = None,
     ) -> None:
         """Write a .tflite file that `target` runs correctly, or raise and leave any old file whole.
 
-        `shapes` gives inputs' shapes by name, for runtimes that need them fixed.
+        `shapes` gives inputs' shapes, by name or in order, for runtimes that need them fixed.
         """
         from .formats import tflite
 
+        if files.path_of(path).suffix.lower() == ".onnx":  # it may be the model's own source
+            raise InputError(f"models are saved as .tflite, so {os.fspath(path)!r} would mislead")
         files.save(path, tflite.write(self.graph, target, shapes))
 
     def __repr__(self) -> str:
         inputs, outputs = [x.name for x in self.inputs], list(self.graph.output_names)
         return f"<cellgate.Model: {inputs} to {outputs}, {len(self.graph.nodes)} layers>"
+
+
+def graph_of(model: Model) -> Graph:
+    """Of what a user gave as a model."""
+    if not isinstance(model, Model):
+        raise InputError(f"a model from cellgate.load is needed, not {type(model).__name__}")
+    return model.graph
 
 
 class Builder(GraphBuilder):
@@ -97,16 +108,17 @@ def load(
     source: str | os.PathLike[str] | bytes, *, fixed: Mapping[str, Any] | None = None
 ) -> Model:
     """Read a .tflite or ONNX model, told apart by content. `fixed` turns inputs into constants."""
+    if not isinstance(fixed, Mapping | None):
+        raise InputError(f"fixed is {fixed!r}, but needs to map input names to values")
     folder = None
     if isinstance(source, bytes | bytearray | memoryview):
         data = bytes(source)
     else:
+        path = files.path_of(source)
         try:
-            data, folder = Path(source).read_bytes(), Path(source).parent
-        except (OSError, ValueError) as error:
-            raise FileError(
-                f"cannot read {os.fspath(source)!r}: {getattr(error, 'strerror', error)}"
-            ) from None
+            data, folder = path.read_bytes(), path.parent
+        except OSError as error:
+            raise FileError(f"cannot read {os.fspath(source)!r}: {error.strerror}") from None
     if data[4:8] == b"TFL3":
         from .formats import tflite
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import backend as registry
-from .errors import DeviceError, InputError
+from .errors import DeviceError
 from .graph.layers import Match
-from .model import Model
+from .model import Model, graph_of
 from .session import placement
 from .session.runner import Runner
 
@@ -23,11 +23,7 @@ class Session(Runner):
     """
 
     def __init__(self, model: Model, **options: Any) -> None:
-        if not isinstance(model, Model):
-            raise InputError(
-                f"a session needs a model from cellgate.load, not {type(model).__name__}"
-            )
-        super().__init__(model.graph, **options)
+        super().__init__(graph_of(model), **options)
         self.model, self._options = model, options
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,10 +57,8 @@ def backends() -> dict[str, BackendInfo]:
 
 
 def support(
-    model: Model, backend: str | Sequence[str] = "cpu", *, match: Match = None
+    model: Model, backend: str | Sequence[str] | None = None, *, match: Match = None
 ) -> placement.Support:
     """Whether a backend can run a model, from descriptions alone; `.reasons` lists every one."""
-    names = [backend] if isinstance(backend, str) else backend
-    return placement.support(
-        placement.matching(model.graph, match), list(map(registry.find, names))
-    )
+    chosen = list(map(registry.find, placement.preference(backend, match)))
+    return placement.support(placement.matching(graph_of(model), match), chosen)

@@ -32,6 +32,7 @@ FORMS = {
     "unaligned": unaligned,
     "subclass": np.ma.array,
     "tuple": lambda x: (x,),
+    "list of inputs": lambda x: [x],
     "dict": lambda x: {"x": x},
     "torch": torch_tensor,
 }

@@ -127,3 +127,27 @@ def test_trace_shows_gates_and_multipliers():
     mantissa, exponent = found.multipliers["forget.input"]
     real = layer.quant["input"][0] * layer.quant["input_to_forget_weights"][0] * 2**12
     assert mantissa * 2.0 ** (exponent - 31) == pytest.approx(real, rel=1e-6)
+
+
+def test_matching_litert_needs_no_choice_of_backend():
+    model = to_model(random_layer("int8", 3, 8, 4, peephole=True, projection=True))
+    assert cellgate.Session(model, match="litert").placement == {"lstm": "reference"}
+    assert cellgate.Session(model).placement == {"lstm": "cpu"}
+    assert not cellgate.support(model, "cpu", match="litert")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model: cellgate.load(None), "a path is needed"),
+        (lambda model: cellgate.load("x.onnx", fixed=["sr"]), "map input names"),
+        (lambda model: cellgate.support("x.onnx"), "a model from cellgate.load"),
+        (lambda model: cellgate.support(model, []), "a list of names"),
+        (lambda model: cellgate.Session(model).stream(carry="h"), "map output names"),
+        (lambda model: model.save("nowhere/a\0b"), "not a valid path"),
+        (lambda model: model.save("nowhere/model.onnx"), "saved as .tflite"),
+    ],
+)
+def test_arguments_of_the_wrong_kind(call, message):
+    with pytest.raises(cellgate.Error, match=message):
+        call(to_model(random_layer("float", 3, 4)))

@@ -21,13 +21,19 @@ def in_order(given: Any, inputs: Sequence[Tensor]) -> Sequence[Any]:
         if len(given) != len(names) or not all(name in given for name in names):
             raise InputError(f"the inputs are {names}, but {list(given)} were given")
         return [given[name] for name in names]
-    # A list is one array's elements, unless the model has several inputs.
-    elif not isinstance(given, tuple) and not (isinstance(given, list) and len(inputs) != 1):
+    elif not isinstance(given, tuple) and not _lists_inputs(given, inputs):
         given = (given,)
     if len(given) != len(inputs):
         raise InputError(f"the inputs are {[x.name for x in inputs]}, but {len(given)} were given")
     values: Sequence[Any] = given
     return values
+
+
+def _lists_inputs(given: Any, inputs: Sequence[Tensor]) -> bool:
+    """For a model of one input, a list is an array's rows, unless it holds the whole array."""
+    if not isinstance(given, list):
+        return False
+    return len(inputs) != 1 or [getattr(x, "ndim", None) for x in given[:2]] == [inputs[0].rank]
 
 
 def accepted_type(dtype: DType, wanted: Tensor) -> DType:

@@ -23,6 +23,15 @@ class Carrying:
     ends: tuple[Tensor, ...]  # what the state is set to
 
 
+def checked_carry(carry: Mapping[str, str] | None) -> dict[str, str]:
+    """A user's `carry`."""
+    if carry is None:
+        return {}
+    if not isinstance(carry, Mapping) or not all(isinstance(x, str) for x in carry.values()):
+        raise InputError(f"carry is {carry!r}, but needs to map output names to input names")
+    return dict(carry)
+
+
 def carrying(graph: Graph, carry: Mapping[str, str], raw: bool) -> Carrying:
     """`carry` maps the name of an output to that of the input that it feeds."""
     builder, pairs = boundary.beside(graph), _pairs(graph, carry)

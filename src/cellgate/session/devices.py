@@ -79,7 +79,7 @@ def _available(names: Sequence[str], options: Options) -> dict[str, Backend]:
         except DeviceError as error:
             errors.append(str(error))
     if not found:
-        raise DeviceError("\n".join(errors) or "no backend was named")
+        raise DeviceError("\n".join(errors))
     return found
 
 

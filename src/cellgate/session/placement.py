@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ..backend import Backend
@@ -21,6 +21,16 @@ class Support:
 
     def __bool__(self) -> bool:
         return not self.reasons
+
+
+def preference(backend: str | Sequence[str] | None, match: Match) -> list[str]:
+    """The backends to try, in order. Only `reference` reproduces some of LiteRT's faults."""
+    if backend is None:
+        return ["cpu", "reference"] if match == "litert" else ["cpu"]
+    names = [backend] if isinstance(backend, str) else backend
+    if not isinstance(names, Collection) or not names:
+        raise InputError(f"backend is {backend!r}, but needs to be a name or a list of names")
+    return list(names)
 
 
 def place(graph: Graph, backends: Sequence[type[Backend]]) -> tuple[dict[str, str], list[str]]:

@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ..backend import Options
 from ..errors import InputError, needing_memory
 from ..graph import Graph
 from ..graph.layers import Match
 from . import boundary
-from .carrying import carrying
+from .carrying import carrying, checked_carry
 from .devices import Devices
-from .placement import matching
+from .placement import matching, preference
 from .program import Program
 from .stream import Stream, StreamPrograms
 
@@ -28,17 +30,17 @@ class Runner:
         self,
         graph: Graph,
         *,
-        backend: str | Sequence[str] = "cpu",
+        backend: str | Sequence[str] | None = None,
         device: str | int | None = None,
         threads: int | None = None,
         raw: bool = False,
         match: Match = None,
         float16: bool = False,
     ) -> None:
-        if threads is not None and (not isinstance(threads, int) or threads < 1):
+        if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
             raise InputError(f"threads is {threads!r}, but needs to be a whole number from 1 up")
-        names = [backend] if isinstance(backend, str) else backend
-        self._devices = Devices(matching(graph, match), names, Options(device, threads, float16))
+        options = Options(device, threads and int(threads), float16)
+        self._devices = Devices(matching(graph, match), preference(backend, match), options)
         self._raw = raw
         whole = boundary.from_the_start(self._devices.graph)
         self._program = Program(whole if raw else boundary.with_float_outputs(whole), self._devices)
@@ -60,8 +62,8 @@ class Runner:
 
     def stream(self, carry: Mapping[str, str] | None = None) -> Stream:
         """A new stream. `carry` maps the name of an output to the input that it feeds next time."""
-        key = tuple((carry or {}).items())
+        key = tuple(checked_carry(carry).items())
         if key not in self._streams:
-            graphs = carrying(self._devices.graph, carry or {}, self._raw)
+            graphs = carrying(self._devices.graph, dict(key), self._raw)
             self._streams[key] = StreamPrograms(graphs, self._devices)
         return Stream(self._streams[key], partial(self.stream, dict(key)))

@@ -67,7 +67,7 @@ class Stream:
     @state.setter
     def state(self, state: Mapping[str, Any]) -> None:
         wanted = self._programs.graphs.state
-        if not isinstance(state, Mapping):
+        if not isinstance(state, Mapping) or (state and state.keys() != {x.name for x in wanted}):
             raise InputError(f"a stream's state is a dict with the keys {[x.name for x in wanted]}")
         values = []
         if state:
