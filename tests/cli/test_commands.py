@@ -1,4 +1,6 @@
+import io
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import pytest
 import cellgate
 from cellgate.cli import main
 from tests.support.cases import assert_same, random_state, to_model
+from tests.support.litert_models import to_tflite
 from tests.support.random_layers import random_input, random_layer
 
 LAYER = random_layer("int8", 5, 8, 4, peephole=True, projection=True)
@@ -53,6 +56,8 @@ def test_run_takes_inputs_by_name_and_in_order(command):
         ("run model.tflite x.npy -o x.npy", "would be overwritten"),
         ("run model.tflite x.npy -o y.npy", "need a .npz"),
         ("run model.tflite x.npy -o nowhere/y.npz", "cannot write"),
+        ("run model.tflite x.npy -o .", "it is a folder"),
+        ("run model.tflite x.npy -o y.csv", "not as .csv"),
         ("run model.tflite x.npy --backend gpu", "no backend 'gpu'"),
         ("bench model.tflite --shape 3,2,9", "needs [any, any, 5]"),
     ],
@@ -62,7 +67,12 @@ def test_errors_are_one_message(command, line, message):
 
 
 def test_inspect_warns_of_litert_and_shows_names_as_text(command):
+    assert "warning" not in command("inspect model.tflite")  # it has no such operator
+    Path("uint8.tflite").write_bytes(to_tflite(random_layer("uint8", 3, 4)))
+    assert "starts the state at the byte 0" in command("inspect uint8.tflite")
+    Path("model.tflite").write_bytes(to_tflite(LAYER))
     shown = command("inspect model.tflite")
+    assert shown.count("sign of the hidden zero point") == 1
     assert "5 inputs, 8 cells, peephole, projection to 4" in shown
     assert "LiteRT gives wrong results for layer 'lstm': it applies the peephole" in shown
     net = cellgate.Builder()
@@ -77,3 +87,26 @@ def test_bench_and_backends(command):
         ["reference", "yes"],
         ["cpu", "yes"],
     ]
+
+
+def test_run_tells_an_input_from_its_labels(command):
+    np.savez_compressed("set.npz", labels=[1, 2], data=X)
+    assert "[6, 2, 4]" in command("run model.tflite set.npz")
+    np.savez("set.npz", train=X, test=X)
+    assert "'train' [6, 2, 5], 'test'" in command("run model.tflite set.npz", fails=True)
+
+
+def test_bench_keeps_the_length_of_the_file(command):
+    Path("model.tflite").write_bytes(to_tflite(LAYER, steps=9))
+    assert "[9, 1, 5]" in command("bench model.tflite --seconds 0.01")
+
+
+def test_a_terminal_without_unicode(command, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    command("bench model.tflite --seconds 0.01")
+    terminal.flush()
+    assert rb"\xb5s a call" in terminal.buffer.getvalue()
+
+
+def test_version(command):
+    assert command("--version").startswith("cellgate 0.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import tokenize
 import zipfile
@@ -15,7 +16,7 @@ import typer
 
 from ..errors import FileError, InputError
 from ..graph import Array
-from ..model import Model, load
+from ..model import Model, TensorInfo, load
 from ..running import Session
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A .tflite or .onnx file.")]
@@ -23,7 +24,8 @@ Fixed = Annotated[
     list[str] | None, typer.Option(metavar="NAME=VALUE", help="Turn an input into a constant.")
 ]
 Backends = Annotated[
-    str, typer.Option("--backend", help="reference, cpu or opencl; several, with commas, in order.")
+    str | None,
+    typer.Option("--backend", help="cpu (the default), opencl or reference; or a list in order."),
 ]
 Device = Annotated[
     str | None, typer.Option(help="An OpenCL device: its number or part of its name.")
@@ -56,9 +58,10 @@ def open_model(path: Path, fixed: Sequence[str] | None = None) -> Model:
     return load(path, fixed=values)
 
 
-def open_session(model: Model, backend: str, device: str | None, **options: Any) -> Session:
+def open_session(model: Model, backend: str | None, device: str | None, **options: Any) -> Session:
     choice = int(device) if device and device.isdecimal() else device
-    return Session(model, backend=backend.split(","), device=choice, **options)
+    names = None if backend is None else backend.split(",")
+    return Session(model, backend=names, device=choice, **options)
 
 
 def parse_shapes(texts: Sequence[str] | None, model: Model) -> dict[str, tuple[int, ...]]:
@@ -73,15 +76,26 @@ def parse_shapes(texts: Sequence[str] | None, model: Model) -> dict[str, tuple[i
     return shapes
 
 
+def check_output(path: Path, *sources: Path) -> None:
+    """Before any long work: the file can be made, and is none of those that the command reads."""
+    if path.is_dir():
+        raise FileError(f"cannot write {str(path)!r}: it is a folder, and a file's name is needed")
+    if not path.parent.is_dir():
+        raise FileError(f"cannot write {str(path)!r}: there is no folder {str(path.parent)!r}")
+    if path.is_file() and any(source.exists() and path.samefile(source) for source in sources):
+        raise InputError(f"{str(path)!r} is one of the files to read, and would be overwritten")
+
+
 def read_arrays(path: Path) -> Array | dict[str, Array]:
     """A .npy file's array, or a .npz file's by name."""
     try:
-        with path.open("rb") as file:
-            if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
-                raise FileError(f"{str(path)!r} is not a .npy or .npz file")
-            file.seek(0)
-            loaded = np.load(file, allow_pickle=False)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+        data = path.read_bytes()
+        if not data.startswith((b"\x93NUMPY", b"PK")):
+            raise FileError(f"{str(path)!r} is not a .npy or .npz file")
+        loaded = np.load(io.BytesIO(data), allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        return {name: array for name, array in loaded.items() if isinstance(array, np.ndarray)}
     except OSError as error:
         raise FileError(f"cannot read {str(path)!r}: {error.strerror or error}") from None
     except (
@@ -95,8 +109,9 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
         raise FileError(f"cannot read {str(path)!r}: {error}") from None
 
 
-def read_inputs(paths: Sequence[Path], names: Sequence[str]) -> dict[str, Array]:
-    """An array for each name. A .npz file gives arrays by name; the others fill in, in order."""
+def read_inputs(paths: Sequence[Path], inputs: Sequence[TensorInfo]) -> dict[str, Array]:
+    """An array for each input. A .npz file gives arrays by name; the others fill in, in order."""
+    names = [x.name for x in inputs]
     named: dict[str, Array] = {}
     unnamed: list[Array] = []
     for path in paths:
@@ -109,13 +124,24 @@ def read_inputs(paths: Sequence[Path], names: Sequence[str]) -> dict[str, Array]
             named |= {name: content[name] for name in matches}
         elif len(content) == 1 or list(content) == [f"arr_{i}" for i in range(len(content))]:
             unnamed += content.values()
+        elif len(inputs) == len(fitting := _fitting(content, inputs[0]) if inputs else []) == 1:
+            unnamed += fitting
         else:
-            raise InputError(
-                f"{str(path)!r} holds {list(content)}, but the inputs are {list(names)}"
-            )
+            held = ", ".join(f"{name!r} {list(array.shape)}" for name, array in content.items())
+            raise InputError(f"{str(path)!r} holds {held}, but the inputs are named {names}")
     missing = [name for name in names if name not in named]
     if len(unnamed) != len(missing):
-        raise InputError(
-            f"the inputs are {list(names)}, but {len(named) + len(unnamed)} arrays were given"
-        )
+        count = len(named) + len(unnamed)
+        given = "1 array was" if count == 1 else f"{count} arrays were"
+        raise InputError(f"the inputs are {names}, but {given} given")
     return named | dict(zip(missing, unnamed, strict=True))
+
+
+def _fitting(arrays: dict[str, Array], x: TensorInfo) -> list[Array]:
+    """Those of the input's shape. This tells a data set's inputs from its labels."""
+    return [
+        array
+        for array in arrays.values()
+        if array.ndim == len(x.shape)
+        and all(n in (None, found) for n, found in zip(x.shape, array.shape, strict=True))
+    ]

@@ -33,7 +33,7 @@ def bench(
         bool, typer.Option("--layers", help="Also time each layer by itself.")
     ] = False,
     seconds: Annotated[float, typer.Option(min=0, help="How long to time for.")] = 1.0,
-    backend: arguments.Backends = "cpu",
+    backend: arguments.Backends = None,
     device: arguments.Device = None,
     threads: arguments.Threads = None,
     match: arguments.MatchName = None,
@@ -42,9 +42,8 @@ def bench(
     """Time `session.run` on a model."""
     started = time.perf_counter()
     loaded = arguments.open_model(model, fixed)
-    names = [x.name for x in loaded.inputs]
     given = (
-        arguments.read_inputs(inputs, names)
+        arguments.read_inputs(inputs, loaded.inputs)
         if inputs
         else _random(loaded, arguments.parse_shapes(shape, loaded))
     )
@@ -58,14 +57,15 @@ def bench(
     session.run(values)
     spent, used = time.perf_counter() - started, dict.fromkeys(session.placement.values())
     show(f"first result after {spent:.3f} s, on {', '.join(used)}")
-    for name, value in zip(names, values, strict=True):
-        show(f"input {name}: {value.dtype} {shape_text(value.shape)}")
+    for x, value in zip(loaded.inputs, values, strict=True):
+        show(f"input {x.name}: {value.dtype} {shape_text(value.shape)}")
     times = _times(partial(session.run, values), seconds)
     show(f"median {statistics.median(times):.1f} µs, best {min(times):.1f} µs a call")
     if layers:
         rows = list(_layer_times(loaded.graph, values, partial(start, raw=True), seconds))
         total = sum(row[-1] for row in rows)
-        show("\nEach layer alone, so with the cost of a call and without fusion:")
+        show()
+        show("Each layer alone, so with the cost of a call and without fusion:")
         show_table(
             ("layer", "kind", "backend", "µs", "share"),
             ((*row, f"{t:.1f}", f"{t / total:.0%}") for *row, t in rows),
@@ -73,17 +73,21 @@ def bench(
 
 
 def _random(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
-    """A free axis that `shapes` does not settle has length 1."""
+    """A free axis that `shapes` does not settle is as long as `save` would make it."""
+    from ..formats.tflite.writer import sized
+
     graph, rng = model.graph, np.random.default_rng(0)
     if steering := [graph.inputs[i].name for i in binding.controls(graph)]:
         raise InputError(
             f"{steering} choose what the model does: give them with --fixed, or give INPUT"
         )
-    settled = [x for x in graph.inputs if x.name in shapes]
-    known = binding.lengths(settled, [shapes[x.name] for x in settled])
-    found = {}
+    known, found = sized(graph, shapes), {}
+    try:
+        binding.bind(graph, known)
+    except InputError as error:
+        raise InputError(f"{error}; choose shapes with --shape, or give INPUT") from None
     for x in graph.inputs:
-        sizes = [n if isinstance(n, int) else known.get(repr(n), 1) for n in x.shape]
+        sizes = [n if isinstance(n, int) else known[repr(n)] for n in x.shape]
         if x.quantization:
             found[x.name] = rng.integers(
                 np.iinfo(x.dtype).min, np.iinfo(x.dtype).max, sizes

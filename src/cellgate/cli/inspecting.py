@@ -8,8 +8,10 @@ from typing import Literal
 from .. import running
 from ..formats import tflite
 from ..graph import Node
-from ..graph.layers import Lstm, Recurrent, Weighted
+from ..graph.layers import Lstm, Recurrent, Softmax, Weighted
+from ..graph.tensor import UINT8
 from ..lowering.int8_lstm import litert_faults
+from ..model import Model
 from . import arguments
 from .terminal import shape_text, show, show_table
 
@@ -48,22 +50,34 @@ def inspect(model: arguments.ModelPath, fixed: arguments.Fixed = None) -> None:
             for n in loaded.layers
         ),
     )
+    count, size = len(loaded.layers), sum(map(_bytes, loaded.layers))
+    show(f"{count} layer{'s' * (count != 1)}, {size:,} bytes of weights")
     show()
-    for node in loaded.layers:
-        if not isinstance(node.layer, Lstm):
-            continue
-        for fault in litert_faults(node.layer):
-            show(f"warning: LiteRT gives wrong results for layer {node.name!r}: {fault}")
-        for fault in node.layer.micro_problems(node.operands[0]):
-            show(f"note: for layer {node.name!r} as it is, {fault}")
+    faults = list(_faults(loaded)) if tflite.is_foreign(model.read_bytes()) else []
+    for heading, fault in faults:
+        show(f"{heading}: {fault}")
     for target, runtime in _RUNTIMES.items():
         objections = tflite.objections(loaded.graph, target)
-        verdict = (
-            "cannot run this model:" if objections else "can run this model as `save` writes it"
-        )
-        show(f"{runtime} {verdict}")
-        for objection in objections:
+        new = [text for text in objections if not any(fault in text for _, fault in faults)]
+        if not objections:
+            show(f"{runtime} can run this model as `save` writes it")
+            continue
+        show(f"{runtime} cannot run this model correctly{':' if new else ', as said above'}")
+        for objection in new:
             show(f"  {objection}")
+
+
+def _faults(model: Model) -> Iterator[tuple[str, str]]:
+    """Where other runtimes go wrong on the fused operators that a model was read from."""
+    for node in model.layers:
+        if not isinstance(node.layer, Lstm):
+            continue
+        wrong = f"warning: LiteRT gives wrong results for layer {node.name!r}"
+        yield from ((wrong, fault) for fault in litert_faults(node.layer))
+        if node.dtype == UINT8 and node.layer.operands(node.inputs)[0] is None:
+            yield wrong, "it starts the state at the byte 0, which means -1; set it to 128 first"
+        for fault in node.layer.micro_problems(node.operands[0]):
+            yield f"note: layer {node.name!r} as this file has it", fault
 
 
 def backends() -> None:
@@ -83,6 +97,8 @@ def _details(node: Node) -> Iterator[str]:
     layer = node.layer
     if function := getattr(layer, "function", None):
         yield function
+    if isinstance(layer, Softmax) and layer.log:
+        yield "log"
     weights = None
     if isinstance(layer, Weighted):
         weights = layer.weights

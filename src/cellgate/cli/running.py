@@ -23,7 +23,7 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .npz file, or .npy for one output.")
     ] = None,
-    backend: arguments.Backends = "cpu",
+    backend: arguments.Backends = None,
     device: arguments.Device = None,
     threads: arguments.Threads = None,
     raw: Annotated[
@@ -34,9 +34,10 @@ def run(
 ) -> None:
     """Run a model on arrays, and save or print its outputs."""
     loaded = arguments.open_model(model, fixed)
-    given = arguments.read_inputs(inputs, [x.name for x in loaded.inputs])
-    if output and output.exists() and any(map(output.samefile, (model, *inputs))):
-        raise InputError(f"{str(output)!r} is one of the files to read, and would be overwritten")
+    given = arguments.read_inputs(inputs, loaded.inputs)
+    if output:
+        arguments.check_output(output, model, *inputs)
+        _check_suffix(output, [y.name for y in loaded.outputs])
     session = arguments.open_session(loaded, backend, device, threads=threads, raw=raw, match=match)
     results = dict(zip((y.name for y in loaded.outputs), session.run(given), strict=True))
     if output:
@@ -51,11 +52,16 @@ def run(
             )
 
 
+def _check_suffix(path: Path, names: list[str]) -> None:
+    if path.suffix.lower() in (".csv", ".json", ".txt", ".wav", ".tflite", ".onnx"):
+        raise InputError(f"outputs are saved as .npz or .npy, not as {path.suffix}")
+    if path.suffix.lower() == ".npy" and len(names) != 1:
+        raise InputError(f"the outputs are {names}, so they need a .npz file")
+
+
 def _encoded(results: dict[str, Array], path: Path) -> bytes:
     buffer = io.BytesIO()
-    if path.suffix == ".npy":
-        if len(results) != 1:
-            raise InputError(f"the outputs are {list(results)}, so they need a .npz file")
+    if path.suffix.lower() == ".npy":
         np.save(buffer, next(iter(results.values())))
     else:
         # np.savez would take an output named "file" for its own argument.
