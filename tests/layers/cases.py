@@ -71,6 +71,8 @@ def movements(rng, dtype):
     yield ly.Slice(starts=(0, 40), counts=(3, 19), steps=(1, -2)), x(3, 41)
     yield ly.Transpose(order=(0, 2, 3, 1)), x(2, 3, 7, 11)
     yield ly.Transpose(order=(4, 2, 0, 3, 1)), x(2, 19, 4, 3, 5)
+    yield ly.Transpose(order=(2, 1, 0)), x(67, 3, 9)
+    yield ly.Transpose(order=(0, 2, 1)), x(2, 8, 131)
     yield ly.Broadcast(shape=(2, 3, 5, 19)), x(3, 1, 1)
     yield ly.Concat(axis=1), x(70, 1), x(70, 0), x(70, 19)
     yield ly.Pad(widths=((1, 0), (0, 0), (2, 3))), x(2, 3, 17), x()
@@ -86,6 +88,7 @@ def reductions(rng, dtype):
         ("product", (2,)),
     ]:
         yield ly.Reduce(function=function, axes=axes), x
+    yield ly.Reduce(function="sum", axes=(1,)), Tensor.of(x.array.reshape(-1, 2), x.quantization)
     for function in ("sum", "max"):
         yield ly.Reduce(function=function, axes=(1,)), Tensor.of(x.array[:, :0], x.quantization)
     if x.quantization:
@@ -137,6 +140,7 @@ def indexing(rng, dtype):
     x = plain(rng, (3, 5, 7, 19), dtype)
     yield ly.Gather(axis=0), x, indices((2, 4), 3, "int32")
     yield ly.Gather(axis=3), x, indices((), 19)
+    yield ly.Gather(axis=3, batch_axes=1), x, indices((3, 37), 19)
     yield ly.Gather(axis=2, batch_axes=1), x, indices((3, 4), 7)
     yield ly.GatherElements(axis=1), x, indices((3, 2, 7, 19), 5)
     yield ly.ScatterElements(axis=2), x, indices((3, 5, 4, 19), 7), plain(rng, (3, 5, 4, 19), dtype)
@@ -181,12 +185,23 @@ def dense(rng, kind):
 
 
 def convolutions(rng, kind):
-    shapes = [(5, 19, 1), (19, 19, 19), (6, 12, 6), (18, 34, 2)]  # channels, outputs, groups
+    shapes = [
+        (5, 19, 1),
+        (19, 19, 19),
+        (6, 12, 6),
+        (18, 34, 2),
+        (17, 34, 17),
+    ]  # channels, outputs, groups
     for i, (space, options, window) in enumerate(WINDOWS):
-        for channels, outputs, groups in (*shapes[:2], shapes[2 + i % 2]):
+        for channels, outputs, groups in (*shapes[:2], shapes[2 + i % 3]):
             x = operand(rng, (2, *space, channels), kind if kind in QUANTIZED else "float32")
             parts = _parts(rng, x, (outputs, *window, channels // groups), kind)
             yield ly.Conv(**parts, groups=groups, **options), x
+    # Wide enough for integer windows to be read in place, and for Winograd's form of float ones.
+    for space, padding, groups in [((7, 41), (1, 1), 1), ((6, 8), (0, 0), 1), ((3, 4), (0, 2), 3)]:
+        x = operand(rng, (2, *space, 24), kind if kind in QUANTIZED else "float32")
+        window = {"strides": (1, 1), "dilations": (1, 1), "padding": (padding,) * 2}
+        yield ly.Conv(**_parts(rng, x, (21, 3, 3, 24 // groups), kind), groups=groups, **window), x
 
 
 def matrix_products(rng):

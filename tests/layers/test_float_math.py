@@ -1,5 +1,7 @@
 """The vector forms of float functions, against NumPy in float64."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,13 @@ from cellgate import layers as ly
 
 from .models import one_layer
 
+EXACT = {
+    "expm1": np.expm1,
+    "sin": np.sin,
+    "cos": np.cos,
+    "atan": np.arctan,
+    "erf": np.vectorize(math.erf),
+}
 SPECIAL = [0, 1, 2, 88.5, 1e-30, 1e30, np.inf, np.nan]
 
 
@@ -26,10 +35,10 @@ def exact(function, *arrays):
     return function(*(x.astype(np.float64) for x in arrays)).astype(np.float32)
 
 
-@pytest.mark.parametrize("function", ["expm1", "sin", "cos"])
+@pytest.mark.parametrize("function", EXACT)
 def test_within_a_few_steps(engine, function):
     x = numbers()
-    expected = exact(getattr(np, function), x)
+    expected = exact(EXACT[function], x)
     np.testing.assert_allclose(computed(engine, function, x), expected, rtol=6e-7)
 
 

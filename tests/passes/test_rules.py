@@ -32,6 +32,19 @@ def test_a_channels_first_network_runs_channels_last(batch):
     assert [graph.nodes[i].kind for i in (0, -1)] == ["transpose"] * 2
 
 
+def test_upsampling_between_convolutions_stays_channels_last():
+    b = Sketch()
+    x = b.one(Gather(axis=3), conv(b, b.input("x", (1, 3, 6, 7))), Tensor.of(np.arange(10) // 2))
+    assert kinds(prepared(b.done(conv(b, x)))) == {"transpose": 2, "conv": 2, "gather": 1}
+
+
+def test_one_query_does_not_transpose_its_keys():
+    b = Sketch()
+    query, keys = b.input("query", (2, 1, 5)), b.input("keys", (2, 7, 5))
+    scores = b.one(MatMul(), query, b.transpose(keys, (0, 2, 1)))
+    assert kinds(prepared(b.done(scores))) == {"matmul": 1}
+
+
 def test_a_product_takes_its_bias_scale_and_clamp_and_keeps_its_name():
     b = Sketch()
     y = b.one(MatMul(), b.input("x", (2, 5, 3)), Tensor.of(normal(3, 4)), name="head")

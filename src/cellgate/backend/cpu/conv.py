@@ -1,31 +1,28 @@
-"""Convolutions: windows unfolded for the matrix product, or a depthwise kernel of its own."""
+"""Convolutions on the matrix product, which reads windows in place or takes them unfolded."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ...arithmetic.conversions import centred
-from ...graph import Array, DType, Node
+from ...errors import InputError
+from ...graph import Array, DType, Node, Tensor
 from ...graph.layers import Conv
-from ...graph.tensor import FLOAT32, INT32
+from ...graph.layers.movement import row_major
 from ...lowering.matrix import Matrix
-from ..kernels import windows
+from ..kernels import walk, windows
 from ..kernels.code import Code, Symbolic
 from ..kernels.kernel import Argument, Call, Kernel, Operation, Scratch
-from ..kernels.products import bounded, bounds_of
 from ..kernels.windows import SEGMENT, Segment
 from .code import LlvmCode
 from .dense import Product
 from .isa import InstructionSet
-
-_TILE = 8  # positions whose depthwise sums are in registers together
+from .product import Products
 
 
 def _segment_starts(node: Node) -> Array:
@@ -86,24 +83,32 @@ class Unfolding(Kernel):
                     span.store(target + at * depth, span.load(source + at * stride))
 
 
-class ConvOperation(Operation):
-    def __init__(self, node: Node, matrix: Matrix, isa: InstructionSet) -> None:
+class _Convolution(Operation):
+    def __init__(self, node: Node, matrix: Matrix, isa: InstructionSet, groups: int) -> None:
+        """`groups` may be fewer than the layer's, if the matrix is from `merged`."""
         assert isinstance(node.layer, Conv)
+        self._width = matrix.weights.shape[-1] // math.prod(node.layer.extents)
         self._products = [
-            Product(node, part, isa, group)
-            for group, part in enumerate(_by_group(matrix, node.layer.groups))
+            Product(node, part, isa, group) for group, part in enumerate(_by_group(matrix, groups))
         ]
         self._unfolding = Unfolding(matrix.form.source, windows.rank_of(node))
         self.kernels = [self._unfolding, *self._products[0].kernels]
 
+
+class UnfoldedConv(_Convolution):
+    """For integer windows that are staged one by one, or do not lie in whole groups."""
+
     def calls(self, node: Node) -> list[Call]:
         layer, (x,), (y,), product = node.layer, node.operands, node.outputs, self._products[0]
         assert isinstance(layer, Conv)
-        channels, (*_, extent, width) = x.sizes[-1], layer.weights.sizes
-        joined = layer.groups == 1 and layer.dilations[-1] == 1
+        channels, extent, width = x.sizes[-1], layer.extents[-1], self._width
+        joined = width == channels and layer.dilations[-1] == 1
         starts, step = _segment_starts(node), -(-product.rows_at_once // min(y.sizes[-2], SEGMENT))
         most = min(step * min(y.sizes[-2], SEGMENT), int(starts[-1]))
-        rows, staged = Scratch(most * product.depth * x.dtype.itemsize), product.staged(most)
+        rows, staged = (
+            Scratch(most * product.depth * x.dtype.itemsize),
+            product.staged(most, product.depth),
+        )
         common: dict[str, Argument] = {
             "x": x,
             "rows": rows,
@@ -128,95 +133,65 @@ class ConvOperation(Operation):
         return calls
 
 
+class DirectConv(_Convolution):
+    """The input is padded and staged once, by lines, and its windows are read from there."""
+
+    def __init__(self, node: Node, matrix: Matrix, isa: InstructionSet, groups: int) -> None:
+        super().__init__(node, matrix, isa, groups)
+        assert isinstance(node.layer, Conv)
+        taps = (
+            np.indices((*node.layer.extents, self._width)).reshape(node.operands[0].rank - 1, -1).T
+        )
+        self._taps = taps[:: Products(isa, matrix.form).group] * (*node.layer.dilations, 1)
+
+    def calls(self, node: Node) -> list[Call]:
+        layer, (y,), product = node.layer, node.outputs, self._products[0]
+        assert isinstance(layer, Conv)
+        calls, x = padded(node, self._unfolding, y.sizes[1:-1])
+        *lines, length, channels = x.sizes
+        sizes = math.prod(lines), length * channels
+        staging, rows, pitch = product.stage(x, *sizes, product.staged(*sizes))
+        strides = (*row_major((*lines, pitch))[:-1], channels)
+        steps = [n * step for n, step in zip((1, *layer.strides), strides, strict=True)]
+        axes = walk.collapsed(y.sizes[:-1], [steps]) or [walk.Axis(1, (0,))]
+        places = (self._taps @ (*strides[1:], 1)).astype(np.int32)
+        for group, product in enumerate(self._products):
+            own = places + group * self._width
+            staging.append(product.multiply(rows, axes, y, group * product.outputs, places=own))
+        return calls + staging
+
+
+def padded(node: Node, unfolding: Unfolding, positions: Sequence[int]) -> tuple[list[Call], Tensor]:
+    """The node's input with all the zeros that its windows need for that many positions."""
+    layer, (x,) = node.layer, node.operands
+    assert isinstance(layer, Conv)
+    axes = zip(positions, layer.strides, layer.extents, layer.dilations, strict=True)
+    lengths = [(n - 1) * stride + (extent - 1) * gap + 1 for n, stride, extent, gap in axes]
+    (batch, *space, channels), args = x.sizes, windows.arguments(node)
+    if all(args[f"before {i}"] == 0 and lengths[i] <= n for i, n in enumerate(space)):
+        return [], x
+    y, line = x.like((batch, *lengths, channels)), lengths[-1] * channels
+    if problem := next(y.problems(), None):
+        raise InputError(f"layer {node.name!r}: the input with its padding {problem}")
+    # Each line is the one window of its row.
+    for axis, n in enumerate((*lengths[:-1], 1)):
+        args |= {f"positions {axis}": n, f"extent {axis}": 1, f"stride {axis}": 1}
+    args |= {"x": x, "rows": y, "channels": channels, "zero": x.zero_point}
+    args |= {"depth": line, "runs": 1, "run": line, "gap": 0, "skipped": 0, "top": 0, "channel": 0}
+    return [Call(unfolding, args, math.prod(y.sizes[:-2]), math.prod(y.sizes) // 8)], y
+
+
+def merged(layer: Conv, matrix: Matrix, count: int) -> Matrix:
+    """With each `count` groups as one, in which an output has zeros for the others' channels."""
+    outputs, *_, width = layer.weights.sizes
+    own = np.arange(outputs) // (outputs // layer.groups) % count
+    chosen = (own[:, None] == np.arange(count))[:, None, :, None]
+    zeros = matrix.weight_zero.astype(matrix.weights.dtype).reshape(-1, 1, 1, 1)
+    weights = np.where(chosen, matrix.weights.reshape(outputs, -1, 1, width), zeros)
+    return dataclasses.replace(matrix, weights=weights.reshape(1, outputs, -1))
+
+
 def _by_group(matrix: Matrix, groups: int) -> list[Matrix]:
     names = ("weights", "bias", "weight_zero", "scales")
     parts = zip(*(np.split(getattr(matrix, name), groups, 1) for name in names), strict=True)
     return [dataclasses.replace(matrix, **dict(zip(names, part, strict=True))) for part in parts]
-
-
-@dataclass(frozen=True)
-class Depthwise(Kernel):
-    """An item is a segment; lanes are channels. The window's last axis is unrolled."""
-
-    source: DType
-    result: DType
-    rank: int
-    extent: int
-    stride: int
-    dilation: int
-
-    @property
-    def _sums(self) -> DType:
-        return FLOAT32 if self.result == FLOAT32 else INT32
-
-    def signature(self) -> dict[str, DType | None]:
-        buffers = {"x": self.source, "y": self.result, "weights": self._sums, "bias": self._sums}
-        last = {"bounds": FLOAT32} if self.result == FLOAT32 else {"zero": None}
-        return {**buffers, **last, "channels": None, **windows.signature(self.rank)}
-
-    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
-        assert isinstance(code, LlvmCode)
-        window, line, first, stop = Segment.at(code, args, self.rank, item)
-        last, channels, clamp = self.rank - 1, args["channels"], bounded(code, args)
-        length = args[f"length {last}"]
-        # Which (position, tap) pairs use the input at each distance from the tile's origin.
-        uses: dict[int, list[tuple[int, int]]] = {}
-        for i, t in itertools.product(range(_TILE), range(self.extent)):
-            uses.setdefault(i * self.stride + t * self.dilation, []).append((i, t))
-        with code.loop(stop, first, _TILE) as at:
-            origin = at * self.stride - args[f"before {last}"]
-            # Padding reads the nearest element, and then clears all its bits.
-            offsets, masks = code.stack(code.index_type, len(uses)), code.stack(INT32, len(uses))
-            for n, distance in enumerate(sorted(uses)):
-                inside = code.clamp(origin + distance, 0, length - 1)
-                code.store(offsets, n, inside * channels)
-                code.store(masks, n, -code.cast(inside == origin + distance, INT32))
-            for span in code.spans(channels):
-                totals = [code.variable(span.load(args["bias"])) for _ in range(_TILE)]
-                with code.when(length > 0), window.taps() as (tap, place):
-                    x, row = args["x"] + place * length * channels, tap * self.extent
-                    weights = [
-                        span.load(args["weights"] + (row + t) * channels)
-                        for t in range(self.extent)
-                    ]
-                    for n, distance in enumerate(sorted(uses)):
-                        value = self._centred(code, args, span.load(x + code.load(offsets, n)))
-                        value = code.bitcast(
-                            code.bitcast(value, INT32) & code.load(masks, n), self._sums
-                        )
-                        for i, t in uses[distance]:
-                            totals[i].set(_add_product(code, totals[i].get(), value, weights[t]))
-                y = args["y"] + (line + at) * channels
-                for i, total in enumerate(totals):
-                    with code.when(at + i < stop):
-                        span.store(y + i * channels, clamp(code.cast(total.get(), self.result)))
-
-    def _centred(self, code: Code, args: Mapping[str, Any], x: Symbolic) -> Symbolic:
-        return x if x.dtype == FLOAT32 else centred(code, x, code.cast(args["zero"], INT32))
-
-
-def _add_product(code: LlvmCode, total: Symbolic, a: Symbolic, b: Symbolic) -> Symbolic:
-    return code.fma(a, b, total) if total.dtype == FLOAT32 else total + a * b
-
-
-class DepthwiseOperation(Operation):
-    def __init__(self, node: Node, matrix: Matrix) -> None:
-        layer = node.layer
-        assert isinstance(layer, Conv)
-        window = (layer.extents[-1], layer.strides[-1], layer.dilations[-1])
-        self.kernels = (Depthwise(matrix.form.source, node.dtype, windows.rank_of(node), *window),)
-        weights = (matrix.weights[0] - matrix.weight_zero[0, :, None]).astype(matrix.form.result)
-        self._args: dict[str, Argument] = {
-            "weights": np.ascontiguousarray(weights.T),
-            "bias": matrix.bias,
-            "bounds": bounds_of(layer),
-            "zero": matrix.source_zero,
-            "channels": layer.groups,
-        }
-        self._taps = weights.shape[1]
-
-    def calls(self, node: Node) -> list[Call]:
-        (x,), (y,) = node.operands, node.outputs
-        args = {**self._args, **windows.arguments(node), "x": x, "y": y}
-        items = windows.segments(y)
-        return [Call(self.kernels[0], args, items, math.prod(y.sizes) * self._taps // 8)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,8 @@ from ...graph import Array, DType, Node, Tensor
 from ...graph.layers import Weighted
 from ...graph.tensor import FLOAT32, INT32, UINT8
 from ...lowering.matrix import Matrix
-from ..kernels.code import Code, Symbolic
+from ..kernels import walk
+from ..kernels.code import Buffer, Code, Symbolic
 from ..kernels.kernel import Argument, Call, Kernel, Operation, Part, Scratch
 from ..kernels.products import bounded, bounds_of
 from .code import LlvmCode
@@ -56,27 +57,33 @@ class Staging(Kernel):
 
 @dataclass(frozen=True)
 class Multiplying(Kernel):
-    """An item is a block of rows by a block of panels. A last panel that is not full goes alone."""
+    """An item is a block of rows by a block of panels. A last panel that is not full goes alone.
+
+    Rows lie in `lines` of `line` rows, `step` elements apart, and `places` says where each group
+    of the depth lies in a row. Each block of panels has its rows `block step` further on.
+    """
 
     products: Products
     result: DType
 
     def signature(self) -> dict[str, DType | None]:
-        names = ("row bytes", "count", "depth", "outputs", "y row", "blocks", "backward")
-        sizes = dict.fromkeys(names)
+        names = ("line", "step", "count", "depth", "outputs", "y row", "backward")
+        sizes = dict.fromkeys((*names, "blocks", "block panels", "block step"))
         last = {"bounds": FLOAT32} if self.result == FLOAT32 else {"bias": INT32}
-        return {"rows": UINT8, "weights": UINT8, "y": self.result, **last, **sizes}
+        rows = {"rows": self.products.operand, "places": INT32, **walk.signature("lines")}
+        return {**rows, "weights": UINT8, "y": self.result, **last, **sizes}
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         assert isinstance(code, LlvmCode)
         across, tall = self.products.panel_columns, self.products.isa.block_rows
-        blocks, backward = args["blocks"], args["backward"] != 0
-        top, block = item // blocks * tall, item % blocks
-        first = code.where(backward, blocks - 1 - block, block) * _BLOCK_PANELS
+        blocks, panels, backward = args["blocks"], args["block panels"], args["backward"] != 0
+        top, turn = item // blocks * tall, item % blocks
+        block = code.where(backward, blocks - 1 - turn, turn)
         count, full = code.minimum(args["count"] - top, tall), args["outputs"] // across
+        first = block * panels
         ragged = first >= full
         first = code.minimum(first, full)
-        last = code.where(ragged, full + 1, code.minimum(first + _BLOCK_PANELS, full))
+        last = code.where(ragged, full + 1, code.minimum(first + panels, full))
         # Tiles write whole vectors, so those of the ragged panel take a detour.
         y, spare = args["y"] + top * args["y row"], code.stack(self.result, tall * across)
         detour = code.address(spare + (0 - full * across))
@@ -89,23 +96,35 @@ class Multiplying(Kernel):
                 sums = sums + code.load_vector(args["bias"] + column, sums.width)
             code.store_vector(target + (row * stride + column), clamp(code.cast(sums, self.result)))
 
-        rows = args["rows"] + top * args["row bytes"]
         self.products.multiply(
             code,
-            rows,
-            args["row bytes"],
+            args["rows"] + block * args["block step"],
+            code.index(self.products.operand.itemsize),
             count,
             args["weights"],
             args["depth"],
             (first, last),
             finish,
             backward,
+            windows=(_row_starts(code, args, top, count), args["places"]),
         )
         with code.when(ragged), code.loop(count) as row:
             for span in code.spans(args["outputs"] - full * across):
                 span.store(
                     y + (row * args["y row"] + full * across), span.load(spare + row * across)
                 )
+
+
+def _row_starts(code: LlvmCode, args: Mapping[str, Any], top: Symbolic, count: Symbolic) -> Buffer:
+    starts, done = code.stack(code.index_type, code.isa.block_rows), code.variable(code.index(0))
+    with code.repeat(lambda: done.get() < count):
+        first, length = done.get(), args["line"]
+        (origin,) = walk.offsets(code, args, "lines", (top + first) // length, 1)
+        skipped = (top + first) % length - first
+        done.set(code.minimum(count, length - skipped))
+        for span in code.spans(done.get() - first):
+            span.store(starts + first, origin + (skipped + first + span.index) * args["step"])
+    return starts
 
 
 @dataclass(eq=False)
@@ -120,18 +139,24 @@ _shared: weakref.WeakValueDictionary[Any, _Weights] = weakref.WeakValueDictionar
 
 
 class Product:
-    """Multiplies rows by the matrix of a layer, or of one `group` of its outputs."""
+    """Multiplies rows by the matrix of a layer, or of one `group` of its outputs.
+
+    If the matrix has several targets, each has rows of its own, and whole panels of `outputs`.
+    """
 
     def __init__(self, node: Node, matrix: Matrix, isa: InstructionSet, group: int = 0) -> None:
         layer, products = node.layer, products_for(isa, matrix)
         assert isinstance(layer, Weighted)
-        _, self.outputs, self.depth = matrix.weights.shape
+        self._targets, self.outputs, self.depth = matrix.weights.shape
+        self._places = np.arange(0, self.depth, products.group, dtype=np.int32)
         self._products, self._multiplying = products, Multiplying(products, node.dtype)
         self._staging = Staging(Products(isa, matrix.form)) if matrix.form.integer else None
         self.kernels = [kernel for kernel in (self._staging, self._multiplying) if kernel]
         real = node.dtype == FLOAT32
-        key = (layer.weights, layer.bias if real else None, products, self.outputs, group)
+        key = (layer.weights, layer.bias if real else None, products, matrix.weights.shape, group)
         self._weights = _shared[key] = _shared.get(key) or _packed(products, matrix)
+        if self._targets > 1:
+            self.outputs = self._weights.packed.columns
         self._constants: dict[str, Argument] = {"backward": self._weights.users % 2}
         self._weights.users += 1
         if self._weights.sums is None:
@@ -152,23 +177,40 @@ class Product:
         )
         return max(2, blocks) * isa.block_rows
 
-    def staged(self, count: int) -> Scratch:
-        """The memory that `calls` needs for up to this many rows."""
-        return Scratch(count * self._products.row_bytes(self.depth))
+    def staged(self, count: int, depth: int) -> Scratch:
+        """The memory that `stage` needs for up to this many rows."""
+        return Scratch(count * self._products.row_bytes(depth))
+
+    def stage(
+        self, x: Argument, count: int, depth: int, staged: Scratch
+    ) -> tuple[list[Call], Argument, int]:
+        """The calls that make adjacent rows ready; where they then lie, and how far apart."""
+        if not self._staging:
+            return [], x, depth
+        call = Call(
+            self._staging, {"x": x, "rows": staged, "depth": depth}, count, count * depth // 8
+        )
+        return [call], staged, self._products.row_bytes(depth) // self._products.operand.itemsize
 
     def calls(self, x: Argument, count: int, y: Tensor, start: int, staged: Scratch) -> list[Call]:
         """From `count` adjacent rows to those of `y`, from its element `start` on."""
-        products, packed, calls = self._products, self._weights.packed, []
-        row_bytes = 4 * self.depth
-        if self._staging:
-            staging = {"x": x, "rows": staged, "depth": self.depth}
-            calls.append(Call(self._staging, staging, count, count * self.depth // 8))
-            x, row_bytes = staged, products.row_bytes(self.depth)
+        calls, rows, step = self.stage(x, count, self.depth, staged)
+        return [*calls, self.multiply(rows, [walk.Axis(count, (step,))], y, start)]
+
+    def multiply(
+        self, x: Argument, rows: Sequence[walk.Axis], y: Tensor, start: int, **changes: Argument
+    ) -> Call:
+        """Of staged rows that start at each position of these axes; `changes` are the kernel's."""
+        products, packed, (*lines, line) = self._products, self._weights.packed, rows
+        count = math.prod(axis.length for axis in rows)
         full, rest = divmod(self.outputs, products.panel_columns)
-        blocks = -(-full // _BLOCK_PANELS) + bool(rest)
+        panels = _BLOCK_PANELS if self._targets == 1 else full // self._targets
+        blocks = -(-full // panels) + bool(rest)
         args: dict[str, Argument] = {
             "rows": x,
-            "row bytes": row_bytes,
+            "places": self._places,
+            "line": line.length,
+            "step": line.strides[0],
             "count": count,
             "weights": packed.data,
             "depth": self.depth,
@@ -176,15 +218,20 @@ class Product:
             "y": Part(y, start),
             "y row": y.sizes[-1],
             "blocks": blocks,
+            "block panels": panels,
+            "block step": self.depth * (self._targets > 1),
+            **walk.arguments("lines", lines),
             **self._constants,
+            **changes,
         }
         items = -(-count // products.isa.block_rows) * blocks
-        return [*calls, Call(self._multiplying, args, items, products.work(count, packed))]
+        return Call(self._multiplying, args, items, products.work(count, packed))
 
 
 def _packed(products: Products, matrix: Matrix) -> _Weights:
     if matrix.form.result == FLOAT32:
-        return _Weights(products.pack(matrix), None)
+        stride = round_up(matrix.weights.shape[1], products.panel_columns)
+        return _Weights(products.pack(matrix, stride), None)
     bare = dataclasses.replace(matrix, bias=np.zeros_like(matrix.bias), source_zero=0)
     depth = matrix.weights.shape[-1]
     sums = matrix.weights[0].sum(-1, dtype=np.int32) - depth * matrix.weight_zero[0]
@@ -202,7 +249,7 @@ class DenseOperation(Operation):
         (x,), (y,), product = node.operands, node.outputs, self._product
         count = math.prod(y.sizes[:-1])
         step = min(count, product.rows_at_once) if self._integer else count
-        staged = product.staged(step)
+        staged = product.staged(step, product.depth)
         return [
             call
             for top in range(0, count, step)

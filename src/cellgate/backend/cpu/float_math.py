@@ -23,9 +23,10 @@ _PI = (3.140625, 9.670257568359375e-4, 6.277114152908325e-7, 1.215420125655342e-
 _EXP = (1.0, 0.999999706, 0.49999148, 0.166676378, 0.0418981389, 0.00829029319)
 _TANH_TOP = (1.0, 0.13383982, 0.00349899811, 2.06612945e-05, 1.34198628e-08)
 _TANH_BOTTOM = (1.0, 0.467173035, 0.0258902142, 0.000329104164, 7.80474683e-07)
-_ERF = (
-    1.12837927, 0.102769055, -1.91826827e-4, -6.19789643e-4, 8.76398905e-5, -5.66903109e-6,
-    1.41893869e-7,
+_ATAN = (0.999999981, -0.333327858, 0.199740824, -0.138484902, 0.079762918)
+_LOG_ERFC = (
+    0.0, -1.12837919, -0.636617841, -0.102795, 0.0192224109, 2.81690145e-05, -0.00153452451,
+    0.000561346916, -9.80674382e-05, 7.13038659e-06,
 )  # fmt: skip
 
 
@@ -103,12 +104,20 @@ def _log1p(code: VectorValues, x: Value) -> Value:
 
 
 def _erf(code: VectorValues, x: Value) -> Value:
-    """The tanh of a polynomial. Near 1 it is taken from 1, so that 1 + erf(-x) keeps its digits."""
     size = code.minimum(code.abs(x), 4.0)
-    grown = _expm1(code, size * _polynomial(code, size * size, [2 * c for c in _ERF]))
-    share = code.where(size > 0.5, 2.0, grown) / (grown + 2.0)
-    magnitude = code.where(size > 0.5, 1.0 - share, share)
-    return code.where(x < 0, -magnitude, magnitude)
+    below_zero = _expm1(code, _polynomial(code, size, _LOG_ERFC))
+    return code.where(x < 0, below_zero, 0.0 - below_zero)
+
+
+def _atan(code: VectorValues, x: Value) -> Value:
+    """From the angle to the nearest multiple of 45 degrees."""
+    size = code.abs(x)
+    middle, steep = size > math.tan(math.pi / 8), size > math.tan(3 * math.pi / 8)
+    top = code.where(steep, -1.0, code.where(middle, size - 1.0, size))
+    rest = top / code.where(steep, size, code.where(middle, size + 1.0, 1.0))
+    angle = rest * _polynomial(code, rest * rest, _ATAN)
+    angle = code.where(steep, angle + math.pi / 2, code.where(middle, angle + math.pi / 4, angle))
+    return code.where(x < 0, -angle, angle)
 
 
 def _wave(name: str, code: VectorValues, x: Value) -> Value:
@@ -159,6 +168,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "expm1": _expm1,
     "sin": partial(_wave, "sin"),
     "cos": partial(_wave, "cos"),
+    "atan": _atan,
     "pow": _pow,
     "sigmoid": _sigmoid,
     "tanh": _tanh,

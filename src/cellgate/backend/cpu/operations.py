@@ -5,17 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from ...graph import Node
-from ...graph.layers import Conv, Recurrent
+from ...graph.layers import Conv, Recurrent, Transpose
 from ...graph.tensor import INT16
 from ...lowering import weighted
 from ...lowering.matrix import Matrix
 from ..kernels import operations
 from ..kernels.kernel import Operation
 from ..kernels.products import Products
-from .conv import ConvOperation, DepthwiseOperation
+from . import product, winograd
+from .conv import DirectConv, UnfoldedConv, merged
 from .dense import DenseOperation
+from .depthwise import DepthwiseOperation
 from .isa import InstructionSet
 from .recurrent import RecurrentOperation
+from .transposing import Transposes
 
 _LONGEST_UNROLLED = 64  # taps along the last axis of a depthwise window
 _NARROWEST_GROUP = 4  # outputs; below that, a product for each group is mostly padding
@@ -24,6 +27,8 @@ _NARROWEST_GROUP = 4  # outputs; below that, a product for each group is mostly 
 def operation(node: Node, isa: InstructionSet, threads: int = 1) -> Operation:
     if isinstance(node.layer, Recurrent):
         return RecurrentOperation(node, isa, threads)
+    if isinstance(node.layer, Transpose):
+        return Transposes(node)
     return operations.operation(node, lambda part: _weighted(part, isa))
 
 
@@ -33,12 +38,20 @@ def _weighted(node: Node, isa: InstructionSet) -> Operation:
         return Products(node)
     if not isinstance(layer, Conv) or _is_dense(layer):
         return DenseOperation(node, matrix, isa)
+    if winograd.suits(node, matrix, isa):
+        return winograd.WinogradConv(node, matrix, isa)
     outputs, *_, extent, depth = layer.weights.sizes
-    if layer.groups == 1 or outputs >= _NARROWEST_GROUP * layer.groups:
-        return ConvOperation(node, matrix, isa)
-    if (outputs, depth) == (layer.groups, 1) and extent <= _LONGEST_UNROLLED:
+    if layer.groups > 1 and (outputs, depth) == (layer.groups, 1) and extent <= _LONGEST_UNROLLED:
         return DepthwiseOperation(node, matrix)
-    return Products(node)
+    # Groups that leave most of a vector unused are taken several at a time.
+    fitting = range(2, isa.lanes * layer.groups // outputs + 1)
+    count = max((n for n in fitting if layer.groups % n == 0), default=1)
+    groups, products = layer.groups // count, product.Products(isa, matrix.form)
+    if groups > 1 and outputs < _NARROWEST_GROUP * groups:
+        return Products(node)
+    direct = not products.has_row_words and depth * count % products.group == 0
+    kind = DirectConv if direct else UnfoldedConv
+    return kind(node, merged(layer, matrix, count) if count > 1 else matrix, isa, groups)
 
 
 def _sums_fit(matrix: Matrix) -> bool:

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from ...arithmetic import halves
 from ...arithmetic.lanes import Value
 from ...graph import DType
-from ...graph.tensor import BOOL, FLOAT32, INT32
+from ...graph.tensor import BOOL, INT32
 from ..kernels.code import Code, Combine, Symbolic
 from . import float_math, ir
 
@@ -202,14 +202,7 @@ class VectorValues(Code):
             return self.intrinsic(_FLOAT_INTRINSICS[function], *operands)
         if function in float_math.FUNCTIONS:
             return float_math.FUNCTIONS[function](self, *operands)
-        same = self.alike(*operands)
-        if same[0].width == 1:
-            return self.call(f"{function}f", FLOAT32, 1, *same)
-        result = self.variable(same[0])
-        with self.loop(same[0].width) as i:
-            element = self.call(f"{function}f", FLOAT32, 1, *(self.lane(x, i) for x in same))
-            result.set(self.with_lane(result.get(), i, element))
-        return result.get()
+        return float_math.from_library(self, function, *operands)
 
     def across(self, combine: Combine, value: Symbolic) -> Symbolic:
         if value.width == 1:

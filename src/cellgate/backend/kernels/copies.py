@@ -33,7 +33,7 @@ class Copies(Operation):
             [typical_shape(x) for x in (*node.outputs, *node.operands)],
         )
         assert isinstance(layer, Movement)
-        self.kernels: list[Map] = [_kernel(move, node.dtype) for move in layer.moves(*shapes)]
+        self.kernels = self._maps = [_kernel(move, node.dtype) for move in layer.moves(*shapes)]
 
     def calls(self, node: Node) -> list[Call]:
         assert isinstance(node.layer, Movement)
@@ -41,7 +41,7 @@ class Copies(Operation):
         moves = node.layer.moves(y.sizes, *(x.sizes for x in inputs))
         return [
             kernel.call(move.extents, [(inputs[move.input], move.source), (y, move.target)], {})
-            for kernel, move in zip(self.kernels, moves, strict=True)
+            for kernel, move in zip(self._maps, moves, strict=True)
         ]
 
 

@@ -20,6 +20,7 @@ from . import numbers, walk, windows
 from .code import Buffer, Code, Symbolic
 from .kernel import Argument, Call, Kernel, Operation
 from .totals import Total
+from .typical import typical_shape
 
 _COLUMNS = 256  # of one item, where lanes are results
 
@@ -36,15 +37,16 @@ class _Folding(Kernel):
 
 @dataclass(frozen=True)
 class Reducing(_Folding):
-    """Lanes run along the input's last axis: `inward` if that is reduced, else they are results.
+    """Lanes run `inward` along the input's last axis if that is reduced, or else are results.
 
     The other reduced axes are `rows`, and `planes` of them.
     """
 
     inward: bool
+    strided: bool  # the inputs of neighbouring results lie `column` apart
 
     def signature(self) -> dict[str, DType | None]:
-        sizes = dict.fromkeys(("count", "planes", "rows", "row"))
+        sizes = dict.fromkeys(("count", "planes", "rows", "row", "column"))
         return super().signature() | sizes | walk.signature("kept") | walk.signature("plane")
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
@@ -68,7 +70,7 @@ class Reducing(_Folding):
         for span in code.spans(code.minimum(args["columns"] - left, _COLUMNS)):
             total = Total(code, fold.combine, np.dtype(fold.dtype))
             with each_row() as x:
-                total.add(fold.read(code, span.load(x)))
+                total.add(fold.read(code, span.load(x, args["column"] if self.strided else 1)))
             span.store(args["y"] + target, fold.finish(code, total.lanes, count))
 
 
@@ -83,9 +85,11 @@ class Reduction(_Folds):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         assert isinstance(node.layer, Reduce)
-        axes = [axis for axis, n in enumerate(node.operands[0].shape) if n != 1]
-        self._inward = not axes or axes[-1] in node.layer.axes
-        self.kernels = (Reducing(*self._parts, self._inward),)
+        shape = typical_shape(node.operands[0])
+        kept = [axis for axis, n in enumerate(shape) if n != 1 and axis not in node.layer.axes]
+        run = math.prod(shape[kept[-1] + 1 :]) if kept else walk.SHORT
+        self._kernel = Reducing(*self._parts, run >= walk.SHORT, 1 < run < walk.SHORT)
+        self.kernels = (self._kernel,)
 
     def calls(self, node: Node) -> list[Call]:
         assert isinstance(node.layer, Reduce)
@@ -96,10 +100,11 @@ class Reduction(_Folds):
         )
         reduced = walk.collapsed(shape, [strides])
         kept = walk.collapsed(y.sizes, [strides, row_major(y.sizes), (0,) * y.rank])
-        inner = reduced if self._inward else kept
-        columns = inner.pop().length if inner and inner[-1].strides[0] == 1 else 1
-        if not self._inward:
-            kept.append(walk.Axis(-(-columns // _COLUMNS), (_COLUMNS,) * 3))
+        inner = reduced if self._kernel.inward else kept
+        fits = inner and (self._kernel.strided or inner[-1].strides[0] == 1)
+        columns, (column, *_) = walk.take_last(inner if fits else [], 1)
+        if not self._kernel.inward:
+            kept.append(walk.Axis(-(-columns // _COLUMNS), (_COLUMNS * column, _COLUMNS, _COLUMNS)))
         rows, (stride,) = walk.take_last(reduced, 1)
         args: dict[str, Argument] = {
             "x": x,
@@ -109,6 +114,7 @@ class Reduction(_Folds):
             "rows": rows,
             "row": stride,
             "columns": columns,
+            "column": column,
             **walk.arguments("kept", kept),
             **walk.arguments("plane", reduced),
             **self._numbers,

@@ -32,23 +32,31 @@ class _Indexed(Kernel):
         return {"x": element, "y": element, "indices": self.index, **sizes}
 
 
-@contextmanager
-def _checked(code: Code, args: Mapping[str, Any], place: Symbolic) -> Iterator[Symbolic]:
-    """Gives an index, counted from the start. For one outside its axis, the body is skipped."""
-    index = code.cast(code.load(args["indices"], place), INT64)
+def _from_start(code: Code, args: Mapping[str, Any], given: Symbolic) -> tuple[Symbolic, Symbolic]:
+    """An index counted from the start, and whether it is inside its axis. If not, the run fails."""
+    index = code.cast(given, INT64)
     lowest, length = (code.cast(args[name], INT64) for name in ("lowest", "length"))
     inside = (index >= lowest) & (index < length)
     code.fail(~inside, Failure.INDEX)
+    return code.index(code.where(index < 0, index + length, index)), inside
+
+
+@contextmanager
+def _checked(code: Code, args: Mapping[str, Any], place: Symbolic) -> Iterator[Symbolic]:
+    """Gives the index at a place. For one outside its axis, the body is skipped."""
+    index, inside = _from_start(code, args, code.load(args["indices"], place))
     with code.when(inside):
-        yield code.index(code.where(index < 0, index + length, index))
+        yield index
 
 
 @dataclass(frozen=True)
 class Taking(_Indexed):
     """An item copies runs of `inner` for a `block` of the indices, at one outer position.
 
-    Each `sharing` outer positions have the same indices.
+    Each `sharing` outer positions have the same indices. If runs are `single`, lanes are indices.
     """
+
+    single: bool
 
     def signature(self) -> dict[str, DType | None]:
         return super().signature() | {"sharing": None, "block": None}
@@ -58,10 +66,18 @@ class Taking(_Indexed):
         blocks = (count + block - 1) // block
         outer, first = item // blocks, item % blocks * block
         listed = outer // args["sharing"] * count
-        with (
-            code.loop(code.minimum(first + block, count), first) as i,
-            _checked(code, args, listed + i) as index,
-        ):
+        stop = code.minimum(first + block, count)
+        if self.single:
+            for span in code.spans(stop - first):
+                given = span.keep(span.load(args["indices"] + (listed + first)), 0)
+                index, inside = _from_start(code, args, given)
+                with code.when(args["length"] > 0):
+                    value = code.load(
+                        args["x"] + outer * args["length"], code.where(inside, index, 0)
+                    )
+                    span.store(args["y"] + (outer * count + first), value)
+            return
+        with code.loop(stop, first) as i, _checked(code, args, listed + i) as index:
             source = args["x"] + (outer * args["length"] + index) * inner
             for span in code.spans(inner):
                 span.store(args["y"] + (outer * count + i) * inner, span.load(source))
@@ -93,7 +109,10 @@ def _arguments(node: Node, axis: int, count: int, from_end: bool = True) -> dict
 
 class Gathers(Operation):
     def __init__(self, node: Node) -> None:
-        self.kernels = (Taking(bits_of(node.dtype), node.operands[1].dtype),)
+        assert isinstance(node.layer, Gather)
+        x, indices = node.operands
+        single = all(n == 1 for n in x.shape[node.layer.axis + 1 :])
+        self.kernels = (Taking(bits_of(node.dtype), indices.dtype, single),)
 
     def calls(self, node: Node) -> list[Call]:
         layer, (x, indices) = node.layer, node.operands
@@ -102,7 +121,7 @@ class Gathers(Operation):
         args = _arguments(node, layer.axis, count, layer.from_end)
         args["sharing"] = math.prod(x.sizes[layer.batch_axes : layer.axis])
         outer, _, inner = around(x.sizes, layer.axis)
-        args["block"] = block = max(1, ITEM_ELEMENTS // max(inner, 256))
+        args["block"] = block = max(1, ITEM_ELEMENTS // max(inner, 16))
         work = outer * count * (8 + inner // 8)
         return [Call(self.kernels[0], args, outer * -(-count // block), work)]
 

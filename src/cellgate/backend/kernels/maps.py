@@ -16,8 +16,6 @@ from . import numbers, walk
 from .code import Code, Failure, Symbolic
 from .kernel import Argument, Call, Kernel
 
-_SHORT = 8  # a run of fewer elements is not worth its vector, if another axis is much longer
-
 
 class Step(NamedTuple):
     formula: Formula
@@ -50,7 +48,7 @@ class Map(Kernel):
         axes = walk.collapsed(shape, [view.strides for view in views])
         inner = axes[-1] if axes else walk.Axis(1, (1,) * len(views))
         longest = max(axes, default=inner, key=lambda axis: axis.length)
-        if inner.length < _SHORT and longest.length > _SHORT * inner.length:
+        if inner.length < walk.SHORT and longest.length > walk.SHORT * inner.length:
             inner = longest
         strides = (stride if stride in (0, 1) else None for stride in inner.strides)
         return Map(tuple(map(Stream, dtypes, strides)), **rest)
@@ -128,7 +126,7 @@ class Map(Kernel):
         ]
         if not fits:
             return walk.take_last([], len(self.streams))
-        short = axes[fits[-1]].length < _SHORT
+        short = axes[fits[-1]].length < walk.SHORT
         return axes.pop(max(fits, key=lambda i: axes[i].length) if short else fits[-1])
 
 

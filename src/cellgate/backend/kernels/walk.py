@@ -13,6 +13,7 @@ from ...graph.tensor import INT32
 from .code import Code, Symbolic
 from .kernel import Argument
 
+SHORT = 8  # a run of fewer elements is not worth its vector, if another axis is much longer
 ITEM_ELEMENTS = 4096  # about how many one item takes: few enough to share out, enough to pay for it
 
 

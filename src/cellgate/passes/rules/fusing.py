@@ -34,6 +34,15 @@ def _constant_matrix(b: Simplifier, layer: MatMul, x: Tensor, matrix: Tensor) ->
     return None if weights.data is None else b.again(Dense(weights=weights), x)
 
 
+def _row_by_rows(b: Simplifier, layer: MatMul, row: Tensor, matrix: Tensor) -> Tensor | None:
+    """One row times a transposed matrix is that matrix times one column, as in a decoder's step."""
+    turn, rank = b.made_by(matrix, Transpose), matrix.rank
+    if row.shape[-2] != 1 or not turn or turn.order != (*range(rank - 2), rank - 1, rank - 2):
+        return None
+    y = b.again(layer, b.source(matrix), compose.move_axis(b, row, -1, -2))
+    return compose.move_axis(b, y, -1, -2)
+
+
 def _implied_shape(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor | None:
     """An input need not be repeated, or lose leading unit axes, for the layer to broadcast it."""
     shape = broadcast(*(x.shape for x in inputs))
@@ -140,6 +149,7 @@ def _padded_conv(b: Simplifier, layer: Conv, x: Tensor) -> Tensor | None:
 
 RULES: Rules = (
     (MatMul, _constant_matrix),
+    (MatMul, _row_by_rows),
     (Elementwise, _implied_shape),
     (Elementwise, _limit),
     (Elementwise, _clamp),

@@ -15,6 +15,7 @@ from ...graph.layers import (
     Convert,
     Dense,
     Elementwise,
+    Gather,
     Layer,
     LayerNorm,
     Pad,
@@ -58,6 +59,14 @@ def _transposed_input(b: Simplifier, layer: Layer, x: Tensor, *rest: Tensor) -> 
     if not turn or not (early := _before(layer, turn.order)):
         return None
     return compose.transpose(b, b.again(early, b.source(x), *rest), turn.order)
+
+
+def _transposed_table(b: Simplifier, layer: Gather, x: Tensor, indices: Tensor) -> Tensor | None:
+    if not (turn := b.made_by(x, Transpose)) or indices.rank != 1 or layer.batch_axes:
+        return None
+    if (axis := turn.order[layer.axis]) == x.rank - 1:
+        return None  # which would copy single elements in place of runs
+    return compose.transpose(b, b.again(layer.replace(axis=axis), b.source(x), indices), turn.order)
 
 
 def _transposed_inputs(b: Simplifier, layer: Layer, *inputs: Tensor) -> Tensor | None:
@@ -170,6 +179,7 @@ def _reshaped_window(b: Simplifier, layer: Conv | Pool, x: Tensor) -> Tensor | N
 
 RULES: Rules = (
     (ByRow | Convert | Pad | Reduce | Slice, _transposed_input),
+    (Gather, _transposed_table),
     (Concat | Elementwise, _transposed_inputs),
     (Reshape, _reshaped_transpose),
     (ByRow, _reshaped_rows),
