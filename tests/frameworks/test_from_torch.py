@@ -218,6 +218,13 @@ def test_what_cannot_be_followed_is_refused(make, message):
         cellgate.from_torch(make(), (randn(2, 6),))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript():
+    net = Net(lambda net, x: net.lstm(x)[0][:, -1], lstm=nn.LSTM(6, 5, batch_first=True))
+    model = check(torch.jit.trace(net, randn(2, 3, 6)), (randn(1, 4, 6),), (randn(3, 7, 6),))
+    assert [layer.kind for layer in model.layers] == ["lstm"]
+
+
 @pytest.mark.parametrize(
     ("module", "example", "message"),
     [

@@ -33,9 +33,13 @@ def read(module: nn.Module, example: Any) -> Graph:
     Its tensors become the inputs, and all else is taken as constant.
     """
     module = inference_copy(getattr(module, "_orig_mod", module), True)  # under torch.compile
-    if scripted := [m for m in module.modules() if isinstance(m, torch.jit.ScriptModule)]:
+    if isinstance(module, torch.jit.ScriptModule):
+        from . import scripted  # it needs onnx, which is slow to import
+
+        return scripted.read(module, example)
+    if parts := [m for m in module.modules() if isinstance(m, torch.jit.ScriptModule)]:
         raise UnsupportedError(
-            f"{scripted[0].original_name} is TorchScript: pass the module that it was made from"
+            f"{parts[0].original_name} is TorchScript: pass the module that it was made from"
         )
     call = _arguments(module, example)
     _try_out(module, call)
