@@ -1,0 +1,172 @@
+"""Each means to accuracy, on a case that needs it, and the fallback to float."""
+
+import numpy as np
+import pytest
+
+import cellgate
+from cellgate import Tensor
+from cellgate import layers as kinds
+from cellgate.graph.tensor import INT8
+from cellgate.layers import RELU, Elementwise
+from cellgate.quantizer import ranges, static
+from cellgate.quantizer.fallback import layers_to_spare
+from cellgate.quantizer.progress import silently
+from cellgate.quantizer.rounding import Part, round_weights
+from cellgate.quantizer.statistics import MomentCollector, SpreadCollector
+from cellgate.quantizer.storage import Storage
+
+from .nets import chain, decibels, dense, draw, lstm, snr, types
+
+SAMPLES, UNSEEN = draw(60), draw(30, seed=1)
+UNITS = np.geomspace(0.01, 100, 6, dtype=np.float32)
+
+
+def collected(collector, rows):
+    for block in np.array_split(rows.astype(np.float32), 7):
+        collector.add(block)
+    return collector.result()
+
+
+def with_inputs(layer, change):
+    gates = {f"{name}_gate": change(gate) for name, gate in layer.gates.items()}
+    return layer.replace(**gates)
+
+
+def test_moments_survive_a_large_offset():
+    rows = np.random.default_rng(0).normal(size=(30000, 5)) + 1e4
+    moments = collected(MomentCollector(1, 5), rows)
+    np.testing.assert_allclose(moments.mean[0], rows.mean(0), atol=0.01)
+    np.testing.assert_allclose(moments.covariance[0], np.cov(rows.T), atol=0.01)
+
+
+def test_compensated_rounding_beats_nearest_on_new_rows():
+    rng = np.random.default_rng(0)
+    mixing, weights = rng.normal(size=(10, 100)), rng.normal(size=(20, 100))
+    seen, new = rng.normal(size=(2, 2000, 10)) @ mixing + rng.normal(2, 0.3, (2, 2000, 100))
+
+    def quality(moments):
+        rounded = round_weights([Part(weights[None, None])], moments)
+        found = new @ (rounded.values[0][0, 0] * rounded.steps[0]).T + rounded.shift[0, 0]
+        return decibels([new @ weights.T], [found])
+
+    assert quality(collected(MomentCollector(1, 100), seen)) > quality(None) + 8
+
+
+def test_ranges_allow_for_unseen_tails_but_not_past_a_hard_limit():
+    rng = np.random.default_rng(0)
+    few, new = rng.normal(size=(40, 1)), rng.normal(size=20000)
+
+    def quality(low, high):
+        return decibels([new], [Storage.spanning(low, high, INT8).constant(new).real()])
+
+    spread = collected(SpreadCollector(1), few)
+    assert quality(*ranges.likely_range(spread)) > quality(*spread.extremes) + 10
+    assert ranges.likely_range(collected(SpreadCollector(1), few.clip(0, 0.5))) == (0, 0.5)
+
+
+def test_the_input_of_a_sigmoid_is_clipped_where_it_is_flat():
+    loud = dense(6, 4).map_parameters(lambda w: Tensor.of(w.array * 40))
+    small = cellgate.quantize(chain(loud, Elementwise(function="sigmoid")), SAMPLES, min_snr=0)
+    assert 255 * small.layers[0].outputs[0].scale < 20
+
+
+def test_raw_features_with_units_and_offsets_are_equalised_at_the_input():
+    def undoing(gate):
+        weights = gate.input.array / UNITS
+        return gate.replace(input=weights, bias=gate.bias.array - weights @ (5 * UNITS))
+
+    model = chain(with_inputs(lstm(), undoing))
+    samples, unseen = ([(x + 5) * UNITS for x in xs] for xs in (SAMPLES, UNSEEN))
+    small = cellgate.quantize(model, samples)
+    assert not small.report.float_layers
+    assert snr(model, small, unseen) > 33
+    assert not cellgate.quantize(model, samples, full_integer=True).report.reached
+
+
+@pytest.mark.parametrize("groups", [1, 3, 6])
+def test_channels_between_layers_are_equalised_without_new_layers(groups):
+    first = dense(6, 6, bounds=RELU).map_parameters(lambda w: Tensor.of((w.array.T * UNITS).T))
+    weights = np.random.default_rng(0).normal(size=(groups, 6 // groups, 3, 6 // groups))
+    weights = (weights / UNITS.reshape(groups, 1, 1, -1)).reshape(6, 3, -1)
+    conv = kinds.Conv(
+        weights=weights, groups=groups, strides=(1,), dilations=(1,), padding=((1, 1),)
+    )
+    model = chain(first, conv)
+    small = cellgate.quantize(model, SAMPLES, full_integer=True)
+    assert len(small.layers) == 2
+    assert snr(model, small, UNSEEN) > 33
+
+
+def test_weights_are_centred_under_layer_norm():
+    shared = np.random.default_rng(0).normal(0, 10, 6)
+    layer = with_inputs(lstm(layer_norm=True), lambda g: g.replace(input=g.input.array + shared))
+    model = chain(layer)
+    assert snr(model, cellgate.quantize(model, SAMPLES, full_integer=True), UNSEEN) > 30
+
+
+def test_a_gate_whose_input_term_saturates_is_relieved(monkeypatch):
+    """Cell 0 holds h at 1, and cancels a bias of 12 in the other cells' candidates."""
+    layer = lstm()
+    steady = (np.arange(12) == 0)[:, None]
+
+    def rigged(gate):
+        offset = 12.0 * (gate is layer.cell_gate)
+        return gate.replace(
+            input=gate.input.array * ~steady,
+            recurrent=(gate.recurrent.array - offset * steady.T) * ~steady,
+            bias=np.where(steady[:, 0], 7, gate.bias.array + offset),
+        )
+
+    model = chain(with_inputs(layer, rigged))
+    samples, unseen = (draw(4, (1, 500, 6), seed) for seed in (0, 1))
+    relieved = snr(model, cellgate.quantize(model, samples, full_integer=True), unseen)
+    monkeypatch.setattr(static, "relieved", lambda layer, rows: layer)
+    assert relieved > snr(model, cellgate.quantize(model, samples, full_integer=True), unseen) + 10
+
+
+def test_a_channel_with_both_a_wide_range_and_large_weights_is_split(monkeypatch):
+    loud = np.where(np.arange(32) == 3, 60, 1).astype(np.float32)
+    model = chain(lstm(32), shape=(1, 10, 32))
+    samples, unseen = ([x**5 * loud for x in draw(100, (1, 10, 32), seed)] for seed in (0, 1))
+    small = cellgate.quantize(model, samples, min_snr=0)
+    monkeypatch.setattr(static, "splittable", lambda *_: False)
+    plain = cellgate.quantize(model, samples, min_snr=0)
+    assert snr(model, small, unseen) > snr(model, plain, unseen) + 1
+
+
+def fragile():
+    """The logarithm of a value that comes close to zero."""
+    return chain(Elementwise(function="log"), lstm(), dense(12, 3))
+
+
+def test_only_the_layer_at_fault_is_left_in_float_and_it_is_named(caplog):
+    samples, unseen = ([np.exp(4 * x - 3) for x in xs] for xs in (SAMPLES, UNSEEN))
+    small = cellgate.quantize(fragile(), samples)
+    assert list(small.report.float_layers) == ["elementwise"]
+    assert small.report.reached
+    assert snr(fragile(), small, unseen) > 28
+    assert "in float (to reach" in caplog.text
+
+
+def test_full_integer_reports_a_missed_target(caplog):
+    small = cellgate.quantize(fragile(), [np.exp(8 * x - 7) for x in SAMPLES], full_integer=True)
+    assert (types(small, "elementwise"), small.report.reached) == (["int8"], False)
+    assert "below the target of 20" in caplog.text
+
+
+def test_a_target_out_of_reach_leaves_everything_in_float():
+    small = cellgate.quantize(chain(lstm(), dense(12, 3)), SAMPLES, min_snr=90)
+    assert list(small.report.float_layers) == ["lstm", "dense"]
+    assert small.report.snr == {"y": np.inf}
+
+
+@pytest.mark.parametrize(
+    ("target", "spared"), [(5, ""), (15, "b"), (21.5, "bd"), (22.5, "bdc"), (30, "bdr")]
+)
+def test_the_fewest_layers_are_spared_and_recurrent_ones_last(target, spared):
+    noise = {"a": 1e-6, "b": 0.1, "c": 8e-4, "d": 0.004, "r": 0.0055}
+
+    def measure(integer):
+        return -10 * np.log10(sum(noise[name] for name in integer) + 1e-30)
+
+    assert layers_to_spare(list(noise), {"r"}, target, measure, measure, silently) == set(spared)

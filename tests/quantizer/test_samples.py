@@ -1,0 +1,121 @@
+"""Samples as users have them, and bad ones."""
+
+import io
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import cellgate
+from cellgate.formats import tflite
+from cellgate.quantizer import samples as sampling
+from tests.tflite.files import litert
+
+from .nets import chain, dense, draw, lstm, snr, stored
+
+MODEL, SAMPLES = chain(lstm(), dense(12, 3)), draw(12)
+
+
+def file_of(samples):
+    return tflite.write(cellgate.quantize(MODEL, samples).graph, "litert", None)
+
+
+def refilled():
+    buffer = np.empty_like(SAMPLES[0])
+    for sample in SAMPLES:
+        buffer[...] = sample
+        yield buffer
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        refilled,
+        lambda: ({"x": x} for x in SAMPLES),
+        lambda: [(x.astype(">f8"),) for x in SAMPLES],
+        lambda: [[x] for x in SAMPLES],
+        lambda: [x.tolist() for x in SAMPLES],
+        lambda: np.stack(SAMPLES),
+        lambda: {"x": np.concatenate(SAMPLES)},
+        lambda: [np.zeros((0, 10, 6)), *SAMPLES],
+    ],
+)
+def test_every_form_gives_the_same_file(make):
+    assert file_of(make()) == file_of(SAMPLES)
+
+
+def test_lengths_may_vary_and_the_commonest_is_saved():
+    samples = [draw(1, (1 + n % 2, n, 6), n)[0] for n in range(3, 20)] + SAMPLES
+    small = cellgate.quantize(MODEL, samples)
+    assert snr(MODEL, small, draw(5, (3, 25, 6))) > 30
+    (y,) = litert(tflite.write(small.graph, "litert", None), "AUTO")(*stored(small, SAMPLES[0]))
+    assert y.shape == (1, 10, 3)
+
+
+@pytest.mark.parametrize(
+    ("samples", "options", "message"),
+    [
+        (None, {}, "needs samples"),
+        ([], {}, "empty"),
+        (np.zeros((0, 10, 6)), {}, "empty"),
+        ([np.zeros((1, 0, 6))], {}, "empty"),
+        (3, {}, "iterable"),
+        ("x.npy", {}, "iterable"),
+        (
+            [SAMPLES[0], SAMPLES[1] * np.nan],
+            {},
+            "sample 1: input 'x' has values that are not finite",
+        ),
+        ([np.full((1, 2, 6), 1e300)], {}, "not finite"),
+        ([np.zeros((1, 10, 5))], {}, r"sample 0: input 'x' has shape \[1, 10, 5\]"),
+        ([{"z": SAMPLES[0]}], {}, r"the inputs are \['x'\]"),
+        (SAMPLES, {"scheme": "int4"}, "scheme is 'int4'"),
+        (SAMPLES, {"scheme": "dynamic", "full_integer": True}, "cannot be full integer"),
+        (SAMPLES, {"min_snr": float("nan")}, "min_snr"),
+        (SAMPLES, {"carry": {"y": "h"}}, "cannot carry"),
+        (SAMPLES, {"carry": "y"}, "carry is 'y'"),
+    ],
+)
+def test_bad_input_is_explained(samples, options, message):
+    with pytest.raises(cellgate.InputError, match=message):
+        cellgate.quantize(MODEL, samples, **options)
+
+
+def test_a_float_model_that_overflows_is_explained():
+    model = chain(cellgate.layers.Elementwise(function="exp"))
+    with pytest.raises(cellgate.InputError, match="output 'y' is not finite"):
+        cellgate.quantize(model, [np.full((1, 2, 6), 100.0)])
+
+
+def test_memory_does_not_grow_with_the_samples(monkeypatch):
+    monkeypatch.setattr(sampling, "_KEPT_BYTES", 1 << 18)
+
+    def peak(count):
+        tracemalloc.start()
+        small = cellgate.quantize(MODEL, (draw(1, (64, 10, 6), i)[0] for i in range(count)))
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert small.report.samples == count
+        return most
+
+    assert peak(60) * 1.2 > peak(600)
+
+
+def test_progress_shows_on_a_terminal_only(monkeypatch, capsys):
+    cellgate.quantize(MODEL, SAMPLES)
+    assert capsys.readouterr() == ("", "")
+
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    cellgate.quantize(MODEL, SAMPLES)
+    assert "Calibrating" in terminal.getvalue()
+
+
+def test_the_result_pickles_with_its_report():
+    small = cellgate.quantize(MODEL, SAMPLES)
+    assert pickle.loads(pickle.dumps(small)).report == small.report
