@@ -190,7 +190,7 @@ class Schedule:
         """Nanoseconds for one step of a team. The factors are fitted to 583 timings on an H200."""
         warps, passes = self.lanes // WARP, pieces(rows, self.tall * TILE_ROWS)
         tiles, shared = passes * self.tall, self.members > 1
-        meeting = 410 + 1.5 * self.members if shared else 140
+        meeting = 410 + 1.5 * self.members if shared else 110 + 4 * warps
         total = meeting * (len(self.shares) + len(self.shape.sums))
         for share in self.shares:
             instructions = share.operands.instructions(self.folded) * share.column_tiles
