@@ -86,6 +86,7 @@ def litert(data, mode="BUILTIN_REF"):
         lite.invoke()
         return [lite.get_tensor(detail["index"]) for detail in lite.get_output_details()]
 
+    invoke.reset = lite.reset_all_variables
     return invoke
 
 
@@ -102,4 +103,5 @@ def micro(data):
         device.invoke()
         return [device.get_output(index).copy() for index in range(count)]
 
+    invoke.reset = device.reset
     return invoke

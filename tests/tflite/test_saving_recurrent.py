@@ -12,7 +12,14 @@ from cellgate.arithmetic.functions import ACTIVATIONS, Activation
 from cellgate.formats import tflite
 from cellgate.graph import Variable
 from tests.layers.models import values
-from tests.support.cases import VARIANTS, recurrent_model, to_lstm, to_model, variant_id
+from tests.support.cases import (
+    VARIANTS,
+    random_state,
+    recurrent_model,
+    to_lstm,
+    to_model,
+    variant_id,
+)
 from tests.support.random_layers import random_layer
 
 from .files import MODES, litert, micro
@@ -138,12 +145,24 @@ def interpreters(data, target):
     ("target", "kind"),
     [*((t, k) for t in ("litert", "micro") for k in ("float", "int8", "gru")), ("litert", "uint8")],
 )
-def test_calls_carry_on_as_a_stream_does(kind, target):
-    model = recurrent_model(gru(True)) if kind == "gru" else to_model(random_layer(kind, 4, 6))
+@pytest.mark.parametrize("learned", [False, True])
+def test_calls_carry_on_as_a_stream_does(kind, target, learned):
+    layer = random_layer("float" if kind == "gru" else kind, 4, 6)
+    model = recurrent_model(gru(True)) if kind == "gru" else to_model(layer)
+    if learned:
+        (node,), (x,), net = model.layers, model.graph.inputs, cellgate.Builder()
+        x = net.input("x", arrays_for(model)[0].shape, x.dtype, x.quantization)
+        starts = zip(random_state(layer, node.layer.batch(x)), node.layer.states(x), strict=False)
+        model = net.model(
+            *net.add(node.layer, x, *(Tensor.of(a, s.quantization) for a, s in starts))
+        )
     session = cellgate.Session(model, backend="reference", raw=True, match=target)
     for invoke in interpreters(saved(model, arrays_for(model), target), target):
         stream = session.stream()
-        for seed in range(3):
+        for seed in range(5):
+            if seed == 3:
+                invoke.reset()
+                stream.reset()
             (x,) = arrays_for(model, seed=seed)
             agree(invoke(x), stream.run(x))
 
@@ -170,7 +189,6 @@ def test_variables(layer, initial, target):
         net.variables.append(Variable(name, start, end, np.full((2, 6), initial, np.float32)))
     model = net.model(y)
     data = check(model, arrays_for(model), target)
-    assert ("READ_VARIABLE" in operators(data)) == bool(initial)
     streams = [
         cellgate.Session(m, backend="reference").stream()
         for m in (model, cellgate.load(data), cellgate.load(without_record(data)))
@@ -181,6 +199,15 @@ def test_variables(layer, initial, target):
         expected = streams[0].run(x)
         for invoke in invokers:
             agree(invoke(x), expected)
+
+
+@each_target
+def test_a_counter_is_a_resource_variable(target):
+    net, count = cellgate.Builder(), Tensor((1,), "int32")
+    total = net.one(ly.Elementwise(function="add"), count, net.input("x", (1,), "int32"))
+    net.variables.append(Variable("count", count, total, np.int32([5])))
+    for invoke in interpreters(saved(net.model(total), [np.int32([2])], target), target):
+        assert [invoke(np.int32([2]))[0].item() for _ in range(3)] == [7, 9, 11]
 
 
 def test_the_delegate_does_not_read_a_state_before_its_layer_has_run():

@@ -73,11 +73,16 @@ def _forward(
     # A fused operator runs masked steps too, which would spoil the state that it carries.
     carries = w.carries and not (fuses and mask)
     starts, stores = list(given), {}
-    for i, like in enumerate(layer.states(x)):
-        if starts[i] is None and not carries:
+    for i, (like, start) in enumerate(zip(layer.states(x), given, strict=True)):
+        if start and (start.data is None or not carries):
+            continue
+        initial = start.data if start else None
+        if not carries:
             starts[i] = compose.broadcast_to(w, number(like.zero_point, like), like.shape)
-        elif starts[i] is None and (not fuses or x.dtype == UINT8):
-            stores[i], starts[i] = write_state.kept(w, like)
+        elif fuses and x.dtype != UINT8 and write_state.is_zero(like, initial):
+            starts[i] = None  # the operator's own variable carries it
+        else:
+            stores[i], starts[i] = write_state.kept(w, like, initial)
     if fuses and isinstance(layer, Lstm):
         y, *ends = _fused(w, layer, x, starts, mask, [wanted[1 + i] or i in stores for i in (0, 1)])
     else:

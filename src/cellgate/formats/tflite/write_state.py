@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...graph import Quantization, Tensor, Variable, compose
-from ...graph.tensor import INT8, INT32, UINT8
+from ...graph import Array, Quantization, Tensor, Variable, compose
+from ...graph.layers import Elementwise
+from ...graph.tensor import FLOAT32, INT8, INT32, UINT8
 from .emitter import Body, Emitter, Operator, ints
 
 
@@ -29,8 +30,8 @@ def current(w: Emitter, variable: Tensor) -> Tensor:
     return compose.squeeze(w, packed, 0)
 
 
-def kept(w: Emitter, like: Tensor) -> tuple[Tensor, Tensor]:
-    """A variable tensor that starts at zero, and its value so far.
+def kept(w: Emitter, like: Tensor, initial: Array | None = None) -> tuple[Tensor, Tensor]:
+    """A variable tensor, and its value so far: after a reset, `initial` or else zero.
 
     LiteRT resets uint8 to the byte 0 and not to its zero point, so that is kept as int8.
     """
@@ -38,18 +39,30 @@ def kept(w: Emitter, like: Tensor) -> tuple[Tensor, Tensor]:
     if like.dtype == UINT8 and like.quantization:
         stored = Tensor(like.shape, INT8, Quantization(like.scale, like.zero_point - 128))
     store = variable_tensor(w, stored)
-    return store, w.convert(current(w, store), like.dtype, like.quantization)
+    value = w.convert(current(w, store), like.dtype, like.quantization)
+    if is_zero(like, initial):
+        return store, value
+    flag = variable_tensor(w, Tensor((1,), FLOAT32))  # a reset can only clear it
+    started = compose.apply(w, "greater", current(w, flag), 0)
+    _set(w, flag, Tensor.of([1.0]))
+    first = Tensor.of(np.broadcast_to(np.asarray(initial), like.sizes), like.quantization)
+    return store, w.one(
+        Elementwise(function="where", output=like.quantization), started, value, first
+    )
+
+
+def is_zero(like: Tensor, stored: Array | None) -> bool:
+    return stored is None or bool((stored == like.zero_point).all())
 
 
 def read(w: Emitter, start: Emitter, variable: Variable) -> tuple[Tensor, Tensor]:
     """Where a graph's variable is kept, and its value. `start` runs once, before the first call.
 
-    A reset clears variable tensors but not resources, so those are only for other initial values.
+    A reset clears variable tensors but not resources, so those are only for what the others lack.
     """
     x = variable.read
-    zeroed = (variable.initial == x.zero_point).all()
-    if zeroed and w.translations and 0 < x.rank < 4 and x.size and w.has("PACK", x.dtype):
-        return kept(w, x)
+    if w.translations and 0 < x.rank < 4 and x.size and w.has("PACK", x.dtype):
+        return kept(w, x, variable.initial)
     if not start.operators:
         w.operators.insert(0, Operator("CALL_ONCE", [], [], {"subgraph": Body(start)}))
     name = f"{variable.name}:{len(w.handles)}"
