@@ -236,3 +236,9 @@ def test_torchscript():
 def test_wrong_arguments(module, example, message):
     with pytest.raises(cellgate.InputError, match=message):
         cellgate.from_torch(module, example)
+
+
+def test_many_pools_that_round_up():
+    pools = [nn.MaxPool1d(3, 2, 1, ceil_mode=True), nn.AvgPool1d(2, 2, 1, ceil_mode=True)] * 6
+    others = [(randn(2, 2, n),) for n in (1, 6, 7, 9000)]
+    check(nn.Sequential(*pools), (randn(1, 2, 50),), *others, backend="reference")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ...errors import UnsupportedError
-from ...graph import Dim, dims
+from ...graph import Dim
 from ...graph.tensor import BOOL, FLOAT32
 from ..composites import functions as fn
 from ..composites import resampling
@@ -84,11 +84,8 @@ def _pool(
     for axis, (extent, step, margin, gap) in enumerate(
         zip(window, strides, margins, dilations, strict=True), 1
     ):
-        extra: Dim = 0
-        if ceil_mode:  # a last window counts if it starts before the right margin
-            slack = x.shape[axis] + 2 * margin - (extent - 1) * gap - 1
-            last = dims.minimum(-(-slack // step), (x.shape[axis] + margin - 1) // step)
-            extra = dims.maximum(last * step - slack, 0)
+        # With ceil_mode, a last window counts if it starts before the right margin.
+        extra = max(min(step - 1, (extent - 1) * gap - margin), 0) if ceil_mode else 0
         if count_include_pad:
             x, margin = windows.pad(x, {axis: (margin, margin)}), 0
         pairs.append((margin, margin + extra))

@@ -22,7 +22,8 @@ def read(module: torch.jit.ScriptModule, example: Any) -> Graph:
     given = tuple(example) if isinstance(example, tuple | list) else (example,)
     if not all(map(torch.is_tensor, given)):
         raise InputError("the example for a TorchScript module needs to be a tuple of tensors")
-    names = [argument.name for argument in module.forward.schema.arguments[1 : 1 + len(given)]]
+    parameters = module.forward.schema.arguments[1:]  # type: ignore[attr-defined]
+    names = [parameter.name for parameter in parameters[: len(given)]]
 
     def framework(arrays: Mapping[str, Array]) -> list[Array]:
         inputs = (torch.tensor(arrays[n]).to(x) for n, x in zip(names, given, strict=True))
