@@ -210,7 +210,7 @@ class Packed(nn.Module):
 
     def forward(self, x):
         rows = pack_padded_sequence(self.words(x), (x > 0).sum(1), True, enforce_sorted=False)
-        rows = pad_packed_sequence(self.rnn(rows)[0], True, total_length=40)[0]
+        rows = pad_packed_sequence(self.rnn(rows)[0], True)[0]
         return self.out(rows.amax(1))
 
 

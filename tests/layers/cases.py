@@ -89,6 +89,7 @@ def reductions(rng, dtype):
     ]:
         yield ly.Reduce(function=function, axes=axes), x
     yield ly.Reduce(function="sum", axes=(1,)), Tensor.of(x.array.reshape(-1, 2), x.quantization)
+    yield ly.Reduce(function="min", axes=(0,)), Tensor.of(x.array.reshape(2, -1), x.quantization)
     for function in ("sum", "max"):
         yield ly.Reduce(function=function, axes=(1,)), Tensor.of(x.array[:, :0], x.quantization)
     if x.quantization:
@@ -102,6 +103,8 @@ def rankings(rng, dtype):
     x = values(rng, (3, 37, 21), dtype)
     if x.dtype.kind == "f":
         x = np.where(rng.random(x.shape) < 0.02, np.nan, x.round()).astype(dtype)
+    else:
+        x[0, :2] = [[np.iinfo(dtype).min], [np.iinfo(dtype).max]]
     x = Tensor.of(x)
     yield ly.ArgMax(axis=2), x
     yield ly.ArgMax(axis=1, smallest=True, last=True), x

@@ -21,7 +21,9 @@ def swept(engine, family):
         return family.startswith("dense") and family != "dense-float32"
     if engine == "opencl" or (engine == "portable" and not family.startswith("dense")):
         # One integer type of each family.
-        return not family.endswith(("-u", "-b", "-uint8", "-int16", "-int64", "-bool"))
+        return not family.endswith(("-u", "-b", "-uint8", "-int16", "-int64", "-bool", "-float16"))
+    if engine == "avx2" and not family.startswith("dense"):
+        return not family.endswith(("-u", "-b", "-uint8", "-bool"))
     return True
 
 
@@ -156,3 +158,14 @@ def test_every_float16(engine):
         (y,) = engine(one_layer(ly.Convert(dtype=dtype), Tensor.of(x))).run(x)
         with np.errstate(all="ignore"):
             np.testing.assert_array_equal(y, x.astype(dtype), strict=True)
+
+
+def test_an_empty_sequence_has_no_windows_but_a_short_one_is_refused(session_of):
+    rng, net = np.random.default_rng(3), cellgate.Builder()
+    x = net.input("x", (2, "steps", 4))
+    window = {"strides": (1,), "dilations": (1,), "padding": ((0, 0),)}
+    y = net.one(ly.Conv(weights=values(rng, (3, 5, 4)), **window), x)
+    session = session_of(net.model(net.one(ly.Pool(function="max", window=(3,), **window), y)))
+    assert session.run(np.zeros((2, 0, 4), np.float32))[0].shape == (2, 0, 3)
+    with pytest.raises(cellgate.InputError, match="too small for window"):
+        session.run(np.zeros((2, 1, 4), np.float32))

@@ -110,7 +110,7 @@ class Tensor:
     @property
     def sizes(self) -> tuple[int, ...]:
         """The shape of a tensor that has no free axis."""
-        return cast(tuple[int, ...], self.shape)
+        return self.shape  # type: ignore[return-value]
 
     @property
     def array(self) -> Array:

@@ -206,13 +206,21 @@ class LlvmCode(VectorValues):
         self.writer.do(f"ret {result}")
         self.writer.label(self.writer.fresh("never"))
 
-    def spans(self, count: Value, width: int = 0) -> Iterator[Span]:
+    def spans(self, count: Value, width: int = 0, start: Value = 0) -> Iterator[Span]:
         width, count = width or self.width, self.index(count)
         whole = count & -width
-        with self.loop(whole, step=width) as start:
-            yield _Span(self, start, width, None)
+        with self.loop(whole, start, width) as first:
+            yield _Span(self, first, width, None)
         with self.when(whole < count):
             yield _Span(self, whole, width, count - whole)
+
+    def wide_spans(self, count: Value, vectors: int) -> Iterator[Span]:
+        width, whole = self.width * vectors, self.index(0)
+        if vectors > 1 and self.isa.stage_vectors > 1:
+            whole = self.index(count) & -width
+            with self.loop(whole, step=width) as first:
+                yield _Span(self, first, width, None)
+        yield from self.spans(count, start=whole)
 
     def fail(self, condition: Symbolic, failure: Failure) -> None:
         with self.when(self.across("max", condition)):

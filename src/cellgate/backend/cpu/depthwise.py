@@ -76,7 +76,7 @@ class Depthwise(Kernel):
                             code.bitcast(value, INT32) & code.load(masks, n), self._sums
                         )
                         for i, t in uses[distance]:
-                            totals[i].set(_add_product(code, totals[i].get(), value, weights[t]))
+                            totals[i].set(code.fma(value, weights[t], totals[i].get()))
                 y = args["y"] + (line + at) * channels
                 for i, total in enumerate(totals):
                     with code.when(at + i < stop):
@@ -84,10 +84,6 @@ class Depthwise(Kernel):
 
     def _centred(self, code: Code, args: Mapping[str, Any], x: Symbolic) -> Symbolic:
         return x if x.dtype == FLOAT32 else centred(code, x, code.cast(args["zero"], INT32))
-
-
-def _add_product(code: LlvmCode, total: Symbolic, a: Symbolic, b: Symbolic) -> Symbolic:
-    return code.fma(a, b, total) if total.dtype == FLOAT32 else total + a * b
 
 
 class DepthwiseOperation(Operation):

@@ -194,8 +194,8 @@ class VectorValues(Code):
         return self.intrinsic("sadd.sat", a, b)
 
     def fma(self, a: Value, b: Value, c: Value) -> Symbolic:
-        """a * b + c, rounded once where the processor can."""
-        return self.intrinsic("fmuladd", a, b, c)
+        a, b, c = self.alike(a, b, c)
+        return self.intrinsic("fmuladd", a, b, c) if a.dtype.kind == "f" else super().fma(a, b, c)
 
     def math(self, function: str, *operands: Value) -> Value:
         if function in _FLOAT_INTRINSICS:

@@ -182,6 +182,15 @@ class Code(Lanes):
     def spans(self, count: Value) -> Iterator[Span]:
         """Loop over `count` elements, a vector at a time. The body may be written twice."""
 
+    def wide_spans(self, count: Value, vectors: int) -> Iterator[Span]:
+        """As `spans`, but where it pays, up to this power of two of vectors at a time."""
+        return self.spans(count)
+
+    def fma(self, a: Value, b: Value, c: Value) -> Symbolic:
+        """a * b + c, which in floats may be rounded only once."""
+        total: Symbolic = a * b + c
+        return total
+
     @abstractmethod
     def across(self, combine: Combine, value: Symbolic) -> Symbolic:
         """Combine the lanes of a value into a uniform one. NaN wins."""

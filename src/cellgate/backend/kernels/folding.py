@@ -14,7 +14,7 @@ from ...arithmetic.folds import Fold
 from ...graph import DType, Node
 from ...graph.layers import Pool, Reduce
 from ...graph.layers.movement import row_major
-from ...graph.tensor import INT64
+from ...graph.tensor import FLOAT32, INT64
 from ...lowering import folds
 from . import numbers, walk, windows
 from .code import Buffer, Code, Symbolic
@@ -67,8 +67,9 @@ class Reducing(_Folding):
                     total.add(fold.read(code, span.load(x)), span)
             code.store(args["y"], target, fold.finish(code, total.whole, count))
             return
-        for span in code.spans(code.minimum(args["columns"] - left, _COLUMNS)):
-            total = Total(code, fold.combine, np.dtype(fold.dtype))
+        vectors = 4 if self.source == FLOAT32 and not self.strided else 1
+        for span in code.wide_spans(code.minimum(args["columns"] - left, _COLUMNS), vectors):
+            total = Total(code, fold.combine, np.dtype(fold.dtype), span.index.width)
             with each_row() as x:
                 total.add(fold.read(code, span.load(x, args["column"] if self.strided else 1)))
             span.store(args["y"] + target, fold.finish(code, total.lanes, count))

@@ -16,7 +16,7 @@ from .code import Code, Symbolic
 from .kernel import Argument, Call, Kernel, Operation
 from .totals import Total
 
-_ROWS, _COLUMNS = 8, 256  # of one item
+_ROWS, _COLUMNS = 6, 256  # of one item
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ class Multiply(Kernel):
             for row, total in zip(rows, totals, strict=True):
                 code.store(y, row, total.whole)
             return
-        for span in code.spans(code.minimum(columns - left, _COLUMNS)):
-            totals = [Total(code, "sum", self.result) for _ in rows]
+        for span in code.wide_spans(code.minimum(columns - left, _COLUMNS), 2):
+            totals = [Total(code, "sum", self.result, span.index.width) for _ in rows]
             with code.loop(depth) as k:
                 across = centred("b", span.load(b + (k * columns + left)))
                 for row, total in zip(rows, totals, strict=True):
-                    total.add(centred("a", code.load(a, row * depth + k)) * across)
+                    total.add_product(centred("a", code.load(a, row * depth + k)), across)
             for row, total in zip(rows, totals, strict=True):
                 span.store(y + (row * columns + left), total.lanes)
 

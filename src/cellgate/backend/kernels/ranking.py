@@ -71,7 +71,10 @@ class Ranking(Kernel):
                 left = place >= 0
                 if self.values:
                     left &= (key < bar.get()) | ((key == bar.get()) & (place > picked.get()))
-                best.put(left & best.beaten_by(key), key, place)
+                beats = key >= best.keys.get() if self.last else key > best.keys.get()
+                if dtype == self.dtype:  # so that an element may have the least key
+                    beats |= best.places.get() < 0
+                best.put(left & beats, key, place)
             leaders.put(lane.get() == code.cast(block, INT32), *best.whole)
             with code.when(turn + 1 >= blocks):
                 key, place = leaders.whole
@@ -95,22 +98,17 @@ class _Best:
     def __init__(self, code: Code, dtype: DType, last: bool) -> None:
         self._code, self._last = code, last
         least = code.spread(code.literal(np.iinfo(dtype).min, dtype), code.width)
-        self._keys, self._places = code.variable(least), code.variable(_nowhere(code))
-
-    def beaten_by(self, key: Symbolic) -> Symbolic:
-        """Of an element that lies further on."""
-        keys = self._keys.get()
-        return key >= keys if self._last else (key > keys) | (self._places.get() < 0)
+        self.keys, self.places = code.variable(least), code.variable(_nowhere(code))
 
     def put(self, lanes: Symbolic, key: Symbolic, place: Symbolic) -> None:
-        for variable, value in ((self._keys, key), (self._places, place)):
+        for variable, value in ((self.keys, key), (self.places, place)):
             variable.set(self._code.where(lanes, value, variable.get()))
 
     @property
     def whole(self) -> tuple[Symbolic, Symbolic]:
-        code, keys = self._code, self._keys.get()
+        code, keys = self._code, self.keys.get()
         key = code.across("max", keys)
-        places = code.where(keys == key, self._places.get(), -1)
+        places = code.where(keys == key, self.places.get(), -1)
         if self._last:
             return key, code.across("max", places)
         return key, code.cast(code.across("min", code.cast(places, np.uint32)), INT32)

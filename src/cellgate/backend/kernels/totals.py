@@ -11,9 +11,9 @@ from .code import Code, Span, Symbolic
 class Total:
     """One total in each lane. NaN wins."""
 
-    def __init__(self, code: Code, combine: Combine, dtype: DType) -> None:
+    def __init__(self, code: Code, combine: Combine, dtype: DType, width: int = 0) -> None:
         self._code, self._combine, self._neutral = code, combine, neutral(combine, dtype)
-        first = code.spread(code.literal(self._neutral, dtype), code.width)
+        first = code.spread(code.literal(self._neutral, dtype), width or code.width)
         self._total = code.variable(first)
         # An extreme keeps NaN apart, since each step has to wait for the one before.
         self._nan = (
@@ -30,6 +30,9 @@ class Total:
             beats = value > total if self._combine == "max" else value < total
             self._total.set(code.where(beats, value, total))
             self._nan.set(code.where(value != value, value, self._nan.get()))
+
+    def add_product(self, a: Symbolic, b: Symbolic) -> None:
+        self._total.set(self._code.fma(a, b, self._total.get()))
 
     @property
     def lanes(self) -> Symbolic:

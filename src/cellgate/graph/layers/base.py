@@ -103,12 +103,20 @@ class Layer(Parameters, ABC):
                 return function(value)
             return tuple(map(mapped, value)) if type(value) is tuple else value
 
+        options = vars(self)
         changes = {
-            name: new
-            for name, old in vars(self).items()
-            if isinstance(old, Size | tuple) and (new := mapped(old)) != old
+            name: new for name in self._sized() if (new := mapped(options[name])) != options[name]
         }
         return self.replace(**changes) if changes else self
+
+    @remembered
+    def _sized(self) -> list[str]:
+        """The options that hold a free length."""
+
+        def holds(value: Any) -> bool:
+            return any(map(holds, value)) if type(value) is tuple else isinstance(value, Size)
+
+        return [name for name, value in vars(self).items() if holds(value)]
 
 
 def expect(
@@ -146,7 +154,7 @@ def expect_alike(*tensors: Tensor) -> Iterator[str]:
 
 
 def expect_broadcast(*shapes: Shape) -> Iterator[str]:
-    for lengths in _aligned(shapes):
+    for lengths in _aligned(shapes) if len(set(shapes)) > 1 else ():
         if len({n for n in lengths if isinstance(n, int)} - {1}) > 1:
             yield f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast"
             return

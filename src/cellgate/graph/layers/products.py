@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .. import dims
 from ..tensor import FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType, Quantization, Tensor
-from .base import UNBOUNDED, Bounds, Layer, broadcast, expect, expect_broadcast
+from .base import UNBOUNDED, Bounds, Layer, broadcast, expect, expect_broadcast, remembered
 from .rules import expect_bounds
 from .windows import Windowed
 
@@ -30,7 +30,11 @@ class Weighted(Layer):
     output: Quantization | None = None
     symmetric: bool = False
 
-    def _type_problems(self, x: Tensor) -> Iterator[str]:
+    @remembered
+    def _type_problems(self, dtype: DType, quantization: Quantization | None) -> list[str]:
+        return list(self._check_types(Tensor((), dtype, quantization)))
+
+    def _check_types(self, x: Tensor) -> Iterator[str]:
         yield from expect("the input", x, dtypes=(FLOAT32, INT8, UINT8, INT16), scaled=True)
         yield from expect_bounds(self.bounds)
         real = x.dtype == FLOAT32
@@ -53,7 +57,7 @@ class Dense(Weighted):
     kind = "dense"
 
     def problems(self, x: Tensor) -> Iterator[str]:
-        yield from self._type_problems(x)
+        yield from self._type_problems(x.dtype, x.quantization)
         if self.weights.rank != 2 or dims.shapes_differ(x.shape[-1:], self.weights.shape[1:]):
             yield f"weights {list(self.weights.shape)} do not fit an input of shape {list(x.shape)}"
 
@@ -73,7 +77,7 @@ class Conv(Weighted, Windowed):
         return self.weights.sizes[1:-1]
 
     def problems(self, x: Tensor) -> Iterator[str]:
-        yield from self._type_problems(x)
+        yield from self._type_problems(x.dtype, x.quantization)
         if wrong := list(self._window_problems(x)):
             yield from wrong
             return

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from .. import dims
 from ..dims import Dim, Shape
 from ..tensor import FLOAT32, INT8, INT16, UINT8, Tensor
 from .base import UNBOUNDED, Bounds, Layer, expect
@@ -44,13 +45,11 @@ class Windowed(Layer):
         axes = zip(
             x.shape[1:-1], self.extents, self.strides, self.dilations, self.padding, strict=True
         )
-        return (
-            x.shape[0],
-            *(
-                (before + n + after - (extent - 1) * dilation - 1) // stride + 1
-                for n, extent, stride, dilation, (before, after) in axes
-            ),
-        )
+        shape = [x.shape[0]]
+        for n, extent, stride, dilation, (before, after) in axes:
+            count = (before + n + after - (extent - 1) * dilation - 1) // stride + 1
+            shape.append(dims.maximum(count, 0) if n == 0 else count)  # empty, but not too short
+        return tuple(shape)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
