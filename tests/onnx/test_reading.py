@@ -135,6 +135,41 @@ def test_lengths_stay_simple_through_many_strides(node):
         assert_like_onnx_runtime(data, t0=normal(1, 2, length))
 
 
+def test_length_that_grows_without_end_is_refused():
+    nodes = " ".join(f"t{i + 1} = Slice(t{i}, start, end)" for i in range(30))
+    data = write(f"(float[T] t0) => (float[] t30) {{ {nodes} }}", start=[-900], end=[-1])
+    with pytest.raises(cellgate.ModelError, match="give them fixed lengths"):
+        cellgate.load(data)
+
+
+def test_cell_whose_batches_have_no_names_is_recognised():
+    data = write(
+        """(float[?, 3] x, float[?, 2] h, float[rows, 2] c) => (float[] h2, float[] c2) {
+            a = Gemm(x, w, bias)
+            b = Gemm(h, r, bias)
+            sum = Add(a, b)
+            i, f, g, o = Split<axis = 1>(sum)
+            si = Sigmoid(i) sf = Sigmoid(f) tg = Tanh(g) so = Sigmoid(o)
+            old = Mul(sf, c) new = Mul(si, tg) c2 = Add(old, new)
+            tc = Tanh(c2) h2 = Mul(so, tc)
+        }""",
+        w=(3, 8), r=(2, 8), bias=(8,),
+    )  # fmt: skip
+    assert_like_onnx_runtime(data, x=normal(5, 3), h=normal(5, 2), c=normal(2, 5).T.copy())
+    assert kinds(data) == ["lstm"]
+
+
+def test_other_unnamed_axes_still_broadcast():
+    data = write(
+        """(float[?, 3] query, float[?, 3] keys) => (float[] y) {
+            a = MatMul(query, w) b = MatMul(keys, w) y = Add(a, b)
+        }""",
+        w=(3, 5),
+    )
+    for rows in ((1, 4), (4, 1)):
+        assert_like_onnx_runtime(data, query=normal(rows[0], 3), keys=normal(rows[1], 3))
+
+
 def test_where_that_is_spelled_as_arithmetic():
     data = write(
         """(bool[4] c, float[4] a, float[4] b) => (float[4] y) {

@@ -88,6 +88,9 @@ def take_range(
     axis = axis_of(axis, x.rank)
     if step == 0:
         raise ModelError("a slice has a step of 0")
+    if isinstance(start, int) and start < -1 and stop is None and step == 1:
+        count = dims.minimum(x.shape[axis], -start)  # a simpler formula than the general one
+        return take_run(builder, x, axis, x.shape[axis] - count, count)
     # A computed length counts as non-empty, like a free one, if it is all that is unknown.
     unknown = any(isinstance(index, dims.Size) for index in (start, stop))
     n = x.shape[axis] if unknown or isinstance(x.shape[axis], int) else dims.free("length")
@@ -146,7 +149,8 @@ def broadcast_to(builder: GraphBuilder, x: Tensor, shape: Sequence[Dim]) -> Tens
 
 def same_padding(n: Dim, extent: int, stride: int, dilation: int = 1) -> tuple[Dim, Dim]:
     """The padding that leaves ceil(n / stride) positions, with any odd element after."""
-    total = dims.maximum(
-        ((n + stride - 1) // stride - 1) * stride + (extent - 1) * dilation + 1 - n, 0
-    )
+    span = (extent - 1) * dilation + 1
+    total = (n - 1) // stride * stride + span - n if span > 1 else 0
+    if 1 < span < stride:  # elsewhere it is never negative, and n cancels in the result's length
+        total = dims.maximum(total, 0)
     return total // 2, total - total // 2

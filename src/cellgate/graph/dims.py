@@ -16,6 +16,9 @@ from functools import cached_property
 from typing import TypeAlias
 
 from .. import limits
+from ..errors import ModelError
+
+_HEAVIEST = 2000  # symbols and calls in one formula
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,13 @@ class Size:
             "*".join(map(repr, factors if n == 1 and factors else (n, *factors)))
             for factors, n in self.terms
         )
+
+    @cached_property
+    def weight(self) -> int:
+        """The number of symbols and calls in the formula, nested ones included."""
+        calls = [f for factors, _ in self.terms for f in factors if isinstance(f, _Call)]
+        inner = (d.weight for f in calls for d in (f.a, f.b) if isinstance(d, Size))
+        return sum(len(factors) for factors, _ in self.terms) + sum(inner)
 
     @cached_property
     def symbol(self) -> Symbol | None:
@@ -236,7 +246,16 @@ def _collect(terms: Iterable[tuple[_Factors, int]]) -> Dim:
     for factors, n in terms:
         sums[tuple(sorted(factors, key=repr))] += n
     kept = sorted(((f, n) for f, n in sums.items() if n), key=lambda t: (not t[0], repr(t[0])))
-    return Size(tuple(kept)) if any(f for f, _ in kept) else sum(n for _, n in kept)
+    return _bounded(Size(tuple(kept))) if any(f for f, _ in kept) else sum(n for _, n in kept)
+
+
+def _bounded(size: Size) -> Size:
+    """A formula can multiply in size at each layer, and would take forever to work with."""
+    if size.weight > _HEAVIEST:
+        raise ModelError(
+            "a length depends on the free axes in too many ways; give them fixed lengths"
+        )
+    return size
 
 
 def _floor_divide(a: Dim, b: Dim) -> Dim:

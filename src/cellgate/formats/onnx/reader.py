@@ -17,6 +17,7 @@ from ...graph import Graph, GraphBuilder, Tensor
 from ...graph.layers import Convert, Elementwise
 from ..shapes import fixed_inputs
 from . import operators, tensors  # noqa: F401  (importing the operators fills the table)
+from .batches import same_batches
 from .definitions import DEFINED
 from .file import parse, text
 from .patterns import DYNAMIC_CONV
@@ -48,8 +49,18 @@ def read(data: bytes, fixed: Mapping[str, Any], folder: Path | None) -> Graph:
 
 
 def _translated(model: onnx.ModelProto, fixed: Mapping[str, Any], source: Source) -> Graph:
+    graph = _with_axes(model, fixed, source, {})
+    if renamed := same_batches(graph):
+        source.nodes = 0
+        return _with_axes(model, fixed, source, renamed)
+    return graph
+
+
+def _with_axes(
+    model: onnx.ModelProto, fixed: Mapping[str, Any], source: Source, renamed: Mapping[str, str]
+) -> Graph:
     scope = Scope(source, Frame(opset_of(model.opset_import, onnx.defs.onnx_opset_version())))
-    values = scope.run(model.graph, _inputs(scope, model.graph, fixed))
+    values = scope.run(model.graph, _inputs(scope, model.graph, fixed, renamed))
     names = [text(y.name) for y in model.graph.output]
     outputs = [y for y in values if isinstance(y, Tensor)]
     if len(outputs) != len(values):
@@ -107,17 +118,22 @@ def _check_nodes(
         raise UnsupportedError(f"the model uses ONNX operators that are not supported: {listed}")
 
 
-def _inputs(scope: Scope, graph: onnx.GraphProto, fixed: Mapping[str, Any]) -> dict[str, Tensor]:
+def _inputs(
+    scope: Scope, graph: onnx.GraphProto, fixed: Mapping[str, Any], renamed: Mapping[str, str]
+) -> dict[str, Tensor]:
     """An input that has an initializer is a constant, which `fixed` can still replace."""
     defaults = {text(proto.name) for proto in graph.initializer} - fixed.keys()
     names = {text(value.name) for value in graph.input}
     declared = GraphBuilder()
     for value in graph.input:
-        if text(value.name) not in defaults:
+        if (name := text(value.name)) not in defaults:
             axes, dtype = tensors.declared(value)
             # Axes and the values of inputs are symbols alike, so their names must differ.
             axes = [f"{n} axis" if n in names else n for n in axes]
-            declared.input(text(value.name), axes, dtype)
+            axes = [f"{name}[{i}]" if n is None else n for i, n in enumerate(axes)]
+            declared.input(
+                name, [renamed.get(n, n) if isinstance(n, str) else n for n in axes], dtype
+            )
     constants = fixed_inputs(declared.inputs, fixed)
     scope.inputs += [x for x in declared.inputs if x not in constants]
     return {x.name: constants.get(x, x) for x in declared.inputs}
