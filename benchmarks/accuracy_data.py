@@ -97,6 +97,12 @@ def ppocr(folder):
     return Task(cellgate.load(folder / "ppocr_en_rec.onnx"), words, scoring, labels=labels)
 
 
+def untrained(exports, seed):
+    """A tiny Keras LSTM and dense layer, with only 30 standard normal samples to calibrate on."""
+    samples = list(np.random.default_rng(seed).normal(size=(330, 1, 12, 8)))
+    return Task(cellgate.load(exports / "tfkeras_lstm.tflite"), samples[:30], samples[30:])
+
+
 def alphabet(folder):
     return ["", *(folder / "inputs" / "ppocr_en_dict.txt").read_text().splitlines(), " "]
 

@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any, get_args
 
 from .errors import InputError
-from .model import Model
+from .model import Model, graph_of
 from .quantizer import comparing, pipeline
 from .quantizer.abilities import Recipe, Scheme
 from .quantizer.outcome import Report
@@ -53,16 +53,16 @@ def quantize(
     integers allow; the report gives it. With `full_integer` no layer is left in float, whatever
     the SNR. Layers in float and a missed target are logged as a warning.
     """
-    _check_model(model)
+    graph = graph_of(model)
     if scheme not in get_args(Scheme):
         raise InputError(f"scheme is {scheme!r}, but needs to be one of {list(get_args(Scheme))}")
     if full_integer and scheme == "dynamic":
         raise InputError("scheme 'dynamic' keeps values in float, so it cannot be full integer")
     if min_snr is not None and (not isinstance(min_snr, Real) or math.isnan(min_snr)):
         raise InputError(f"min_snr is {min_snr!r}, but needs to be a number of decibels")
-    given = None if samples is None else Samples(model.graph, samples, carry, stateful)
+    given = None if samples is None else Samples(graph, samples, carry, stateful)
     recipe, track = Recipe(scheme, full_integer), with_bar if progress else silently
-    graph, report = pipeline.quantize(model.graph, given, recipe, min_snr, backend, track)
+    graph, report = pipeline.quantize(graph, given, recipe, min_snr, backend, track)
     if report.float_layers or report.notes or not report.reached:
         LOG.warning("%s", report)
     return QuantizedModel(graph, report)
@@ -83,15 +83,6 @@ def compare(
     `samples`, `carry` and `stateful` are as for `quantize`. Print the result, or use its `json()`
     and `html()`.
     """
-    _check_model(model)
-    _check_model(other)
-    given, track = (
-        Samples(model.graph, samples, carry, stateful),
-        with_bar if progress else silently,
-    )
-    return comparing.compare(model.graph, other.graph, given, backend, track)
-
-
-def _check_model(model: Model) -> None:
-    if not isinstance(model, Model):
-        raise InputError(f"a model from cellgate.load is needed, not {type(model).__name__}")
+    before, after = graph_of(model), graph_of(other)
+    given = Samples(before, samples, carry, stateful)
+    return comparing.compare(before, after, given, backend, with_bar if progress else silently)

@@ -1,4 +1,4 @@
-"""Every kind of layer and scheme: close to float on new data, and right in the runtime it is for."""
+"""Every kind of layer and scheme: close to float on new data, and right in its runtime."""
 
 import numpy as np
 import pytest

@@ -1,5 +1,6 @@
 """Exported and trained models, scored on data that calibration did not see."""
 
+import dataclasses
 import importlib.util
 
 import numpy as np
@@ -79,7 +80,7 @@ def test_mnist_beats_the_published_file():
 def test_dtln_mask(name):
     task = data.dtln(shared("models"), name)
     small = quantized(task)
-    assert decibels(task.outputs(task.model), task.outputs(small)) > 29
+    assert decibels(task.outputs(task.model), task.outputs(small)) > 30
     # In the fast modes the dense layer may round the other way, which the sigmoid makes 3 steps.
     saving.check(
         small, stored(small, (task.scoring[0], np.zeros((1, 2, 128, 2), np.float32))), steps=3
@@ -100,5 +101,5 @@ def test_gesture_accuracy():
 def test_ppocr_reads_its_words():
     need(importlib.util.find_spec("PIL"), "pillow")
     task, letters = data.ppocr(shared("models")), data.alphabet(shared("models"))
-    small = cellgate.quantize(task.model, task.calibration[:8], full_integer=True)
+    small = quantized(dataclasses.replace(task, calibration=task.calibration[:4]))
     assert [data.read_text(y, letters) for y in task.outputs(small)] == list(task.labels)

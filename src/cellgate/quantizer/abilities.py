@@ -25,8 +25,11 @@ _IN_MICRO = (
     "identity", "abs", "add", "subtract", "multiply", "squared_difference", "rsqrt", "sigmoid",
     "tanh", "minimum", "maximum", "where",
 )  # fmt: skip
-_FUNCTIONS = {INT16: _IN_MICRO, INT8: (*_IN_MICRO, "prelu", *_COMPARISONS)}
-_FIXED = {
+_FUNCTIONS: dict[DType, tuple[str, ...]] = {
+    INT16: _IN_MICRO,
+    INT8: (*_IN_MICRO, "prelu", *_COMPARISONS),
+}
+_FIXED: dict[tuple[DType, str], Quantization] = {
     (INT8, "sigmoid"): Quantization(2**-8, -128),
     (INT8, "softmax"): Quantization(2**-8, -128),
     (INT8, "log_softmax"): Quantization(2**-4, 127),

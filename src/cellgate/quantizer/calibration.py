@@ -20,7 +20,8 @@ from .statistics import Collector, MomentCollector, Moments, Spread, SpreadColle
 from .stepping import Stepper
 from .watching import Watcher
 
-K, T = TypeVar("K"), TypeVar("T")
+K = TypeVar("K")
+T = TypeVar("T")
 
 # Past this many columns a covariance takes too much memory, and weights are simply rounded.
 _DEEPEST = 4096
@@ -53,6 +54,7 @@ def calibrate(graph: Graph, samples: Samples, backend: str, track: Track) -> Sta
     real = [node for node in graph.nodes if node.dtype == FLOAT32]
     products = [_Product(node) for node in real if isinstance(node.layer, Weighted)]
     lstms = [_Lstm(node, backend) for node in real if isinstance(node.layer, Lstm)]
+    layers: list[_Product | _Lstm] = [*products, *lstms]
     operands = [x for lstm in lstms for x in lstm.node.operands if x.data is None]
     watcher = Watcher(graph, [*spreads, *operands], samples, backend)
     for sample in track(samples, "Calibrating"):
@@ -61,12 +63,12 @@ def calibrate(graph: Graph, samples: Samples, backend: str, track: Track) -> Sta
         for x, collector in spreads.items():
             if x in values:
                 collector.add(values[x])
-        for layer in (*products, *lstms):
+        for layer in layers:
             if layer.node.outputs[0] in values:
                 layer.add(values, state)
     found = Statistics(
         _results(spreads),
-        _results({layer.node.name: layer.moments for layer in (*products, *lstms)}),
+        _results({layer.node.name: layer.moments for layer in layers}),
         {lstm.node.name: lstm.result() for lstm in lstms if lstm.hidden},
     )
     for name, y in zip(graph.output_names, graph.outputs, strict=True):
@@ -112,7 +114,7 @@ class _Product:
         for pair, n, span in zip(widths, x.shape[1:-1], spans, strict=True):
             pair[1] = dims.maximum(pair[1], span - n - pair[0])
         padded = np.pad(x, np.array([[0, 0], *widths, [0, 0]]))
-        view = sliding_window_view(padded, spans, tuple(range(1, x.ndim - 1)))  # type: ignore[call-overload]
+        view = sliding_window_view(padded, spans, tuple(range(1, x.ndim - 1)))
         view = view[tuple(slice(None, None, n) for n in (1, *layer.strides, 1, *layer.dilations))]
         places = view.shape[: x.ndim - 1]
         count, wanted = math.prod(places), 256 * len(x)
@@ -137,7 +139,8 @@ class _Lstm:
     def add(self, values: Mapping[Tensor, Array], state: Mapping[str, Array]) -> None:
         node, layer = self.node, self._layer
         x, h, c, valid = (
-            x and values.get(x, x.data) for x in (node.inputs[0], *layer.operands(node.inputs))
+            None if x is None else values.get(x, x.data)
+            for x in (node.inputs[0], *layer.operands(node.inputs))
         )
         inside = self._stepper.run(
             [x, state.get(f"{node.name}.h", h), state.get(f"{node.name}.c", c), valid]

@@ -7,8 +7,6 @@ import hashlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
-import numpy as np
-
 from ..graph import Graph, GraphBuilder, Node, Tensor
 from ..graph.layers import Layer, Lstm, MatMul, Weighted
 from ..graph.tensor import FLOAT32
@@ -174,7 +172,7 @@ class Conversion:
     def _recall(self, node: Node, scales: Hashable, make: Callable[[], Layer]) -> Layer:
         digest = hashlib.sha1(usedforsecurity=False)
         for _, parameter in node.layer.parameters():
-            digest.update(np.ascontiguousarray(parameter.array))
+            digest.update(parameter.array.tobytes())
         key = node.name, scales, digest.digest()
         if key not in self._memory:
             self._memory[key] = make()

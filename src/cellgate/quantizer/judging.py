@@ -63,6 +63,10 @@ class Judge:
         few = _of_few_shapes(chosen, shapes // _FEWEST, in_order=True)
         self._few = min(len(few), max(len(chosen) // _FEWEST, _FEWEST))
 
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for sample, _ in self._cases]
+
     def snr(self, trial: Trial, roughly: bool = False) -> dict[str, float]:
         """In dB for each output. A rough figure comes from a few of the samples."""
         twins = {y: trial.new.get(y, y) for y in self._judged.values()}

@@ -205,7 +205,7 @@ class Layout:
             yield Reading(Spread.between(table.array.min(), table.array.max()))
             return
         if x in graph.results or (maker and isinstance(maker.layer, Lstm)):
-            yield Reading(spread)
+            yield Reading(spread, output=x in graph.results)
         for node in graph.consumers[x]:
             moved = is_passive(node) and self._group(node.outputs[0]) == self._group(x)
             if isinstance(node.layer, Lstm) and x is not node.inputs[0]:

@@ -17,11 +17,12 @@ from .judging import Judge, Trial, worst
 from .outcome import Report
 from .preparing import with_usual_lengths, without_constant_divisors, without_layer_norms
 from .progress import Track
+from .refitting import refitted
 from .samples import Samples
 from .static import Static, Tuning
 
 _FLOOR, _AIM, _AIM_IF_MIXED = 20, 30, 40  # dB
-_AMPLE = 35.0  # dB; above this the model is not made any larger for more
+_AMPLE = 35.0  # dB; above this, costlier means to accuracy are not tried
 _CELL_LIMITS = (16.0, 8.0, 4.0)
 _CLEAR_GAIN = 0.3  # dB; less may be luck
 
@@ -57,9 +58,12 @@ def quantize(
         graph = without_constant_divisors(graph)
         static = Static(graph, samples, recipe, backend, track)
         judge = Judge(graph, samples, backend)
-        make = functools.partial(
-            static, tuning=_tuned(static, judge, recurrent.intersection(static.candidates))
-        )
+        lstms = recurrent.intersection(static.candidates)
+        tuning = _tuned(static, judge, lstms)
+        if worst(judge.snr(trial := static(lstms, tuning), roughly=True)) < _AMPLE:
+            nodes = refitted(graph, trial, judge.samples, samples, backend)
+            tuning = dataclasses.replace(tuning, refitted=nodes)
+        make = functools.partial(static, tuning=tuning)
         options = _Options(make, static.candidates, static.unable, static.notes)
 
     @functools.cache

@@ -55,7 +55,7 @@ def without_constant_divisors(graph: Graph) -> Graph:
 
 
 def with_usual_lengths(graph: Graph, samples: Samples) -> Graph:
-    """A free axis without a usual length takes the samples' commonest, for a file to be saved at."""
+    """A free axis without a usual length, at which to save, takes the samples' commonest."""
     shapes = Counter(tuple(array.shape for array in sample) for sample in samples.kept)
     ((commonest, _),) = shapes.most_common(1)
     by_name = {x.name: shape for x, shape in zip(samples.inputs, commonest, strict=True)}

@@ -18,6 +18,10 @@ from .storage import Storage
 
 Response: TypeAlias = Callable[[Array], Array]
 
+_UNNOTICED = 0.02 * 2**-16 / 12  # a fiftieth of the noise of rounding the response to int8
+# Shares of the margin in `likely_range`. Most tails fall off faster than an exponential, and the
+# layers that follow a tensor soften its rare large errors.
+_OUTPUT_MARGIN, _INNER_MARGIN = 0.8, 0.4
 _SHRINKS = np.geomspace(1, 1 / 32, 31)
 _UNSEEN = 0.1  # the weight of the stretched rows, beside the drawn ones
 
@@ -28,6 +32,10 @@ class Reading:
 
     spread: Spread
     response: Response | None = None
+    output: bool = False  # whether it is the user who sees it
+
+    def likely_range(self) -> tuple[float, float]:
+        return likely_range(self.spread, _OUTPUT_MARGIN if self.output else _INNER_MARGIN)
 
 
 def response_of(node: Node) -> Response | None:
@@ -41,7 +49,8 @@ def response_of(node: Node) -> Response | None:
 
 def _softmax(rows: Array) -> Array:
     powers: Array = np.exp(rows - rows.max(-1, keepdims=True))
-    return powers / np.sum(powers, -1, keepdims=True)
+    powers /= powers.sum(-1, keepdims=True)
+    return powers
 
 
 def hull(*intervals: tuple[float, float]) -> tuple[float, float]:
@@ -50,7 +59,7 @@ def hull(*intervals: tuple[float, float]) -> tuple[float, float]:
     return min(ends), max(ends)
 
 
-def likely_range(spread: Spread) -> tuple[float, float]:
+def likely_range(spread: Spread, share: float = _INNER_MARGIN) -> tuple[float, float]:
     """What was seen, widened for what a few samples are likely to have missed.
 
     Past the largest of n values lies a share of about 1/n. If that tail decays with scale b, a
@@ -68,14 +77,14 @@ def likely_range(spread: Spread) -> tuple[float, float]:
     def margin(values: Array) -> float:
         tail = np.partition(values, -count - 1)[-count - 1 :]
         decay = float(np.mean(tail[1:] - tail[0]))
-        return decay * math.log(max(12 * 255**2 * decay / (n * (high - low)), 1))
+        return share * decay * math.log(max(12 * 255**2 * decay / (n * (high - low)), 1))
 
     return low and low - margin(-values), high and high + margin(values)
 
 
 def best_range(readings: Sequence[Reading]) -> tuple[float, float]:
     """The interval with the least error in the responses, found by moving one end at a time."""
-    needed = hull(*(likely_range(r.spread) for r in readings if not r.response))
+    needed = hull(*(r.likely_range() for r in readings if not r.response))
     judges = [_Judge(r.spread, r.response) for r in readings if r.response]
     widest = hull(needed, *(judge.widest for judge in judges))
     best = widest
@@ -85,7 +94,9 @@ def best_range(readings: Sequence[Reading]) -> tuple[float, float]:
             for value in (widest[end] * _SHRINKS).tolist()
             if abs(value) >= abs(needed[end])
         ]
-        best = min(candidates, key=lambda ends: sum(judge.noise(*ends) for judge in judges))
+        noises = np.array([sum(judge.noise(*ends) for judge in judges) for ends in candidates])
+        # Clipping is a risk and a coarser step is not, so take the widest that is about as good.
+        best = candidates[np.argmax(noises <= min(noises.min() * 1.3, noises.min() + _UNNOTICED))]
     return best
 
 
@@ -93,7 +104,7 @@ class _Judge:
     """The drawn rows, and a few of them stretched to the likely range to stand for unseen ones."""
 
     def __init__(self, spread: Spread, response: Response) -> None:
-        self.widest, seen = likely_range(spread), hull(spread.extremes)
+        self.widest, seen = likely_range(spread, _OUTPUT_MARGIN), hull(spread.extremes)
         stretch = (self.widest[1] - self.widest[0]) / (seen[1] - seen[0] or 1)
         rows, mean = spread.drawn, spread.drawn.mean(0)
         stretched = mean + (rows[:: max(len(rows) // 256, 1)] - mean) * stretch

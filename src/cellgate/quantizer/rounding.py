@@ -20,7 +20,6 @@ from .statistics import Moments
 LEVELS = 127
 _BLOCK = 64
 _DAMPING = 0.005  # of the mean variance
-_CLIPS = np.geomspace(1, 0.25, 13)  # of the largest weight
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Part:
     weights: Array  # [groups, scales, rows that share a scale, columns]
     finest: Array | float = 0.0  # [groups, scales]: below this scale, the bias would overflow
 
-    def widest(self) -> Array:
+    def steps(self) -> Array:
         """[groups, scales]: the scales that clip nothing."""
         peak = np.abs(self.weights).max((2, 3))
         steps: Array = np.maximum(peak, (peak.max() or 1.0) * 2**-20) / LEVELS
@@ -44,8 +43,8 @@ class Rounded:
     shift: Array  # [groups, scales, rows]: what to add to the bias
 
 
-def nearest(weights: Array, step: Array | float, levels: int = LEVELS) -> Array:
-    rounded: Array = np.clip(np.rint(weights / step), -levels, levels)
+def nearest(weights: Array, step: Array) -> Array:
+    rounded: Array = np.clip(np.rint(weights / step), -LEVELS, LEVELS)
     return rounded
 
 
@@ -54,19 +53,15 @@ def round_weights(parts: Sequence[Part], moments: Moments | None) -> Rounded:
     widths = [part.weights.shape[-1] for part in parts]
     cuts = np.cumsum(widths)[:-1]
     weights = np.concatenate([part.weights for part in parts], -1)
-    steps = [part.widest().astype(np.float32) for part in parts]
-
-    def by_column(steps: list[Array]) -> Array:
-        return np.repeat(np.stack(steps, -1), widths, -1)[:, :, None]
-
+    steps = [part.steps().astype(np.float32) for part in parts]
+    by_column = np.repeat(np.stack(steps, -1), widths, -1)[:, :, None]
     if moments is None:
-        values = nearest(weights, by_column(steps))
+        values = nearest(weights, by_column)
         shift = np.zeros(weights.shape[:-1])
     else:
-        order, feedback, costs = _factor(moments, by_column(steps).mean((0, 1, 2)))
-        steps = list(map(_best_steps, parts, np.split(costs, cuts, -1)))
-        values = _compensated(weights, by_column(steps), order, feedback)
-        shift = np.einsum("gsrc,gc->gsr", weights - values * by_column(steps), moments.mean)
+        order, feedback, _ = _factor(moments, by_column.mean((0, 1, 2)))
+        values = _compensated(weights, by_column, order, feedback)
+        shift = np.einsum("gsrc,gc->gsr", weights - values * by_column, moments.mean)
     return Rounded(np.split(values.astype(np.int8), cuts, -1), steps, shift)
 
 
@@ -91,16 +86,6 @@ def _factor(moments: Moments, steps: Array) -> tuple[Array, Array, Array]:
     upper = np.linalg.cholesky(damped)[:, ::-1, ::-1]
     roots = np.einsum("gcc->gc", upper)
     return order, (upper / roots[:, None, :]).astype(np.float32), roots[:, np.argsort(order)] ** 2
-
-
-def _best_steps(part: Part, costs: Array) -> Array:
-    """Clipping a few large weights makes the steps of all the others finer."""
-    candidates = np.maximum(part.widest() * _CLIPS[:, None, None], part.finest).astype(np.float32)
-    noise = []
-    for steps in candidates[..., None, None]:
-        clipped = np.maximum(np.abs(part.weights) - LEVELS * steps, 0)
-        noise.append(np.einsum("gsc,gc->gs", (clipped**2 + steps**2 / 12).sum(2), costs))
-    return np.take_along_axis(candidates, np.argmin(noise, 0)[None], 0)[0]
 
 
 def _compensated(weights: Array, steps: Array, order: Array, feedback: Array) -> Array:

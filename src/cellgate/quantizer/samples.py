@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..graph import Array, Graph, Size, Tensor, binding, dims
 from ..graph.layers import Recurrent
 from ..session import arrays
+from ..session.carrying import checked_carry
 
 Sample: TypeAlias = tuple[Array, ...]
 
@@ -35,9 +36,7 @@ class Samples:
     def __init__(
         self, graph: Graph, given: Any, carry: Mapping[str, str] | None, stateful: bool | None
     ) -> None:
-        if not isinstance(carry, Mapping | None):
-            raise InputError(f"carry is {carry!r}, but needs to map output names to input names")
-        self.carry = dict(carry or {})
+        self.carry = dict(checked_carry(carry))
         self.streaming = bool(carry) or bool(graph.variables if stateful is None else stateful)
         self.inputs = [x for x in graph.inputs if x.name not in self.carry.values()]
         self.count = 0
@@ -73,10 +72,6 @@ class Samples:
             pass
 
     def _clean(self, given: Any) -> Sample:
-        # Data loaders wrap even a single input in a list.
-        wrapped = isinstance(given, list) and len(given) == len(self.inputs) == 1
-        if wrapped and getattr(given[0], "ndim", None) == self.inputs[0].rank:
-            given = given[0]
         values = zip(arrays.in_order(given, self.inputs), self.inputs, strict=True)
         # A generator may fill the same buffer again, hence the copy.
         sample = tuple(arrays.clean(value, x).copy() for value, x in values)
@@ -134,7 +129,7 @@ def _rows(graph: Graph, whole: Mapping[Tensor, Array], streaming: bool) -> list[
 
 
 def _split(array: Array, x: Tensor) -> list[Array]:
-    """Samples lie along an extra first axis, or along the input's own if that has a fixed length."""
+    """Samples lie along an extra first axis, or along the input's own if its length is fixed."""
     if array.ndim == x.rank + 1:
         return list(array)
     batch = x.shape[0] if x.rank == array.ndim > 0 else None

@@ -57,10 +57,10 @@ def _relieved(gate: Gate, slope: float, x: Array, h: Array, steady: Array) -> Ga
     if (least < _NEGLIGIBLE).all():
         return gate
     moves, shrinks = np.zeros_like(bias), np.ones_like(bias)
-    for shrink in _SHRINKS:
+    for shrink in _SHRINKS.tolist():
         # A row that is shrunk errs by about this much, so better ones need no more trials.
         (cells,) = np.nonzero(least > max(_NEGLIGIBLE, 0.02 * (1 - shrink) ** 2))
-        for move in _MOVES:
+        for move in _MOVES.tolist():
             errors = error(cells, move, shrink)
             better = cells[errors < least[cells]]
             least[cells] = np.minimum(least[cells], errors)

@@ -31,6 +31,7 @@ class Tuning:
 
     cell_limit: float = LARGEST_CELL  # no cell's range is wider
     split: frozenset[str] = frozenset()  # the LSTMs that get copies of some input channels
+    refitted: tuple[Node, ...] = ()  # layers that make up for the errors of the integer LSTMs
 
 
 class Static:
@@ -70,6 +71,8 @@ class Static:
         if split not in self._variants:
             self._variants[split] = self._variant(split)
         graph, statistics, equalisers = self._variants[split]
+        if all(name in integer for name in self._relieved):
+            graph = _with_nodes(graph, tuning.refitted)
         # Relief is an approximation, which a layer in float can do without.
         graph = _with_nodes(graph, [n for n in self._graph.nodes if n.name not in integer])
         graph, statistics = equalise(

@@ -67,7 +67,7 @@ def _aligned(before: Graph, after: Graph) -> Graph:
             after, outputs=tuple(map(outputs.__getitem__, before.output_names))
         )
     for side in ("inputs", "outputs"):
-        first, second = ([list(x.shape) for x in getattr(g, side)] for g in (before, after))
+        first, second = ([x.shape for x in getattr(g, side)] for g in (before, after))
         if len(first) != len(second) or any(map(dims.shapes_differ, first, second)):
             raise InputError(f"the two models have different {side}: {first} and {second}")
     return dataclasses.replace(after, output_names=before.output_names)

@@ -1,0 +1,67 @@
+"""Lets a dense layer undo the part of an integer LSTM's error that is systematic.
+
+The errors in h are not white: they follow from h itself, through saturated gates and slow cells.
+So they are predicted from the integer h by ridge regression, and the prediction is folded into
+the weights that read it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..graph import Graph, Node, Tensor
+from ..graph.layers import Dense, Lstm
+from .abilities import is_passive, real_operands
+from .judging import Trial
+from .products import bias_of
+from .samples import Sample, Samples
+from .statistics import MomentCollector, Moments
+from .watching import Watcher
+
+_RIDGE = 0.3  # of the mean variance
+_WIDEST = 1024
+
+
+def refitted(
+    graph: Graph, trial: Trial, chosen: Iterable[Sample], samples: Samples, backend: str
+) -> tuple[Node, ...]:
+    """New dense nodes for the float graph, given a trial that has its LSTMs in integers."""
+    collectors = {
+        node: MomentCollector(1, 2 * width)
+        for node in graph.nodes
+        if isinstance(node.layer, Dense)
+        and (width := node.layer.weights.sizes[1]) <= _WIDEST
+        and _from_lstms(graph, node.operands[0])
+    }
+    inputs = [node.operands[0] for node in collectors]
+    exact = Watcher(graph, inputs, samples, backend)
+    rounded = Watcher(trial.graph, [trial.new[x] for x in inputs], samples, backend)
+    for sample in chosen if collectors else ():
+        wanted, found = exact(sample), rounded(sample)
+        for x, collector in zip(inputs, collectors.values(), strict=True):
+            if x in wanted:
+                h = found[trial.new[x]]
+                collector.add(np.concatenate([h, wanted[x] - h], -1))
+    return tuple(_corrected(node, c.result()) for node, c in collectors.items() if c)
+
+
+def _from_lstms(graph: Graph, x: Tensor) -> bool:
+    maker = graph.producers.get(x)
+    if maker and is_passive(maker):
+        return all(_from_lstms(graph, source) for source in real_operands(maker))
+    return bool(maker and isinstance(maker.layer, Lstm) and x.dtype.kind == "f")
+
+
+def _corrected(node: Node, moments: Moments) -> Node:
+    """`moments` are those of the integer h and its error, side by side."""
+    layer = node.layer
+    assert isinstance(layer, Dense)
+    weights, (mean, mean_error) = layer.weights.real(), np.split(moments.mean[0], 2)
+    own, crossed = np.split(moments.covariance[0, : len(mean)], 2, 1)
+    ridge = (_RIDGE + len(mean) / moments.count) * (own.diagonal().mean() or 1.0)
+    change = weights @ np.linalg.solve(own + ridge * np.eye(len(mean)), crossed).T
+    bias = bias_of(layer) + weights @ mean_error - change @ mean
+    return dataclasses.replace(node, layer=layer.replace(weights=weights + change, bias=bias))
