@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from cellgate.arithmetic.lstm import Int8Lstm
+from cellgate.backend.kernels.kernel import Call
 from cellgate.backend.opencl.limits import Limits
-from cellgate.backend.opencl.nvidia import giving_up, schedule
+from cellgate.backend.opencl.nvidia import giving_up, recurrent, schedule
 from cellgate.backend.opencl.nvidia.fragments import Operands
 
 from ..support.cases import assert_same, reference
@@ -29,8 +30,10 @@ def test_a_team_adds_up_layer_norm(tuned):
 
 def test_a_wait_that_runs_out_falls_back(tuned, monkeypatch):
     tuned.force(members=2, rows=2)
-    monkeypatch.setattr(giving_up, "PATIENCE", 0)
-    model, inputs = case("float", 37, 35, 400, 1, state=True, time_major=False)
+    monkeypatch.setattr(giving_up, "PATIENCE", 1000)
+    # The second member never starts.
+    monkeypatch.setattr(recurrent, "Call", lambda kernel, args, items: Call(kernel, args, 1))
+    model, inputs = case("float", 37, 35, 6, 1, state=True, time_major=False)
     ours = session(model)
     with pytest.warns(RuntimeWarning, match="portable"):
         results = ours.run(inputs)

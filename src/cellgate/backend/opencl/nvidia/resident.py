@@ -16,7 +16,7 @@ from . import fragments
 from .exchange import TILE_WORDS, Exchange
 from .fragments import FRAGMENT_WORDS, PADDED_COLUMNS, TILE_COLUMNS, TILE_ROWS, Sums
 from .ptx import WARP, NvidiaCode
-from .schedule import BURST, Schedule
+from .schedule import Schedule
 
 _UPPER, _LOWER, _EVEN_BYTES = "0x7632", "0x5410", "0x6420"  # what `permute` takes from two words
 _TRAVEL = 150  # cycles; polls that come before the words only delay them
@@ -222,7 +222,7 @@ class TeamProduct(ResidentProduct):
         self._exchange, self._tag_bits = exchange, 0x01000100 if share.operands.integer else 1
         tiles, span, rows = share.depth_tiles, schedule.span, min(schedule.rows, TILE_ROWS)
         loads = pieces(tiles, span)
-        size = pieces(loads, pieces(loads, BURST // schedule.tall)) * span
+        size = pieces(loads, pieces(loads, schedule.burst // schedule.tall)) * span
         self._bursts = [range(k, min(k + size, tiles), span) for k in range(0, tiles, size)]
 
         ahead, row = self.row // rows, self.row % rows

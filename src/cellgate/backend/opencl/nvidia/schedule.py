@@ -21,7 +21,7 @@ from ..product import pieces
 from .fragments import TILE_COLUMNS, TILE_ROWS, Operands, spread_of
 from .ptx import WARP
 
-BURST = 8  # tiles of the state that a lane asks for at once
+BURST = 8  # the most loads that a lane polls with at once
 _HEIGHTS = ((1, 1), (2, 1), (4, 1), (8, 1), *itertools.product((16, 32, 64), (1, 2)))  # rows, tall
 _MOST_FRAGMENTS = 600  # for each lane; the code has a line for each
 _TABLE_BYTES = 2 * tables.SHARED_COUNT
@@ -97,6 +97,11 @@ class Schedule:
         passes: int = pieces(self.rows, self.tall * TILE_ROWS)
         return passes
 
+    @property
+    def burst(self) -> int:
+        """Where passes follow each other, fewer loads do, and leave registers for weights."""
+        return BURST // 2 if self.passes > 1 else BURST
+
     def slice(self, width: Width) -> int:
         size: int = pieces(self.shape.extent(width), 2 * self.members) * 2
         return size
@@ -147,7 +152,8 @@ class Schedule:
         """Fragments that a lane keeps there, after what its other work needs."""
         integer = self.shape.integer
         burst = min(
-            BURST, self.tall * max(pieces(share.depth_tiles, self.span) for share in self.shares)
+            self.burst,
+            self.tall * max(pieces(share.depth_tiles, self.span) for share in self.shares),
         ) * (self.members > 1)
         sums = 4 * max(4, *(self.tall * share.column_tiles for share in self.shares))
         row = len(self.shape.cell.vectors) + (5 if integer else 7)
@@ -197,7 +203,7 @@ class Schedule:
             total += 0.6 * warps * instructions * share.depth_tiles * tiles
             total += 0.033 * share.splits * share.pitch * rows  # the warps' sums
             if shared:
-                bursts = pieces(pieces(share.depth_tiles, self.span) * self.tall, BURST)
+                bursts = pieces(pieces(share.depth_tiles, self.span) * self.tall, self.burst)
                 total += 60 * bursts * passes + share.depth_tiles * (
                     12 * tiles + 0.6 * warps * rows
                 )
