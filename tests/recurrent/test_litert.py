@@ -57,6 +57,16 @@ def test_uint8(cells):
     check(random_layer("uint8", 9, cells, seed=cells), "step", 3, steps=40)
 
 
+@pytest.mark.parametrize(("match", "byte"), [(None, 128), ("litert", 0)])
+def test_uint8_initial_state(match, byte):
+    layer = random_layer("uint8", 9, 17)
+    data, x = litert_models.to_tflite(layer, batch=2), random_input(layer, 5, 2)
+    state = np.full((2, 17), byte, np.uint8), np.zeros((2, 17), np.int16)
+    stream = cellgate.Session(cellgate.load(data), raw=True, match=match).stream()
+    wanted = litert_models.run_litert(data, x, state=state)[0]
+    assert_same([stream.run(step)[0] for step in x], wanted)
+
+
 @pytest.mark.parametrize("exponent", [-18, -7])
 def test_litert_without_a_tanh(exponent):
     check(random_layer("int8", 6, 20, cell_log2=exponent), "sequence", 2, "litert")

@@ -6,11 +6,15 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..backend import Backend
 from ..errors import InputError
-from ..graph import Graph, Node
+from ..graph import Graph, Node, Tensor, compose
 from ..graph.graph import labelled
-from ..graph.layers import Match
+from ..graph.layers import Lstm, Match
+from ..graph.tensor import UINT8
+from .boundary import beside
 
 
 @dataclass(frozen=True)
@@ -63,4 +67,16 @@ def matching(graph: Graph, match: Match) -> Graph:
         keep = match is None or node.layer.match is not None
         return node if keep else dataclasses.replace(node, layer=node.layer.replace(match=match))
 
-    return dataclasses.replace(graph, nodes=tuple(map(matched, graph.nodes)))
+    builder = beside(graph)
+
+    def started(node: Node) -> Node:
+        """LiteRT resets a uint8 state to the byte 0, not to its zero point."""
+        own = isinstance(node.layer, Lstm) and node.inputs[1:2] in ((), (None,))
+        if not (match == "litert" and own and node.dtype == UINT8) or node.problems():
+            return node
+        h = node.outputs[1]
+        zeros = compose.broadcast_to(builder, Tensor.of(np.uint8(0), h.quantization), h.shape)
+        return dataclasses.replace(node, inputs=(node.inputs[0], zeros, *node.inputs[2:]))
+
+    nodes = [started(matched(node)) for node in graph.nodes]
+    return dataclasses.replace(graph, nodes=(*builder.nodes, *nodes))
