@@ -20,7 +20,6 @@ def multiplier_of(matrix: Matrix) -> Callable[[Array], Array]:
         return (rows @ weights).reshape(*rows.shape[:-1], *matrix.bias.shape)
 
     def multiply(rows: Array) -> Array:
-        result: Array
         if matrix.form.dynamic:
             low = np.fmin.reduce(rows, -1, keepdims=True, initial=0)
             high = np.fmax.reduce(rows, -1, keepdims=True, initial=0)
@@ -29,7 +28,7 @@ def multiplier_of(matrix: Matrix) -> Callable[[Array], Array]:
             levels = dynamic.quantize(LANES, rows, scale).astype(np.float64) - scale.zero_point
             result = sums(levels).astype(np.float32) * (scale.scale[..., None] * matrix.scales)
             result += matrix.bias
-            return result
+            return np.asarray(result)
         result = sums(rows.astype(np.float64) - matrix.source_zero) + matrix.bias
         return (result.astype(np.int64) if matrix.form.integer else result).astype(
             matrix.form.result
