@@ -42,7 +42,7 @@ def test_without_pyopencl_support_is_answered_and_a_session_says_what_to_install
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    assert "pip install 'cellgate[opencl]'" in done.stdout
+    assert "pip install pyopencl" in done.stdout
 
 
 def test_without_a_device_a_session_says_what_to_install(device, monkeypatch):

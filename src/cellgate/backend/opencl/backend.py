@@ -26,7 +26,7 @@ class OpenclBackend(KernelBackend):
             from . import runtime
         except ImportError as error:
             raise DeviceError(
-                f"the opencl backend needs PyOpenCL: pip install 'cellgate[opencl]' ({error})"
+                f"the opencl backend needs PyOpenCL: pip install pyopencl ({error})"
             ) from None
         self._runtime, self._device = runtime, runtime.find(options.device)
         self._operations = Operations(self._device.limits, options.float16)
