@@ -59,6 +59,8 @@ def test_exports_in_full_integer(name):
         small, stored(small, unseen[0]), "cellgate" if "packed" in name else "litert", steps=2
     )
     if (twin := path.with_stem(f"{path.stem}_int8")).exists():
+        # Both can be near the limit of an int8 output, so only many samples tell them apart.
+        unseen = samples_for(path, model, 1000, 1)
         assert snr(model, small, unseen) > snr(model, cellgate.load(twin), unseen)
 
 
@@ -103,3 +105,15 @@ def test_ppocr_reads_its_words():
     task, letters = data.ppocr(shared("models")), data.alphabet(shared("models"))
     small = quantized(dataclasses.replace(task, calibration=task.calibration[:4]))
     assert [data.read_text(y, letters) for y in task.outputs(small)] == list(task.labels)
+
+
+def test_dtln_from_recorded_states():
+    """Its cells count into the thousands, which is no reason to leave it in float."""
+    task, samples = data.dtln(shared("models")), []
+    session, state = cellgate.Session(task.model), np.zeros((1, 2, 128, 2), np.float32)
+    for x in task.calibration:
+        samples.append((x, state))
+        state = session.run((x, state))[1]
+    small = cellgate.quantize(task.model, samples)
+    assert types(small, "lstm") == ["int8", "int8"]
+    assert decibels(task.outputs(task.model), task.outputs(small)) > 27

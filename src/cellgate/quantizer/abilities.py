@@ -100,7 +100,7 @@ def function_of(node: Node) -> str:
 def fixed_output(node: Node, dtype: DType) -> Storage | None:
     """The one output scale that the runtimes have for some functions."""
     scale = _FIXED.get((dtype, function_of(node)))
-    return scale and Storage(dtype, scale)
+    return Storage(dtype, scale) if scale else None
 
 
 def objection(node: Node, recipe: Recipe) -> str | None:

@@ -11,7 +11,9 @@ from itertools import takewhile
 import numpy as np
 
 from ..graph import Array, Graph, Tensor
+from ..graph.layers import Lstm
 from ..graph.tensor import FLOAT32
+from .abilities import is_passive, real_operands
 from .samples import Sample, Samples
 from .watching import Watcher
 
@@ -98,11 +100,26 @@ def _judged(graph: Graph, samples: Samples) -> Iterator[tuple[str, Tensor]]:
     State that is fed back shows in the other outputs, so it counts only if there are none.
     """
     outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
-    shown = {name: y for name, y in outputs.items() if name not in samples.carry} or outputs
-    for name, y in shown.items():
+    shown = {
+        name: y
+        for name, y in outputs.items()
+        if name not in samples.carry and not _is_cell_to_feed_back(graph, y)
+    }
+    for name, y in (shown or outputs).items():
         scores = _scores(graph, y)
         for x in scores:
             yield name if len(scores) == 1 else f"{name} ({graph.producers[x].name})", x
+
+
+def _is_cell_to_feed_back(graph: Graph, y: Tensor) -> bool:
+    """Whether it holds the last cell of an LSTM that is given its first."""
+    maker = graph.producers.get(y)
+    if maker and is_passive(maker):
+        return any(_is_cell_to_feed_back(graph, x) for x in real_operands(maker))
+    if not maker or not isinstance(maker.layer, Lstm) or y is not maker.outputs[2]:
+        return False
+    first = maker.layer.operands(maker.inputs)[1]
+    return first is not None and first.data is None
 
 
 def _scores(graph: Graph, y: Tensor) -> list[Tensor]:

@@ -20,10 +20,11 @@ from .progress import Track
 from .refitting import refitted
 from .samples import Samples
 from .static import Static, Tuning
+from .storage import LARGEST_CELL
 
 _FLOOR, _AIM, _AIM_IF_MIXED = 20, 30, 40  # dB
 _AMPLE = 35.0  # dB; above this, costlier means to accuracy are not tried
-_CELL_LIMITS = (16.0, 8.0, 4.0)
+_CELL_LIMITS = (8.0, 16.0, 4.0)
 _CLEAR_GAIN = 0.3  # dB; less may be luck
 
 
@@ -43,7 +44,6 @@ def quantize(
     backend: str,
     track: Track,
 ) -> tuple[Graph, Report]:
-    recurrent = frozenset(n.name for n in graph.nodes if isinstance(n.layer, Recurrent))
     if recipe.scheme == "dynamic":
         options = _dynamic(graph)
         if samples is None:
@@ -54,23 +54,13 @@ def quantize(
     elif samples is None:
         raise InputError(f"scheme {recipe.scheme!r} needs samples; only 'dynamic' needs none")
     else:
-        graph = without_layer_norms(graph) if recipe.full_integer else graph
-        graph = without_constant_divisors(graph)
-        static = Static(graph, samples, recipe, backend, track)
-        judge = Judge(graph, samples, backend)
-        lstms = recurrent.intersection(static.candidates)
-        tuning = _tuned(static, judge, lstms)
-        if worst(judge.snr(trial := static(lstms, tuning), roughly=True)) < _AMPLE:
-            nodes = refitted(graph, trial, judge.samples, samples, backend)
-            tuning = dataclasses.replace(tuning, refitted=nodes)
-        make = functools.partial(static, tuning=tuning)
-        options = _Options(make, static.candidates, static.unable, static.notes)
+        options, judge = _static(graph, samples, recipe, backend, track)
 
     @functools.cache
     def snr(integer: frozenset[str], roughly: bool = False) -> dict[str, float]:
         return judge.snr(options.make(integer), roughly)
 
-    recurrent &= set(options.candidates)
+    recurrent = _recurrent(graph, options.candidates)
     if target is None and recipe.full_integer:
         target = _FLOOR
     elif target is None:
@@ -115,6 +105,25 @@ def _dynamic(graph: Graph) -> _Options:
     )
 
 
+def _static(
+    graph: Graph, samples: Samples, recipe: Recipe, backend: str, track: Track
+) -> tuple[_Options, Judge]:
+    graph = without_constant_divisors(without_layer_norms(graph) if recipe.full_integer else graph)
+    static = Static(graph, samples, recipe, backend, track)
+    judge, lstms = Judge(graph, samples, backend), _recurrent(graph, static.candidates)
+    tuning = _tuned(static, judge, lstms)
+    trial = static(lstms, tuning)
+    if worst(judge.snr(trial, roughly=True)) < _AMPLE:
+        nodes = refitted(graph, trial, judge.samples, samples, backend)
+        tuning = dataclasses.replace(tuning, refitted=nodes)
+    make = functools.partial(static, tuning=tuning)
+    return _Options(make, static.candidates, static.unable, static.notes), judge
+
+
+def _recurrent(graph: Graph, among: Sequence[str]) -> frozenset[str]:
+    return frozenset(n.name for n in graph.nodes if isinstance(n.layer, Recurrent)) & set(among)
+
+
 def _tuned(static: Static, judge: Judge, recurrent: Set[str]) -> Tuning:
     """Judged with only the LSTMs in integers, so that other layers' noise hides nothing."""
 
@@ -122,13 +131,14 @@ def _tuned(static: Static, judge: Judge, recurrent: Set[str]) -> Tuning:
     def snr(tuning: Tuning) -> float:
         return worst(judge.snr(static(recurrent, tuning)))
 
-    best = Tuning()
     # A few cells that count up for ever would leave too few bits for those that change slowly.
     # Since tanh is flat out there, clipping them often costs less.
-    for limit in _CELL_LIMITS:
-        clipped = dataclasses.replace(best, cell_limit=limit)
-        if limit < static.cell_peak and snr(clipped) > snr(best) + _CLEAR_GAIN:
-            best = clipped
+    clipped = [Tuning(limit) for limit in _CELL_LIMITS if limit < static.cell_peak]
+    # Where no range holds them anyway, it is the widest that has to prove itself.
+    unbounded = static.cell_peak > LARGEST_CELL
+    best, *others = [*clipped, Tuning()] if unbounded else [Tuning(), *clipped]
+    for other in others:
+        best = other if snr(other) > snr(best) + _CLEAR_GAIN else best
     if static.splittable and snr(best) < _AMPLE:
         split = dataclasses.replace(best, split=static.splittable)
         best = split if snr(split) > snr(best) + _CLEAR_GAIN else best

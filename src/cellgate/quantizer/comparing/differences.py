@@ -20,7 +20,7 @@ _FIT_GAIN, _FIT_ROWS = 2.0, 12
 @dataclass(frozen=True)
 class Difference:
     name: str
-    kind: str  # of the layer, or "output"
+    kind: str  # of the layer, or "output", or "state" for an output that is carried
     dtype: str  # in the second model
     snr: float  # dB; infinite where nothing differs
     largest_error: float

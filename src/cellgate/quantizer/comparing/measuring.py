@@ -29,7 +29,9 @@ def compare(
 ) -> Comparison:
     after = _aligned(before, after)
     named = zip(before.output_names, before.outputs, after.outputs, strict=True)
-    outputs = [Tally(name, "output", a, b) for name, a, b in named]
+    outputs = [
+        Tally(name, "state" if name in samples.carry else "output", a, b) for name, a, b in named
+    ]
     layers = [tally for pair in _pairs(before, after) for tally in _tallies(*pair)]
     _run(before, after, [*outputs, *layers], track(samples, "Comparing"), samples, backend)
     if missing := [tally.name for tally in outputs if not tally.count]:
