@@ -1,26 +1,32 @@
-"""Every CPU benchmark, each in its own process: `python -m benchmarks [--seed N]`."""
+"""Runs every CPU benchmark, each in its own process: `python -m benchmarks`."""
 
+import argparse
 import os
 import subprocess
 import sys
 
 from cellgate.backend.cpu import host
 
-SHAPES = ["layers", *sys.argv[1:]]
-RUNS = [
-    (SHAPES, None),
-    ([*SHAPES, "--threads", "2"], None),
-    *(
-        ([*SHAPES, "--random", "0"], isa.name)
-        for isa in host.instruction_sets()[1:]
-        if isa.name == "avx2"
-    ),
-    *(([name], None) for name in ("variants", "models", "accelerate", "overheads")),
-]
 
-for (name, *options), isa in RUNS:
+def run(name, *options, isa=None):
     print(f"== {' '.join([name, *options])} on {isa or host.chosen().name}", flush=True)
     environment = os.environ | ({host.VARIABLE: isa} if isa else {})
-    subprocess.run(
-        [sys.executable, "-m", f"benchmarks.{name}", *options], env=environment, check=True
-    )
+    command = [sys.executable, "-m", f"benchmarks.{name}", *options]
+    subprocess.run(command, env=environment, check=True)
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--seed", default="1", help="of the random shapes and models")
+parser.add_argument("--models", help="the folder of published models")
+given = parser.parse_args()
+
+for threads in ("1", "2"):
+    run("layers", "--seed", given.seed, "--threads", threads)
+if "avx2" in [isa.name for isa in host.instruction_sets()[1:]]:
+    run("layers", "--random", "0", isa="avx2")
+run("variants")
+if given.models:
+    run("models", given.models)
+run("untuned", "--seed", given.seed)
+run("accelerate")
+run("overheads")

@@ -9,8 +9,7 @@ from .. import running
 from ..formats import tflite
 from ..graph import Node
 from ..graph.layers import Lstm, Recurrent, Softmax, Weighted
-from ..graph.tensor import UINT8
-from ..lowering.int8_lstm import litert_faults
+from ..lowering.int8_lstm import litert_faults, starts_wrong
 from ..model import Model
 from . import arguments
 from .terminal import shape_text, show, show_table
@@ -74,7 +73,7 @@ def _faults(model: Model) -> Iterator[tuple[str, str]]:
             continue
         wrong = f"warning: LiteRT gives wrong results for layer {node.name!r}"
         yield from ((wrong, fault) for fault in litert_faults(node.layer))
-        if node.dtype == UINT8 and node.layer.operands(node.inputs)[0] is None:
+        if starts_wrong(node):
             yield wrong, "it starts the state at the byte 0, which means -1; set it to 128 first"
         for fault in node.layer.micro_problems(node.operands[0]):
             yield f"note: layer {node.name!r} as this file has it", fault

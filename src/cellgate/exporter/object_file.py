@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import llvmlite.binding as llvm
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
 
 from ..backend.cpu import arm
 from ..backend.cpu.compiler import optimized
@@ -36,7 +37,8 @@ def compile_object(text: str, isa: InstructionSet) -> ObjectFile:
     elf = ELFFile(io.BytesIO(data))
     loaded = [s for s in elf.iter_sections() if s["sh_flags"] & SH_FLAGS.SHF_ALLOC]
     code = sum(s["sh_size"] for s in loaded if s["sh_flags"] & SH_FLAGS.SHF_EXECINSTR)
-    symbols = elf.get_section_by_name(".symtab").iter_symbols()
+    tables = (s for s in elf.iter_sections() if isinstance(s, SymbolTableSection))
+    symbols = (symbol for table in tables for symbol in table.iter_symbols())
     calls = sorted(s.name for s in symbols if s.name and s["st_shndx"] == "SHN_UNDEF")
     if bare_metal:
         data = _without_stack_note(data, elf)

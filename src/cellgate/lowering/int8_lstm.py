@@ -12,7 +12,7 @@ import numpy as np
 from ..arithmetic import fixed_point
 from ..arithmetic.lanes import Multiplier
 from ..errors import ModelError
-from ..graph import Array, Tensor, dims
+from ..graph import Array, Node, Tensor, dims
 from ..graph.layers import Lstm
 from ..graph.tensor import INT8, UINT8
 from .recurrence import Recurrence
@@ -72,6 +72,14 @@ def litert_faults(layer: Lstm) -> Iterator[str]:
         yield f"it has no tanh for a cell scale of 2**{layer.cell_exponent}"
     if scales.output != scales.state or not (layer.projection or scales.hidden == scales.state):
         yield "it takes the state, hidden and output scales to be equal, and they are not"
+
+
+def starts_wrong(node: Node) -> bool:
+    """Whether LiteRT starts a uint8 layer's h at the byte 0, not at its zero point."""
+    layer = node.layer
+    return (
+        isinstance(layer, Lstm) and layer.litert_starts_at_0 and not layer.operands(node.inputs)[0]
+    )
 
 
 def needs_reference(layer: Lstm) -> bool:

@@ -30,8 +30,7 @@ def multiplier_of(matrix: Matrix) -> Callable[[Array], Array]:
             result += matrix.bias
             return np.asarray(result)
         result = sums(rows.astype(np.float64) - matrix.source_zero) + matrix.bias
-        return (result.astype(np.int64) if matrix.form.integer else result).astype(
-            matrix.form.result
-        )
+        wide = result.astype(np.int64) if matrix.form.integer else result  # so that int32 wraps
+        return np.asarray(wide, matrix.form.result)
 
     return multiply

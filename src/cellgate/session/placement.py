@@ -12,8 +12,8 @@ from ..backend import Backend
 from ..errors import InputError
 from ..graph import Graph, Node, Tensor, compose
 from ..graph.graph import labelled
-from ..graph.layers import Lstm, Match
-from ..graph.tensor import UINT8
+from ..graph.layers import Match
+from ..lowering.int8_lstm import starts_wrong
 from .boundary import beside
 
 
@@ -70,9 +70,7 @@ def matching(graph: Graph, match: Match) -> Graph:
     builder = beside(graph)
 
     def started(node: Node) -> Node:
-        """LiteRT resets a uint8 state to the byte 0, not to its zero point."""
-        own = isinstance(node.layer, Lstm) and node.inputs[1:2] in ((), (None,))
-        if not (match == "litert" and own and node.dtype == UINT8) or node.problems():
+        if not (match == "litert" and starts_wrong(node)) or node.problems():
             return node
         h = node.outputs[1]
         zeros = compose.broadcast_to(builder, Tensor.of(np.uint8(0), h.quantization), h.shape)

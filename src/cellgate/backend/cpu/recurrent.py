@@ -20,6 +20,7 @@ from .isa import InstructionSet
 from .product import THREAD_WORK, Products, aligned_bytes, round_up
 from .recurrent_kernel import RecurrentKernel
 
+_SHARED_CACHE_WORK = 4  # instructions in the time that one vector takes from the shared cache
 _SHARED_WORK = 1800  # the least part of a product that pays for two threads to meet twice
 
 
@@ -106,9 +107,7 @@ class RecurrentOperation(Operation):
 
     def schedule(self, steps: int, batch: int) -> Schedule:
         threads = max(1, min(self.threads, steps * batch * sum(self._work) // THREAD_WORK))
-        # Threads that split the batch never wait for each other, but each reads all the weights.
-        spills = sum(packed.data.size for packed in self.packed[1:]) > self.isa.cache_bytes * 3 // 4
-        by_rows = batch >= (threads * self.isa.tile_rows if spills else 2)
+        by_rows = batch > 1 and self._rows_split_better(batch, threads)
         share = -(-batch // threads) if by_rows else batch
         block = -(-share // -(-share // self.isa.block_rows))
         chunk = max(1, min(self.isa.block_rows // block, steps))
@@ -125,13 +124,28 @@ class RecurrentOperation(Operation):
             return Schedule(share, block, short, lead=1)
         return Schedule(share, block, chunk, ways(1, block), ways(0, block * chunk // 4))
 
+    def _rows_split_better(self, batch: int, threads: int) -> bool:
+        """Threads that split the batch never wait for each other, but each reads all the weights.
+        Threads that split the products leave the stages, and the fetching of sums, to one."""
+        size = sum(packed.data.size for packed in self.packed[1:])
+        if size <= self.isa.cache_bytes * 3 // 4:
+            return True
+        inputs, recurrence = self._work
+        share, reading = -(-batch // threads), _SHARED_CACHE_WORK * size // self.isa.bytes
+        by_rows = share * inputs + max(share * recurrence, reading)
+        return by_rows <= batch * ((inputs + recurrence) // threads + 2 * self._stage_work)
+
+    @property
+    def _stage_work(self) -> int:
+        return 30 * self.packed[1].columns // self.isa.lanes
+
     @functools.cached_property
     def _work(self) -> tuple[int, int]:
         """Of one row and step: on its input, and on the rest."""
         first, *rest = (
             p.work(1, packed) for p, packed in zip(self.products, self.packed, strict=True)
         )
-        return first, sum(rest) + 30 * self.packed[1].columns // self.isa.lanes
+        return first, sum(rest) + self._stage_work
 
     def calls(self, node: Node) -> list[Call]:
         layer, x, (y, *ends) = node.layer, node.operands[0], node.outputs

@@ -13,7 +13,7 @@ from ...errors import ModelError, UnsupportedError
 from ...graph import Quantization, Tensor, compose
 from ...graph.layers import Gate, Lstm, LstmScales, Projection
 from ...graph.layers.lstm import GATES
-from ...graph.tensor import FLOAT32, INT8, INT16, INT32
+from ...graph.tensor import FLOAT32, INT8, INT16, INT32, UINT8
 from . import schema
 from .read_products import relabelled
 from .scope import Call, Translation
@@ -130,7 +130,9 @@ def _lstm(call: Call) -> Tensor | Sequence[Tensor]:
 def _basic(call: Call) -> Sequence[Tensor]:
     """The last two outputs are scratch space, and stand here as empty tensors."""
     x, weights, bias = call.tensor(), call.parameter(2), call.parameter(3)
-    _, h, c = _run(call, Lstm.from_joined(weights, bias), x, (1, 4))
+    _, h, c = _run(
+        call, Lstm.from_joined(weights, bias, litert_starts_at_0=x.dtype == UINT8), x, (1, 4)
+    )
     scratch = [call.result(i) for i in (2, 3)]
     return [h, c, *(Tensor.of(np.zeros(0, schema.TYPES.get(s.type, INT32))) for s in scratch)]
 

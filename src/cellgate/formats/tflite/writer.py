@@ -14,6 +14,7 @@ from ...graph import Graph, Node, Size, Tensor, binding, dims
 from ...graph.graph import labelled
 from ...graph.layers import Gather, Recurrent
 from ...graph.tensor import INT32, INT64
+from ...lowering.int8_lstm import starts_wrong
 from . import (
     record,
     schema,
@@ -42,6 +43,7 @@ _TRANSLATIONS = {
 
 def write(graph: Graph, target: Target = "litert", shapes: Shapes = None) -> bytes:
     """`shapes` gives the inputs' shapes; see `sized` for those that it leaves out."""
+    graph = dataclasses.replace(graph, nodes=tuple(map(_starting_right, graph.nodes)))
     file = _Writing(graph, target, shapes)
     if file.objections and target != "cellgate":
         reasons = "".join(f"\n  {objection}" for objection in file.objections)
@@ -52,6 +54,13 @@ def write(graph: Graph, target: Target = "litert", shapes: Shapes = None) -> byt
     assembly = Assembly()
     signature = file.assemble(assembly)
     return record.sealed(graph, assembly, signature)
+
+
+def _starting_right(node: Node) -> Node:
+    """In what we write, LiteRT starts a uint8 state at its zero point."""
+    if not starts_wrong(node):
+        return node
+    return dataclasses.replace(node, layer=node.layer.replace(litert_starts_at_0=False))
 
 
 def objections(graph: Graph, target: Target = "litert", shapes: Shapes = None) -> list[str]:

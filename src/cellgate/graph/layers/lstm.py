@@ -61,6 +61,7 @@ class Lstm(Recurrent):
     projection_clip: float = 0.0
     output_activation: Activation | None = None  # of the cell state; None is `activation`
     scales: LstmScales | None = None
+    litert_starts_at_0: bool = False  # it is from a uint8 file whose h LiteRT resets to the byte 0
 
     @staticmethod
     def from_gates(gates: dict[str, Gate], **options: Any) -> Lstm:
