@@ -78,7 +78,11 @@ def measure(shape, threads):
     times = race(contenders, rounds=3, pause=0.05 * (threads > 1))
     for kind in ("int8", "float"):
         peak, read = (times.pop((kind, name)) / multiplies[kind, name] for name in ("peak", "read"))
-        read *= 4 * cells * cells * (1 if kind == "int8" else 4) > 64 << 10  # past the first level
+        if (
+            4 * cells * cells * np.dtype("float32" if kind == "float" else kind).itemsize
+            <= 64 << 10
+        ):
+            read = 0  # the first cache level keeps up with the multipliers
         step = max(peak * batch * (inputs + cells), read * cells) * 4 * cells
         times[f"{kind} limit"] = steps * step / threads
     return times
@@ -114,9 +118,15 @@ def report(title, results):
         "best",
     )
     print(table((title, *heads), rows))
+    report_means(title, results)
+
+
+def report_means(title, results):
     for name, (_, _, target) in RATIOS.items():
         found = [ratios(times)[name] for times in results.values()]
-        print(f"  {name}: {geometric_mean(found):.2f} (target {target}), least {min(found):.2f}")
+        print(
+            f"  {title}, {name}: {geometric_mean(found):.2f} (target {target}), least {min(found):.2f}"
+        )
     print(flush=True)
 
 
@@ -141,7 +151,7 @@ def chart(results, path):
         yticklabels=ticks,
     )
     axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(path, dpi=100)
 
 
@@ -162,6 +172,7 @@ def main():
         if results := {shape: measure(shape, options.threads) for shape in shapes}:
             report(title, results)
             everything |= results
+    report_means("all", everything)
     if options.chart:
         chart(everything, options.chart)
 

@@ -48,13 +48,11 @@ class Program:
         ) -> tuple[Plan, Shortcut]:
             variant, prepared = typed(dtypes)
             known = binding.lengths(variant.inputs, shapes)
-            known |= {graph.inputs[i].name: n for i, n in zip(controls, values, strict=True)}
-            plan = devices.plan(
-                binding.bind(variant, known, FoldingBuilder(_FOLDED_BYTES)), prepared
-            )
-            return plan, plan.shortcut(
-                state, kept, dict(zip(controls, values, strict=True))
-            ) or _decline
+            steering = dict(zip(controls, values, strict=True))
+            known |= {graph.inputs[i].name: n for i, n in steering.items()}
+            bound = binding.bind(variant, known, FoldingBuilder(_FOLDED_BYTES))
+            plan = devices.plan(bound, prepared)
+            return plan, plan.shortcut(state, kept, steering) or _decline
 
         typed(tuple(x.dtype for x in graph.inputs))
         self._planned = planned
