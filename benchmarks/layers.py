@@ -82,7 +82,7 @@ def measure(shape, threads):
             4 * cells * cells * np.dtype("float32" if kind == "float" else kind).itemsize
             <= 64 << 10
         ):
-            read = 0  # the first cache level keeps up with the multipliers
+            read = 0
         step = max(peak * batch * (inputs + cells), read * cells) * 4 * cells
         times[f"{kind} limit"] = steps * step / threads
     return times
@@ -124,9 +124,8 @@ def report(title, results):
 def report_means(title, results):
     for name, (_, _, target) in RATIOS.items():
         found = [ratios(times)[name] for times in results.values()]
-        print(
-            f"  {title}, {name}: {geometric_mean(found):.2f} (target {target}), least {min(found):.2f}"
-        )
+        mean, least = geometric_mean(found), min(found)
+        print(f"  {title}, {name}: {mean:.2f} (target {target}), least {least:.2f}")
     print(flush=True)
 
 

@@ -26,9 +26,9 @@ def check(layer, op, batch, match=None, time_major=True, steps=9):
     ("op", "time_major"), [("step", True), ("sequence", True), ("sequence", False)]
 )
 def test_every_variant_with_litert_faults(kind, variant, op, time_major):
-    for seed, (cells, outputs) in enumerate(
-        [(37, 19), (16, 16), (5, 1 + 6 * (not variant["peephole"]))]
-    ):
+    # With more outputs than cells, LiteRT overruns its buffers in float or with a peephole.
+    wider = 7 if kind == "int8" and not variant["peephole"] else 1
+    for seed, (cells, outputs) in enumerate([(37, 19), (16, 16), (5, wider)]):
         outputs = outputs if variant["projection"] else None
         clips = {"cell_clip": 0.9 * (seed % 2), "projection_clip": 0.4 * (seed < 2)}
         layer = random_layer(
@@ -98,6 +98,19 @@ def shifted(layer, name, zero_point, factor):
 def test_every_cell_gets_its_peephole():
     layer, twin = twins(outputs=32, peephole=True, projection=True)
     assert error_in_steps(layer, twin) < 0.6 < 2 < error_in_steps(layer, twin, "litert")
+
+
+def test_projection_with_more_outputs_than_cells():
+    """Spare cells that stay at zero make it a layer that LiteRT can judge."""
+    layer, padded = (random_layer("float", 7, 5, 9, projection=True) for _ in range(2))
+    for name, tensor in layer.tensors.items():
+        cells = {"projection_weights": 1, "projection_bias": None}.get(name, 0)
+        padded.tensors[name] = np.pad(
+            tensor, [(0, 4 * (axis == cells)) for axis in range(tensor.ndim)]
+        )
+    x = random_input(layer, 9, 3)
+    wanted = litert_models.run_litert(litert_models.to_tflite(padded, batch=3, steps=9), x)
+    assert_same(reference(to_model(layer), x)[:2], wanted[:2])
 
 
 def test_peephole_with_more_outputs_than_cells():
