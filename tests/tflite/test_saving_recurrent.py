@@ -81,6 +81,13 @@ def test_every_variant_is_one_fused_operator(kind, variant):
     agree(run(cellgate.load(without_record(data)), arrays), run(model, arrays))
 
 
+@pytest.mark.parametrize("kind", ["float", "hybrid"])
+def test_more_outputs_than_cells_are_kept_from_the_fused_operator(kind):
+    model = to_model(random_layer(kind, 7, 9, 14, projection=True))
+    assert FUSED not in operators(tflite.write(model.graph))
+    check(model, arrays_for(model), tolerance=0.05 if kind == "hybrid" else 1e-5)
+
+
 @pytest.mark.parametrize("variant", VARIANTS, ids=variant_id)
 def test_micro_gets_float_variants_step_by_step(variant):
     model = to_model(random_layer("float", 7, 9, 5 if variant["projection"] else None, **variant))

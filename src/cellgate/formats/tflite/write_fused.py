@@ -38,6 +38,8 @@ def fuses_in_float(w: Emitter, layer: Lstm, x: Tensor) -> bool:
     inner, outer = layer.activation, layer.output_activation or layer.activation
     if layer.gate_activation.name != "sigmoid" or layer.gate_clip or inner.name != outer.name:
         return False
+    if layer.output_size > layer.cells:  # LiteRT's projection writes past its scratch buffer
+        return False
     if w.target == "micro":
         plain = layer.map_parameters(lambda parameter: Tensor(parameter.shape, FLOAT32))
         return inner.name == "tanh" and not any(plain.micro_problems(x))
