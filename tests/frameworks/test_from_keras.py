@@ -240,6 +240,7 @@ def test_functions(K):
             *shared,
             *(f(x, axis=1, keepdims=True) for f in reductions),
             *(f(x) for f in activations),
+            K.activations.relu(x, threshold=-0.5),
             *(F.clip(x, 0, 1), F.flip(x, 1), F.roll(x, 2, 1), F.repeat(x, 2, 2), F.normalize(x)),
             *(F.take(x, [0, 3], axis=2), F.one_hot(F.argmax(x, 2), 6), F.moveaxis(x, 0, 2)),
             F.dot(x, np.ones((6, 2), "float32")),

@@ -2,6 +2,8 @@
 
 import pytest
 
+import cellgate
+
 from .judge import Net, check, nn, torch
 
 F = nn.functional
@@ -36,6 +38,7 @@ FAMILIES = {
         n * 0.5,
         n.clamp(0, 3),
         n.int() ** 4,
+        3 ** (n.long() + 20) % 1000,
     ],
     "rounded": lambda x: [torch.div(x, 0.3, rounding_mode=mode) for mode in ("floor", "trunc")],
     "choices": lambda x: [
@@ -53,6 +56,8 @@ FAMILIES = {
         torch.linalg.norm(x, dim=-1),
         F.normalize(x, dim=2),
         F.cosine_similarity(x, x[:, :1], dim=2),
+        F.cosine_similarity(x, x[..., :1], dim=2),
+        F.celu(x, -2.0),
     ],
     "shapes": lambda x: [
         x.view(x.size(0), -1),
@@ -73,6 +78,7 @@ FAMILIES = {
         x.roll(2, 1),
         x.unfold(1, 3, 2),
         x.diff(dim=1),
+        x.diff(2),
         x.tril(1),
         x.triu(),
     ],
@@ -127,6 +133,7 @@ FAMILIES = {
     "resizing": lambda x: [
         F.interpolate(x.mT, scale_factor=2),
         F.interpolate(x.mT, size=5),
+        F.interpolate(x, scale_factor=1.1, mode="linear"),
         F.interpolate(x.mT, scale_factor=3, mode="linear"),
         F.interpolate(x.mT, size=4, mode="linear", align_corners=True),
     ],
@@ -195,3 +202,9 @@ def test_layers(layer):
     x, other = torch.randn(1, 7, 6), torch.randn(3, 12, 6)
     module = Net(lambda m, x: m.layer(x if layer in OVER_FEATURES else x.mT.clone()), layer=layer)
     check(module, (x,), (other,), backend="reference")
+
+
+def test_a_scale_at_which_pytorch_has_two_answers_is_refused():
+    module = Net(lambda m, x: F.interpolate(x, scale_factor=2.1))
+    with pytest.raises(cellgate.UnsupportedError, match=r"scale_factor 2\.1: give size"):
+        cellgate.from_torch(module, torch.zeros(1, 1, 4, 5))

@@ -319,3 +319,8 @@ class TestExternalData:
     def test_without_a_path(self, path):
         with pytest.raises(cellgate.FileError, match="load the model by its path"):
             cellgate.load(path.read_bytes())
+
+
+def test_resize_of_opset_10_rounds_up_where_it_shrinks():
+    text = "(float[1, 1, 7, 10] x) => (float[1, 1, 11, 4] y) { y = Resize(x, scales) }"
+    assert_like_onnx_runtime(write(text, 10, scales=[1, 1, 1.7, 0.45]), x=normal(1, 1, 7, 10))

@@ -1,4 +1,4 @@
-"""Activations, norms and casts."""
+"""Activations, powers, norms and casts."""
 
 from __future__ import annotations
 
@@ -36,6 +36,19 @@ def elu(b: GraphBuilder, x: Tensor, alpha: float = 1.0) -> Tensor:
     return apply(b, "where", apply(b, "less", x, 0), affine(b, apply(b, "expm1", x), alpha), x)
 
 
+def celu(b: GraphBuilder, x: Tensor, alpha: float) -> Tensor:
+    below = affine(b, apply(b, "expm1", apply(b, "divide", x, alpha)), alpha)
+    return apply(b, "where", apply(b, "less", x, 0), below, x)
+
+
+def mish(b: GraphBuilder, x: Tensor) -> Tensor:
+    return apply(b, "multiply", x, apply(b, "tanh", apply(b, "softplus", x)))
+
+
+def softsign(b: GraphBuilder, x: Tensor) -> Tensor:
+    return apply(b, "divide", x, apply(b, "add", apply(b, "abs", x), 1))
+
+
 def hard_sigmoid(b: GraphBuilder, x: Tensor, alpha: float, beta: float) -> Tensor:
     return clamp(b, affine(b, x, alpha, beta), 0.0, 1.0)
 
@@ -53,6 +66,19 @@ def gelu(b: GraphBuilder, x: Tensor, approximate: bool = False) -> Tensor:
     return apply(b, "multiply", x, affine(b, step, 0.5, 0.5))
 
 
+def whole_power(b: GraphBuilder, x: Tensor, exponent: Tensor) -> Tensor:
+    """By squaring, which is exact where float32 is not. Six bits cover all that cannot overflow."""
+    total, square = Tensor.of(np.array(1, x.dtype)), x
+    for bit in range(6):
+        used = apply(b, "not_equal", apply(b, "and", exponent, 1 << bit), 0)
+        total = apply(b, "multiply", total, apply(b, "where", used, square, 1))
+        square = apply(b, "multiply", square, square)
+    large = apply(b, "greater", apply(b, "abs", x), 1)
+    fraction = apply(b, "and", apply(b, "less", exponent, 0), large)
+    zero = apply(b, "and", apply(b, "greater", exponent, 0), apply(b, "equal", x, 0))
+    return apply(b, "where", apply(b, "or", fraction, zero), 0, total)
+
+
 def reduce(
     b: GraphBuilder, function: Reduction, x: Tensor, axes: Sequence[int], keep: bool = True
 ) -> Tensor:
@@ -67,6 +93,14 @@ def softmax(b: GraphBuilder, x: Tensor, axis: int, log: bool = False) -> Tensor:
     return compose.move_axis(b, y, -1, axis)
 
 
+def log_sum_exp(b: GraphBuilder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """With `axes` left at length 1."""
+    peak = reduce(b, "max", x, axes)
+    peak = apply(b, "where", apply(b, "less", apply(b, "abs", peak), math.inf), peak, 0)
+    total = reduce(b, "sum", apply(b, "exp", apply(b, "subtract", x, peak)), axes)
+    return apply(b, "add", apply(b, "log", total), peak)
+
+
 def moments(b: GraphBuilder, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The mean and the population variance, with `axes` left at length 1."""
     mean = reduce(b, "mean", x, axes)
@@ -77,6 +111,11 @@ def standardize(b: GraphBuilder, x: Tensor, axes: Sequence[int], epsilon: float)
     mean, variance = moments(b, x, axes)
     inverse = apply(b, "rsqrt", apply(b, "add", variance, epsilon))
     return apply(b, "multiply", apply(b, "subtract", x, mean), inverse)
+
+
+def rms_normalize(b: GraphBuilder, x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    power = reduce(b, "mean", apply(b, "multiply", x, x), axes)
+    return apply(b, "multiply", x, apply(b, "rsqrt", apply(b, "add", power, epsilon)))
 
 
 def l2_normalize(b: GraphBuilder, x: Tensor, axis: int, least: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -69,6 +70,13 @@ def _folded(b: GraphBuilder, place: Tensor, n: Dim, mode: PadMode) -> Tensor:
     period, mirror = (2 * n - 2, 2 * n - 2) if mode == "reflect" else (2 * n, 2 * n - 1)
     phase = apply(b, "modulo", place, number(b, dims.maximum(period, 1)))
     return apply(b, "minimum", phase, apply(b, "subtract", number(b, mirror), phase))
+
+
+def split(b: GraphBuilder, x: Tensor, axis: int, lengths: Sequence[Dim]) -> list[Tensor]:
+    if dims.differ(dims.total(lengths), n := x.shape[axis_of(axis, x.rank)]):
+        raise ModelError(f"an axis of length {n} cannot be split into {list(lengths)}")
+    starts = itertools.accumulate(lengths, initial=0)
+    return [compose.take_run(b, x, axis, *run) for run in zip(starts, lengths, strict=False)]
 
 
 def tile(b: GraphBuilder, x: Tensor, repeats: Sequence[Dim]) -> Tensor:

@@ -11,10 +11,10 @@ import numpy as np
 
 from ...graph import Array, Tensor, dims
 from ...graph import layers as ly
-from ...graph.tensor import BOOL, FLOAT32
+from ...graph.tensor import BOOL, FLOAT32, INT64
 from ..composites import einsum as sums
 from ..composites import functions as fn
-from ..composites import products
+from ..composites import products, rearranging
 from .values import Axes, Value, apply, promoted, where
 
 
@@ -33,8 +33,10 @@ def _logical(function: str) -> Callable[..., Value]:
 def power(x: Any, y: Any) -> Value:
     if isinstance(x, Value) and y in (1, 2, 3):
         return functools.reduce(Value.__mul__, [x] * int(y))
-    result = apply("pow", x, y)
-    return result if promoted(x, y)[0].dtype == FLOAT32 else apply("round", result)
+    base, exponent = promoted(x, y)
+    if base.dtype.kind in "iu":
+        return base.composed(fn.whole_power, exponent)
+    return apply("pow", base, exponent)
 
 
 def log_add_exp(a: Value, b: Value) -> Value:
@@ -73,10 +75,6 @@ def elu(x: Value, alpha: float = 1.0) -> Value:
     return x.composed(fn.elu, alpha)
 
 
-def celu(x: Value, alpha: float = 1.0) -> Value:
-    return elu(x / alpha) * alpha
-
-
 def gelu(x: Value, approximate: bool) -> Value:
     return x.composed(fn.gelu, approximate)
 
@@ -107,23 +105,27 @@ ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "relu6": lambda x: x.clip(0, 6),
     "elu": elu,
     "selu": lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805,
-    "celu": celu,
+    "celu": lambda x, alpha=1.0: x.composed(fn.celu, alpha),
     "silu": lambda x: x.composed(fn.swish),
-    "mish": lambda x: x * apply("tanh", apply("softplus", x)),
+    "mish": lambda x: x.composed(fn.mish),
     "log_sigmoid": lambda x: -apply("softplus", -x),
 }
+
+
+def cumulative_sum(x: Value, axis: int) -> Value:
+    """Integers and bools add up as int64."""
+    wide = x.cast(np.result_type(x.dtype, INT64))
+    return wide.composed(rearranging.cumulative_sum, axis)
 
 
 def variance(x: Value, axes: Axes, keep: bool, correction: float = 0) -> Value:
     deviations = apply("squared_difference", x, x.reduce("mean", axes, keep=True))
     count = dims.product(x.shape[axis] for axis in x.axes(axes))
-    return deviations.reduce("sum", axes, keep) / (x.lift(count) - correction)
+    return deviations.reduce("sum", axes, keep) / apply("maximum", x.lift(count) - correction, 0)
 
 
 def log_sum_exp(x: Value, axes: Axes, keep: bool) -> Value:
-    top = x.reduce("max", axes, keep=True)
-    top = where(ELEMENTWISE["isfinite"](top), top, 0.0)
-    y = apply("log", apply("exp", x - top).reduce("sum", axes, keep=True)) + top
+    y = x.cast(FLOAT32).composed(fn.log_sum_exp, x.axes(axes))
     return y if keep else y.squeeze(*x.axes(axes))
 
 
@@ -195,7 +197,7 @@ def layer_norm(
 
 
 def rms_norm(x: Value, axes: Axes, epsilon: float) -> Value:
-    return x * apply("rsqrt", (x * x).reduce("mean", axes, keep=True) + epsilon)
+    return x.composed(fn.rms_normalize, x.axes(axes), epsilon)
 
 
 def group_norm(x: Value, axis: int, groups: int, epsilon: float) -> Value:

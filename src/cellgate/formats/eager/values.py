@@ -15,6 +15,8 @@ from ...graph import Array, Dim, DType, Shape, Size, Tensor, compose, dims
 from ...graph import layers as ly
 from ...graph.layers.reductions import Reduction
 from ...graph.tensor import BOOL, FLOAT32, INT64
+from ..composites import functions as fn
+from ..composites import positions, rearranging
 from ..shapes import ShapeBuilder
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -102,7 +104,7 @@ class Value:
 
     def cast(self, dtype: DTypeLike) -> Value:
         wanted = FLOAT32 if np.dtype(dtype).kind == "f" else np.dtype(dtype)
-        return self if wanted == self.dtype else self.through(ly.Convert(dtype=wanted))
+        return self if wanted == self.dtype else self.composed(fn.cast, wanted)
 
     def reshape(self, shape: Sequence[Dim]) -> Value:
         return self.composed(compose.reshape, shape)
@@ -161,6 +163,11 @@ class Value:
         shape = (*self.shape[: axis + 1], count, *self.shape[axis + 1 :])
         return self.unsqueeze(axis + 1).broadcast_to(shape).merge(axis, axis + 1)
 
+    def tile(self, repeats: Sequence[Dim]) -> Value:
+        """`numpy.tile`."""
+        x = self.unsqueeze(*range(len(repeats) - self.rank))
+        return x.composed(rearranging.tile, [*[1] * (x.rank - len(repeats)), *repeats])
+
     def roll(self, axis: int, shift: Dim) -> Value:
         n = self.shape[axis]
         return self.gather(axis, apply("modulo", self.positions(n) - shift, n))
@@ -173,17 +180,16 @@ class Value:
         return x if high is None else apply("minimum", x, high)
 
     def reduce(self, function: Reduction, axes: Axes = None, keep: bool = False) -> Value:
-        x, chosen = self, self.axes(axes)
+        x = self
         if function == "mean":
             x = x.cast(FLOAT32)
         elif function in ("sum", "product") and x.dtype != FLOAT32:
             x = x.cast(INT64)
-        y = x.through(ly.Reduce(function=function, axes=chosen)) if chosen else x
-        return y if keep else y.squeeze(*chosen)
+        return self.lift(fn.reduce(self.builder, function, x.tensor, self.axes(axes), keep))
 
     def positions(self, count: Dim) -> Value:
         """0, 1, ... count - 1 in the same graph."""
-        return self.lift(self.builder.one(ly.Range(count=count, dtype=INT64)))
+        return self.lift(positions.counting(self.builder, count))
 
 
 def promoted(*operands: Any) -> list[Value]:

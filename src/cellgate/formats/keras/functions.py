@@ -17,7 +17,7 @@ from ...graph import Dim, dims
 from ...graph.layers.reductions import Reduction
 from ...graph.tensor import BOOL, FLOAT32, INT64
 from ..composites import functions as fn
-from ..composites import positions, rearranging
+from ..composites import positions
 from ..eager import indexing, windows
 from ..eager import mathematics as mt
 from ..eager.nests import flatten
@@ -29,7 +29,8 @@ def relu(
     x: Value, negative_slope: float = 0.0, max_value: float | None = None, threshold: float = 0.0
 ) -> Value:
     low, high = float(threshold), None if max_value is None else float(max_value)
-    y = (where(apply("greater", x, low), x, 0.0) if low else x).clip(0, high)
+    y = where(apply("greater", x, low), x, 0.0) if low else x
+    y = y if low and high is None else y.clip(0, high)
     return y + (x - low).clip(None, 0) * float(negative_slope) if negative_slope else y
 
 
@@ -52,7 +53,7 @@ ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "glu": mt.glu,
     "leaky_relu": lambda x, negative_slope=0.2: mt.leaky_relu(x, negative_slope),
     "softplus": functools.partial(apply, "softplus"),
-    "softsign": lambda x: x / (apply("abs", x) + 1),
+    "softsign": lambda x: x.composed(fn.softsign),
     "squareplus": lambda x, b=4: (x + apply("sqrt", x * x + b)) / 2,
     "hard_sigmoid": lambda x: x.composed(fn.hard_sigmoid, 1 / 6, 0.5),
     "hard_tanh": lambda x: x.clip(-1, 1),
@@ -121,12 +122,6 @@ def _squeeze(x: Value, axis: Axes = None) -> Value:
     return x.squeeze(*(a for a in x.axes(axis) if axis is not None or x.shape[a] == 1))
 
 
-def _tile(x: Value, repeats: Any) -> Value:
-    counts = _lengths(repeats)
-    x = x.unsqueeze(*range(len(counts) - x.rank))
-    return x.composed(rearranging.tile, [*[1] * (x.rank - len(counts)), *counts])
-
-
 def _pad(x: Value, pad_width: Any, mode: str = "constant", constant_values: Any = None) -> Value:
     pairs = np.broadcast_to(
         pad_width.array if isinstance(pad_width, Value) else pad_width, (x.rank, 2)
@@ -146,8 +141,7 @@ def _repeat(x: Value, repeats: int, axis: int | None = None) -> Value:
 
 
 def _cumsum(x: Value, axis: int | None = None) -> Value:
-    x, axis = _flat(x, axis)
-    return x.cast(np.result_type(x.dtype, INT64)).composed(rearranging.cumulative_sum, axis)
+    return mt.cumulative_sum(*_flat(x, axis))
 
 
 def _one_hot(x: Value, num_classes: int, axis: int = -1) -> Value:
@@ -232,7 +226,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "unstack": _unstack,
     "flip": lambda x, axis=None: x.flip(axis),
     "roll": lambda x, shift, axis: x.roll(axis, shift),
-    "tile": _tile,
+    "tile": lambda x, repeats: x.tile(_lengths(repeats)),
     "repeat": _repeat,
     "pad": _pad,
     "take": _take,
@@ -271,7 +265,7 @@ TENSORFLOW: dict[str, Callable[..., Any]] = {
     "reshape": lambda x, shape: x.reshape(_lengths(shape)),
     "transpose": lambda x, perm=None: _transpose(x, perm),
     "split": _split_by_size,
-    "tile": lambda x, multiples: _tile(x, multiples),
+    "tile": lambda x, multiples: x.tile(_lengths(multiples)),
     "pad": lambda x, paddings, mode="constant", constant_values=0: _pad(
         x, paddings, mode, constant_values
     ),

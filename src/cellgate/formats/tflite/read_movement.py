@@ -11,6 +11,7 @@ from ...graph import Dim, Shape, Tensor, compose, dims
 from ...graph.layers import Gather, Pad
 from ...graph.layers.base import broadcast
 from ...graph.tensor import FLOAT32
+from ..composites.rearranging import split
 from ..shapes import ShapeBuilder
 from .scope import Call, Translation
 
@@ -106,34 +107,23 @@ def _strided_slice(call: Call) -> Tensor:
     return compose.unsqueeze(builder, compose.squeeze(builder, x, *dropped), *added)
 
 
-def _pieces(call: Call, x: Tensor, axis: int, lengths: Sequence[Dim]) -> list[Tensor]:
-    if dims.differ(dims.total(lengths), x.shape[axis]):
-        raise ModelError(f"an axis of length {x.shape[axis]} cannot be split into {list(lengths)}")
-    pieces: list[Tensor] = []
-    start: Dim = 0
-    for length in lengths:
-        pieces.append(compose.take_run(call.builder, x, axis, start, length))
-        start += length
-    return pieces
-
-
 def _split(call: Call) -> list[Tensor]:
     x, count = call.tensor(1), max(len(call.operator.outputs), 1)
     axis = call.axis(0, x.rank)
-    return _pieces(call, x, axis, [x.shape[axis] // count] * count)
+    return split(call.builder, x, axis, [x.shape[axis] // count] * count)
 
 
 def _split_unevenly(call: Call) -> list[Tensor]:
     x, lengths = call.tensor(), call.dims(1, len(call.operator.outputs))
     axis = call.axis(2, x.rank)
     rest = x.shape[axis] - dims.total(n for n in lengths if n != -1)
-    return _pieces(call, x, axis, [rest if n == -1 else n for n in lengths])
+    return split(call.builder, x, axis, [rest if n == -1 else n for n in lengths])
 
 
 def _unpack(call: Call) -> list[Tensor]:
     x = call.tensor()
     axis = compose.axis_of(call.options["axis"], x.rank)
-    pieces = _pieces(call, x, axis, [1] * len(call.operator.outputs))
+    pieces = split(call.builder, x, axis, [1] * len(call.operator.outputs))
     return [compose.squeeze(call.builder, piece, axis) for piece in pieces]
 
 
@@ -198,14 +188,9 @@ def _gather(call: Call) -> Tensor:
     """A table of int8 weights may give floats."""
     table, rows = (1, 0) if call.name == "EMBEDDING_LOOKUP" else (0, 1)
     as_float = call.dtype == FLOAT32 and call.is_constant(table)
-    data, indices = (
-        call.real_parameter(table) if as_float else call.tensor(table),
-        call.tensor(rows),
-    )
-    axis, shared = (
-        compose.axis_of(call.options.get("axis", 0), data.rank),
-        call.options.get("batch_dims", 0),
-    )
+    data = call.real_parameter(table) if as_float else call.tensor(table)
+    indices, shared = call.tensor(rows), call.options.get("batch_dims", 0)
+    axis = compose.axis_of(call.options.get("axis", 0), data.rank)
     layer = Gather(axis=axis, batch_axes=shared + indices.rank * (shared < 0), from_end=False)
     return call.one(layer, data, indices)
 

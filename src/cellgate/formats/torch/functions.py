@@ -12,11 +12,11 @@ import numpy as np
 from ...errors import UnsupportedError
 from ...graph import layers as ly
 from ...graph.layers.reductions import Reduction
-from ...graph.tensor import BOOL, FLOAT32, INT64
+from ...graph.tensor import BOOL, FLOAT32
 from ..composites import functions as fn
-from ..composites import rearranging
 from ..eager import mathematics as mt
 from ..eager.values import Axes, Value, apply, where
+from .lengths import axes_of
 
 _SYNONYMS = {
     "negative": "neg",
@@ -128,10 +128,11 @@ def _norm(x: Value, ord: Any = None, dim: Axes = None, keepdim: bool = False) ->
 
 def _cosine_similarity(x1: Value, x2: Value, dim: int = 1, eps: float = 1e-8) -> Value:
     rank = max(x1.rank, x2.rank)
-    a, b = (
-        x.unsqueeze(*range(rank - x.rank)).composed(fn.l2_normalize, dim, eps) for x in (x1, x2)
-    )
-    return (a * b).reduce("sum", dim)
+    x1, x2 = (x.unsqueeze(*range(rank - x.rank)) for x in (x1, x2))
+    axis, n = x1.axis(dim), max(x1.shape[dim], x2.shape[dim], key=axes_of(x1).hint)
+    a, b = (x.broadcast_to((*x.shape[:axis], n, *x.shape[axis + 1 :])) for x in (x1, x2))
+    a, b = (x.composed(fn.l2_normalize, axis, eps) for x in (a, b))
+    return (a * b).reduce("sum", axis)
 
 
 def _top(x: Value, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Value]:
@@ -203,9 +204,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": _vector_norm,
     "linalg_norm": _norm,
     "cosine_similarity": _cosine_similarity,
-    "cumsum": lambda x, dim: x.cast(np.result_type(x.dtype, INT64)).composed(
-        rearranging.cumulative_sum, dim
-    ),
+    "cumsum": lambda x, dim: mt.cumulative_sum(x, dim),
     "topk": _top,
     "sort": _sort,
     "argsort": lambda *args, **options: _sort(*args, **options)[1],

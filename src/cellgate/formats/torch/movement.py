@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,12 +52,6 @@ def _expand(x: Value, *given: Any, **named: Any) -> Value:
     return x.broadcast_to([a if b == -1 else b for a, b in zip(old, shape, strict=True)])
 
 
-def _tile(x: Value, *given: Any, **named: Any) -> Value:
-    repeats = _listed(*given, **named)
-    x = x.unsqueeze(*range(len(repeats) - x.rank))
-    return x.composed(rearranging.tile, [*[1] * (x.rank - len(repeats)), *repeats])
-
-
 def _repeat_interleave(x: Value, repeats: Any, dim: int | None = None) -> Value:
     if isinstance(repeats, Value):
         raise UnsupportedError("a tensor of repeats makes the shape depend on the data")
@@ -71,8 +64,7 @@ def _split(x: Value, split_size: Any = None, dim: int = 0, split_sizes: Any = No
         whole, rest = divmod(axes.pin(x.shape[dim]), axes.pin(sizes))
         sizes = [sizes] * whole + [rest] * (rest > 0)
     axes.equate(dims.total(sizes), x.shape[dim])
-    starts = itertools.accumulate(sizes, initial=0)
-    return [x.take_run(dim, start, n) for start, n in zip(starts, sizes, strict=False)]
+    return list(map(x.lift, rearranging.split(x.builder, x.tensor, dim, sizes)))
 
 
 def _unbind(x: Value, dim: int = 0) -> list[Value]:
@@ -88,6 +80,12 @@ def _unfold(x: Value, dimension: int, size: Dim, step: int) -> Value:
 def _roll(x: Value, shifts: Any, dims: Any) -> Value:
     for shift, axis in zip(_listed(shifts), _listed(dims), strict=True):
         x = x.roll(axis, shift)
+    return x
+
+
+def _diff(x: Value, n: int = 1, dim: int = -1) -> Value:
+    for _ in range(n):
+        x = x.take_range(dim, 1) - x.take_range(dim, None, -1)
     return x
 
 
@@ -174,7 +172,9 @@ MOVEMENT: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("view", "reshape"), _reshape),
     **dict.fromkeys(("view_as", "reshape_as"), lambda x, other: x.reshape(other.shape)),
     **dict.fromkeys(("expand", "broadcast_to"), _expand),
-    **dict.fromkeys(("repeat", "tile"), _tile),
+    **dict.fromkeys(
+        ("repeat", "tile"), lambda x, *given, **named: x.tile(_listed(*given, **named))
+    ),
     **dict.fromkeys(("t", "T"), lambda x: x.transpose(range(x.rank)[::-1])),
     **dict.fromkeys(
         ("transpose", "swapaxes", "swapdims"), lambda x, dim0, dim1: x.swap_axes(dim0, dim1)
@@ -205,7 +205,7 @@ MOVEMENT: dict[str, Callable[..., Any]] = {
     "unfold": _unfold,
     "flip": lambda x, *given, **named: x.flip(_listed(*given, **named)),
     "roll": _roll,
-    "diff": lambda x, dim=-1: x.take_range(dim, 1) - x.take_range(dim, None, -1),
+    "diff": _diff,
     "pad": _pad,
     "tril": lambda x, diagonal=0: where(mt.lower_triangle(x, diagonal), x, False),
     "triu": lambda x, diagonal=0: where(mt.lower_triangle(x, diagonal - 1), False, x),

@@ -126,6 +126,10 @@ def _upsample(linear: bool, x: Value, output_size: Any, *rest: Any) -> Value:
             count = output_size[axis - 2]
         else:
             count = n * int(scale) if scale == int(scale) else int(axes_of(x).pin(n) * scale)
+        if linear and count == n:
+            continue
+        if not linear and x.rank > 3 and scale and scale % 1 and count in (n, 2 * n):
+            raise UnsupportedError(f"PyTorch's kernels disagree at scale_factor {scale}: give size")
         if linear:
             alignment: resampling.Alignment = "align_corners" if corners else "half_pixel"
             places = resampling.sources(x.builder, n, count, alignment, None if corners else scale)

@@ -11,6 +11,9 @@ from ...composites import functions as fn
 from ..scope import Scope
 from ..table import choice, operator
 
+operator("Mish")(fn.mish)
+operator("Softsign")(fn.softsign)
+
 
 @operator("Clip")
 def clip(
@@ -65,8 +68,7 @@ def selu(b: Scope, x: Tensor, *, alpha: float = 1.6732632, gamma: float = 1.0507
 
 @operator("Celu")
 def celu(b: Scope, x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    below = fn.affine(b, apply(b, "expm1", apply(b, "divide", x, alpha)), alpha)
-    return apply(b, "where", apply(b, "less", x, 0), below, x)
+    return fn.celu(b, x, alpha)
 
 
 @operator("Gelu")
@@ -82,16 +84,6 @@ def hard_sigmoid(b: Scope, x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) 
 @operator("Swish")
 def swish(b: Scope, x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return fn.swish(b, x, alpha)
-
-
-@operator("Mish")
-def mish(b: Scope, x: Tensor) -> Tensor:
-    return apply(b, "multiply", x, apply(b, "tanh", apply(b, "softplus", x)))
-
-
-@operator("Softsign")
-def softsign(b: Scope, x: Tensor) -> Tensor:
-    return apply(b, "divide", x, apply(b, "add", apply(b, "abs", x), 1))
 
 
 @operator("Shrink")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-
 from ....errors import ModelError
 from ....graph import Dim, Size, Tensor, compose, dims
 from ....graph.compose import axis_of
@@ -118,14 +116,7 @@ def split(
         lengths = [dims.maximum(dims.minimum(each, n - part * each), 0) for part in range(count)]
     if len(lengths) != count or num_outputs not in (None, count):
         raise ModelError(f"it has {count} outputs, but {num_outputs or len(lengths)} parts")
-    return tuple(parts(b, x, axis, lengths))
-
-
-def parts(b: Scope, x: Tensor, axis: int, lengths: list[Dim]) -> list[Tensor]:
-    if dims.differ(dims.total(lengths), n := x.shape[axis_of(axis, x.rank)]):
-        raise ModelError(f"parts {lengths} do not make up an axis of length {n}")
-    starts = itertools.accumulate(lengths, initial=0)
-    return [compose.take_run(b, x, axis, *run) for run in zip(starts, lengths, strict=False)]
+    return tuple(rearranging.split(b, x, axis, lengths))
 
 
 _PAD_MODES: dict[str, PadMode | None] = {

@@ -115,8 +115,8 @@ def rms_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Tensor:
-    power = fn.reduce(b, "mean", fn.affine(b, x, x), range(axis_of(axis, x.rank), x.rank))
-    return fn.affine(b, fn.affine(b, x, apply(b, "rsqrt", apply(b, "add", power, epsilon))), scale)
+    axes = range(axis_of(axis, x.rank), x.rank)
+    return fn.affine(b, fn.rms_normalize(b, x, axes, epsilon), scale)
 
 
 @operator("MeanVarianceNormalization")
@@ -150,6 +150,5 @@ def local_response_norm(
     width = before + 1 + after
     pool = Pool(function="mean", window=(width,), strides=(1,), dilations=(1,), padding=((0, 0),))
     power = compose.reshape(b, b.one(pool, padded), x.shape)
-    return apply(
-        b, "divide", x, apply(b, "pow", fn.affine(b, power, alpha * width / size, bias), beta)
-    )
+    base = fn.affine(b, power, alpha * width / size, bias)
+    return apply(b, "divide", x, apply(b, "pow", base, beta))

@@ -7,8 +7,6 @@ import itertools
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from ....errors import ModelError, UnsupportedError
 from ....graph import Tensor, compose
 from ....graph.compose import apply
@@ -156,25 +154,9 @@ def power(b: Scope, x: Tensor, exponent: Tensor) -> Tensor:
     if single and exponent.array.item() in (1, 2, 3, 4):
         return _variadic("multiply", b, *[x] * int(exponent.array.item()))
     if x.dtype.kind in "iu" and exponent.dtype.kind in "iu":
-        return _whole_power(b, x, exponent)
+        return fn.whole_power(b, x, exponent)
     real = apply(b, "pow", fn.cast(b, x, FLOAT32), fn.cast(b, exponent, FLOAT32))
     return fn.cast(b, real, x.dtype)
-
-
-def _whole_power(b: Scope, x: Tensor, exponent: Tensor) -> Tensor:
-    """By squaring, which is exact where float32 is not. Six bits cover all that cannot overflow."""
-    total, square = Tensor.of(np.array(1, x.dtype)), x
-    for bit in range(6):
-        used = apply(b, "not_equal", apply(b, "and", exponent, 1 << bit), 0)
-        total = apply(b, "multiply", total, apply(b, "where", used, square, 1))
-        square = apply(b, "multiply", square, square)
-    vanishes = apply(
-        b,
-        "or",
-        apply(b, "and", apply(b, "less", exponent, 0), apply(b, "greater", apply(b, "abs", x), 1)),
-        apply(b, "and", apply(b, "greater", exponent, 0), apply(b, "equal", x, 0)),
-    )
-    return apply(b, "where", vanishes, 0, total)
 
 
 @operator("BitShift")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 
 from ....errors import ModelError
@@ -26,11 +25,7 @@ def _of_real(b: Scope, function: str, x: Tensor) -> Tensor:
 
 
 def _log_sum_exp(b: Scope, x: Tensor, axes: Ints) -> Tensor:
-    real = fn.cast(b, x, FLOAT32)
-    peak = fn.reduce(b, "max", real, axes)
-    peak = apply(b, "where", apply(b, "less", apply(b, "abs", peak), math.inf), peak, 0)
-    total = fn.reduce(b, "sum", apply(b, "exp", apply(b, "subtract", real, peak)), axes)
-    return fn.cast(b, apply(b, "add", apply(b, "log", total), peak), x.dtype)
+    return fn.cast(b, fn.log_sum_exp(b, fn.cast(b, x, FLOAT32), axes), x.dtype)
 
 
 _Reduction = Callable[[Scope, Tensor, Ints], Tensor]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 from ....errors import ModelError, UnsupportedError
@@ -75,7 +75,7 @@ def resize(
             raise ModelError(f"roi has shape {list(region.shape)}, but needs [{2 * len(places)}]")
         ends = b.constant(region, "roi").reshape(2, -1).T.tolist()
         pairs = zip(targets, ends, strict=True)
-        targets = [_Axis(t.index, t.count, t.scale, (start, end)) for t, (start, end) in pairs]
+        targets = [replace(t, region=(start, end)) for t, (start, end) in pairs]
     return _resized(b, x, targets, options)
 
 
@@ -85,7 +85,10 @@ def upsample(
 ) -> Tensor:
     factors = b.constant(given, "scales").ravel().tolist() if given else scales
     options = Sampling(mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-    return _resized(b, x, _scaled(x, range(x.rank), factors), options)
+    targets = _scaled(x, range(x.rank), factors)
+    shrinking = [axis for axis in targets if factors[axis.index] < 1 and mode == "nearest"]
+    x = _resized(b, x, shrinking, replace(options, nearest_mode="ceil"))
+    return _resized(b, x, [axis for axis in targets if axis not in shrinking], options)
 
 
 def _scaled(x: Tensor, axes: Ints, scales: Floats) -> list[_Axis]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from ....errors import ModelError, UnsupportedError
 from ....graph import Dim, Tensor, compose, dims
 from ....graph.compose import axis_of
+from ...composites import rearranging
 from ..scope import Scope
 from ..table import Tensors, operator
 from .indexing import gather
-from .movement import parts
 
 
 def _length(sequence: Tensors) -> Dim:
@@ -82,7 +82,7 @@ def split(
 ) -> Tensors:
     axis = axis_of(axis, x.rank)
     if sizes and sizes.rank:
-        return construct(b, *parts(b, x, axis, b.dims(sizes, "split")))
+        return construct(b, *rearranging.split(b, x, axis, b.dims(sizes, "split")))
     n, each = x.shape[axis], b.whole(sizes, "split") if sizes else 1
     if each == 1:  # `keepdims` counts even if the 1 is given, as ONNX Runtime and PyTorch have it
         run = compose.move_axis(b, x, axis, 0)
