@@ -60,6 +60,8 @@ def quantize(
         raise InputError("scheme 'dynamic' keeps values in float, so it cannot be full integer")
     if min_snr is not None and (not isinstance(min_snr, Real) or math.isnan(min_snr)):
         raise InputError(f"min_snr is {min_snr!r}, but needs to be a number of decibels")
+    if min_snr is not None and samples is None:
+        raise InputError("min_snr needs samples, on which to measure the result")
     given = None if samples is None else Samples(graph, samples, carry, stateful)
     recipe, track = Recipe(scheme, full_integer), with_bar if progress else silently
     graph, report = pipeline.quantize(graph, given, recipe, min_snr, backend, track)

@@ -39,6 +39,8 @@ def refilled():
         lambda: np.stack(SAMPLES),
         lambda: {"x": np.concatenate(SAMPLES)},
         lambda: [np.zeros((0, 10, 6)), *SAMPLES],
+        lambda: np.fromiter(SAMPLES, object),
+        lambda: SAMPLES * 3,
     ],
 )
 def test_every_form_gives_the_same_file(make):
@@ -73,6 +75,7 @@ def test_lengths_may_vary_and_the_commonest_is_saved():
         (SAMPLES, {"scheme": "int4"}, "scheme is 'int4'"),
         (SAMPLES, {"scheme": "dynamic", "full_integer": True}, "cannot be full integer"),
         (SAMPLES, {"min_snr": float("nan")}, "min_snr"),
+        (None, {"scheme": "dynamic", "min_snr": 40}, "min_snr needs samples"),
         (SAMPLES, {"carry": {"y": "h"}}, "cannot carry"),
         (SAMPLES, {"carry": "y"}, "carry is 'y'"),
     ],
@@ -80,6 +83,39 @@ def test_lengths_may_vary_and_the_commonest_is_saved():
 def test_bad_input_is_explained(samples, options, message):
     with pytest.raises(cellgate.InputError, match=message):
         cellgate.quantize(MODEL, samples, **options)
+
+
+@pytest.mark.parametrize(
+    ("samples", "reason"),
+    [
+        ([np.zeros((1, 10, 6))] * 20, "constant"),
+        ([np.full((1, 10, 6), 0.3)], "constant"),
+        (SAMPLES[:2], "too few"),
+        (SAMPLES[:1] * 50, "too few"),
+    ],
+)
+def test_samples_that_say_too_little_spoil_nothing_in_silence(samples, reason, caplog):
+    net = cellgate.Builder()
+    _, h, _ = net.add(lstm(), net.input("x", (1, 10, 6)))
+    model = net.model(y=net.one(dense(12, 1), h))
+    small = cellgate.quantize(model, samples)
+    assert reason in small.report.float_layers["dense"]
+    with np.errstate(divide="ignore"):  # a model that is left all in float has no noise
+        assert snr(model, small, draw(30, seed=1)) > 25
+    caplog.clear()
+    cellgate.quantize(model, samples, full_integer=True)
+    assert reason in caplog.text
+
+
+def test_an_input_too_large_for_any_multiplier_keeps_the_lstm_in_float():
+    small = cellgate.quantize(MODEL, [x * 1e12 for x in SAMPLES])
+    assert "too large" in small.report.float_layers["lstm"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_saturated_cells_have_no_negative_variance():
+    samples = [x + np.float32([0, 0, 1000, 0, 0, 0]) for x in draw(30)]
+    assert snr(MODEL, cellgate.quantize(MODEL, samples), samples) > 30
 
 
 def test_a_float_model_that_overflows_is_explained():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ from ..graph import Array, Graph, Node, Tensor, dims
 from ..graph.layers import Conv, Lstm, Weighted
 from ..graph.tensor import FLOAT32
 from .progress import Track
-from .samples import Samples
+from .samples import Sample, Samples
 from .statistics import Collector, MomentCollector, Moments, Spread, SpreadCollector
 from .stepping import Stepper
 from .watching import Watcher
@@ -26,6 +27,7 @@ T = TypeVar("T")
 # Past this many columns a covariance takes too much memory, and weights are simply rounded.
 _DEEPEST = 4096
 _LSTM_ROWS = 2048
+_REMEMBERED = 4096  # samples whose repeats are noticed
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ def calibrate(graph: Graph, samples: Samples, backend: str, track: Track) -> Sta
     layers: list[_Product | _Lstm] = [*products, *lstms]
     operands = [x for lstm in lstms for x in lstm.node.operands if x.data is None]
     watcher = Watcher(graph, [*spreads, *operands], samples, backend)
-    for sample in track(samples, "Calibrating"):
+    given = track(samples, "Calibrating")
+    for sample in given if samples.streaming else _distinct(given):
         state = watcher.state
         values = watcher(sample)
         for x, collector in spreads.items():
@@ -80,6 +83,18 @@ def calibrate(graph: Graph, samples: Samples, backend: str, track: Track) -> Sta
 def channels(x: Tensor) -> int:
     """A last axis that is free counts as one channel."""
     return x.shape[-1] if x.shape and isinstance(x.shape[-1], int) else 1
+
+
+def _distinct(samples: Iterable[Sample]) -> Iterator[Sample]:
+    """Repeats would make little evidence look like much."""
+    seen: set[bytes] = set()
+    for sample in samples:
+        content = b"".join(repr(array.shape).encode() + array.tobytes() for array in sample)
+        digest = hashlib.sha256(content).digest()
+        if digest not in seen:
+            yield sample
+        if len(seen) < _REMEMBERED:
+            seen.add(digest)
 
 
 def _results(collectors: Mapping[K, Collector[T] | None]) -> dict[K, T]:
@@ -120,9 +135,8 @@ class _Product:
         count, wanted = math.prod(places), 256 * len(x)
         chosen = self._random.integers(count, size=wanted) if count > wanted else np.arange(count)
         windows: Array = view[np.unravel_index(chosen, places)]
-        return windows.reshape(len(chosen), layer.groups, -1, math.prod(layer.extents)).swapaxes(
-            2, 3
-        )
+        taps = math.prod(layer.extents)
+        return windows.reshape(len(chosen), layer.groups, -1, taps).swapaxes(2, 3)
 
 
 class _Lstm:

@@ -74,7 +74,7 @@ def column_costs(moments: Moments) -> Array:
 def _factor(moments: Moments, steps: Array) -> tuple[Array, Array, Array]:
     """The order of rounding, F in that order, and D in the columns' own order."""
     depth = len(steps)
-    diagonal = np.einsum("gcc->gc", moments.covariance).clip(0) * steps**2
+    diagonal = np.einsum("gcc->gc", moments.covariance) * steps**2
     # The fewer rows there were, the less their correlations are to be trusted.
     typical = diagonal.mean(1, keepdims=True)
     damping = _DAMPING * typical + depth / moments.count * (diagonal + typical) / 3

@@ -40,6 +40,7 @@ class Samples:
         self.streaming = bool(carry) or bool(graph.variables if stateful is None else stateful)
         self.inputs = [x for x in graph.inputs if x.name not in self.carry.values()]
         self.count = 0
+        self.varied = False  # whether any input has had more than one value
         self.kept: list[Sample] = []
         self._given = _one_by_one(graph, given, self.inputs, self.streaming)
 
@@ -61,6 +62,8 @@ class Samples:
                 self.kept.append(sample)
             elif not self.streaming and (slot := chance.randrange(self.count)) < len(self.kept):
                 self.kept[slot] = sample
+            pairs = zip(sample, self.kept[0], strict=True)
+            self.varied = self.varied or any((a != first.flat[0]).any() for a, first in pairs)
             yield sample
         if not self.count:
             raise InputError("the samples are empty: give some inputs like those in real use")
@@ -90,6 +93,8 @@ def _one_by_one(
         return [
             sample for stack in given for sample in _one_by_one(graph, stack, inputs, streaming)
         ]
+    if isinstance(given, np.ndarray) and given.dtype == object and given.ndim == 1:
+        return list(given)  # which is how NumPy holds samples of different lengths
     if hasattr(given, "__array__") or isinstance(given, Mapping):
         values = zip(arrays.in_order(given, inputs), inputs, strict=True)
         whole = {x: arrays.clean(value, x) for value, x in values}

@@ -24,6 +24,9 @@ from .saturation import relieved
 from .splitting import split_inputs, splittable, staggered
 from .storage import LARGEST_CELL
 
+_FEWEST_VALUES = 10  # of a tensor, from which to tell its range
+_LARGEST_TERM = 1e9  # of an LSTM's input times a weight; its multipliers hold a little more
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -47,9 +50,12 @@ class Static:
         self._statistics = statistics = calibrate(graph, samples, backend, track)
         self.unable |= {node.name: why for node in nodes if (why := _unknown(node, statistics))}
         self._check_none_left()
+        doubts = {node.name: why for node in nodes if (why := _doubt(node, statistics, samples))}
+        self.notes = doubts if recipe.full_integer else {}
+        if not recipe.full_integer:
+            self.unable = doubts | self.unable
         self.candidates = [node.name for node in nodes if node.name not in self.unable]
 
-        self.notes: dict[str, str] = {}
         self._bytewise: set[str] = set()
         self._relieved: dict[str, Node] = {}
         for node in nodes:
@@ -122,4 +128,18 @@ def _unknown(node: Node, statistics: Statistics) -> str | None:
     constants += [parameter.real() for _, parameter in node.layer.parameters()]
     if not all(s and s.finite for s in spreads) or not all(np.isfinite(c).all() for c in constants):
         return "its values are not all finite"
+    if isinstance(node.layer, Lstm) and (source := statistics.spreads.get(node.operands[0])):
+        weight = max(float(np.abs(gate.input.real()).max()) for gate in node.layer.gates.values())
+        if weight * max(map(abs, source.extremes)) > _LARGEST_TERM:
+            return "its input is too large for its weights"
+    return None
+
+
+def _doubt(node: Node, statistics: Statistics, samples: Samples) -> str | None:
+    """Why a node's scales may fail on other inputs, which no trial on the samples would show."""
+    if not samples.varied:
+        return "the samples are constant; give some like those in real use"
+    spreads = filter(None, map(statistics.spreads.get, (node.operands[0], node.outputs[0])))
+    if any(spread.count * len(spread.low) < _FEWEST_VALUES for spread in spreads):
+        return "too few samples to tell its range"
     return None

@@ -136,4 +136,6 @@ class MomentCollector(Collector[Moments]):
     def _result(self) -> Moments:
         mean = self._sum / self.count
         covariance = self._squares / self.count - mean[:, :, None] * mean[:, None, :]
+        variances = np.einsum("gcc->gc", covariance)  # a view
+        np.maximum(variances, 0, out=variances)  # rounding can take one below
         return Moments(self._origin + mean, covariance, self.count)
