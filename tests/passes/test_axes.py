@@ -37,6 +37,10 @@ def filled_up(b, x):
     return b.one(Pad(widths=((0, 0), (0, 10 - x.shape[1]), (0, 0))), x, Tensor.of(0.0))
 
 
+def repeated(b, h, x):
+    return b.broadcast_to(b.unsqueeze(b.dense(h, np.eye(3, 4, dtype="f")), 1), x.shape)
+
+
 def time_major(b, x):
     batch, steps, _ = x.shape
     swapped = b.reshape(x, (steps, 1, 3)) if batch == 1 else b.transpose(x, (1, 0, 2))
@@ -73,6 +77,7 @@ MODELS = {
     ),
     "unbiased variance": (lambda b, x: unbiased(b, b.one(gru(), x)), True, False),
     "scaled by length": (lambda b, x: b.multiply(b.one(gru(), x), x.shape[1]), True, False),
+    "autoencoder": (lambda b, x: b.one(gru(), repeated(b, b.add(gru(), x)[1], x)), True, False),
     "filled up": (lambda b, x: b.one(gru(), filled_up(b, x)), True, False),
 }  # fmt: skip
 
@@ -114,6 +119,12 @@ def test_a_single_step_that_is_squeezed_away_stays_single():
     y = b.one(gru(), b.input("x", (1, 1, 3)))
     graph = prepared(b.done(b.dense(b.reshape(y, (1, 4)), normal(1, 4))))
     assert shapes(graph.inputs) == [(None, 1, 3)]
+
+
+def test_a_batch_merged_with_the_steps_is_not_taken_for_a_single_output():
+    b = Sketch()
+    y = b.dense(b.one(gru(), b.input("x", (1, 6, 3))), normal(1, 4))
+    assert shapes(prepared(b.done(b.reshape(y, (6, 1)))).inputs) == [(1, None, 3)]
 
 
 def test_an_encoder_and_a_decoder_have_their_own_lengths():

@@ -33,7 +33,18 @@ def depends_on_length(tracing: Tracing) -> bool:
                 if _is_sum(node) and not _is_weighted_mean(tracing, node):
                     return True  # it may be a mean whose divisor has gone into weights or scales
                 suspects.update(_corrections(n))
-    return any(_has_number(node, suspects - {0, 1}) for node in graph.nodes)
+    suspects -= {0, 1}
+    return any(_has_number(node, suspects) or _repeats(node, suspects) for node in graph.nodes)
+
+
+def _repeats(node: Node, counts: set[float]) -> bool:
+    """Whether it makes one of these numbers of copies, as an autoencoder does of its code."""
+    if not isinstance(node.layer, ly.Broadcast):
+        return False
+    (x,), (y,) = node.operands, node.outputs
+    before = (1,) * (y.rank - x.rank) + x.shape
+    copies = [n for m, n in zip(before, y.shape, strict=True) if m == 1]
+    return x.data is None and not counts.isdisjoint(copies)
 
 
 def _corrections(n: int) -> tuple[float, ...]:

@@ -129,7 +129,9 @@ def _reshape(node: Node, axis: Axis) -> Iterator[Way]:
     for a, b in itertools.product(range(x.rank), range(y.rank)):
         m, n = x.shape[a], y.shape[b]
         fits = m == n if axis.time else m % axis.length == 0 == n % axis.length
-        if (fits and in_place(node, a, b)) or m == n == axis.length == 1:
+        # From [1, steps, 1] to [steps, 1], the batch is dropped or merged rather than moved last.
+        dropped = not axis.time and b == y.rank - 1 and y.rank < x.rank
+        if (fits and in_place(node, a, b)) or (m == n == axis.length == 1 and not dropped):
             yield a, b
 
 
