@@ -83,11 +83,10 @@ def header(name: str, target: str, model: Stateful, state_size: int) -> str:
 
 def arguments(model: Stateful) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The inputs and the outputs of the run function, by their C names."""
-    inputs = names.parameters("in", (x.name for x in model.inputs))
-    outputs = names.parameters("out", model.graph.output_names[: len(model.outputs)])
-    return dict(zip(inputs, model.inputs, strict=True)), dict(
-        zip(outputs, model.outputs, strict=True)
-    )
+    input_names = names.parameters("in", (x.name for x in model.inputs))
+    output_names = names.parameters("out", model.graph.output_names[: len(model.outputs)])
+    inputs = dict(zip(input_names, model.inputs, strict=True))
+    return inputs, dict(zip(output_names, model.outputs, strict=True))
 
 
 def _describe(macro: str, x: Tensor) -> Iterator[str]:

@@ -75,6 +75,10 @@ def elu(x: Value, alpha: float = 1.0) -> Value:
     return x.composed(fn.elu, alpha)
 
 
+def celu(x: Value, alpha: float = 1.0) -> Value:
+    return x.composed(fn.celu, alpha)
+
+
 def gelu(x: Value, approximate: bool) -> Value:
     return x.composed(fn.gelu, approximate)
 
@@ -105,7 +109,7 @@ ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "relu6": lambda x: x.clip(0, 6),
     "elu": elu,
     "selu": lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805,
-    "celu": lambda x, alpha=1.0: x.composed(fn.celu, alpha),
+    "celu": celu,
     "silu": lambda x: x.composed(fn.swish),
     "mish": lambda x: x.composed(fn.mish),
     "log_sigmoid": lambda x: -apply("softplus", -x),

@@ -8,6 +8,7 @@ from typing import Any
 from ...errors import InputError, UnsupportedError
 from ...graph import DType, Graph
 from ..eager.nests import flatten, mapped
+from ..eager.problems import Problems
 from ..eager.values import Value
 from .calls import Keras, dtype_of, is_builtin, structure
 from .checking import checked
@@ -70,7 +71,7 @@ def _inputs(keras: Keras, model: Any) -> Any:
 
 
 def _graph(keras: Keras, model: Any, inputs: Any, batch: str | int) -> Graph:
-    problems: dict[str, str] = {}
+    problems = Problems()
     walker = Walker(keras, problems)
     builder, values = walker.builder, {}
     for x in flatten(inputs):
@@ -79,11 +80,9 @@ def _graph(keras: Keras, model: Any, inputs: Any, batch: str | int) -> Graph:
     try:
         result = walker.call(model, mapped(lambda x: values[x.name], inputs))
     except UnsupportedError as error:
-        problems[f"{type(model).__name__} {model.name!r}"] = str(error)
+        problems.note(f"{type(model).__name__} {model.name!r}", error)
     if problems:
-        lines = (f"  {name}: {why}" if why else f"  {name}" for name, why in problems.items())
-        heading = f"model {model.name!r} uses what cellgate does not have:"
-        raise UnsupportedError("\n".join((heading, *lines)))
+        raise UnsupportedError(problems.report(f"model {model.name!r}"))
     outputs = flatten(result)
     names = sorted(result) if isinstance(result, dict) else getattr(model, "output_names", None)
     if len(set(names or ())) != len(outputs):

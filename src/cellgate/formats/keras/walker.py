@@ -11,6 +11,7 @@ from ...errors import Error, UnsupportedError
 from ...graph import Tensor
 from ..composites import functions as fn
 from ..eager.nests import flatten, mapped
+from ..eager.problems import Problems
 from ..eager.values import Value
 from ..shapes import ShapeBuilder
 from . import functions
@@ -37,7 +38,7 @@ def _shape(x: Any) -> list[int | None]:
 class Walker:
     """What cannot be translated goes into `problems`, and the walk goes on to find the rest."""
 
-    def __init__(self, keras: Keras, problems: dict[str, str]) -> None:
+    def __init__(self, keras: Keras, problems: Problems) -> None:
         self.keras, self.problems, self.builder = keras, problems, ShapeBuilder()
         self._scope = Value(self.builder, Tensor.of(0))
 
@@ -82,9 +83,7 @@ class Walker:
             pairs = zip(results, outputs, strict=True)
             return [masked(y.cast(dtype_of(kept.dtype)), mask_of(y)) for y, kept in pairs]
         except Error as error:
-            # After the first problem, stand-ins may cause others that are not real.
-            if isinstance(error, UnsupportedError) or not self.problems:
-                self.problems[f"{type(operation).__name__} {operation.name!r}"] = str(error)
+            self.problems.note(f"{type(operation).__name__} {operation.name!r}", error)
         shapes = ([n or 1 for n in _shape(y)] for y in outputs)
         return [self._scope.lift(Tensor(tuple(shape), "float32")) for shape in shapes]
 

@@ -22,7 +22,7 @@ from .definitions import DEFINED
 from .file import parse, text
 from .patterns import DYNAMIC_CONV
 from .scope import Frame, Scope, Source, full_name, opset_of
-from .table import TABLE
+from .table import TABLE, only_tensors
 
 OPERATORS: tuple[str, ...] = tuple(sorted({*TABLE, *DEFINED} - {DYNAMIC_CONV}))
 
@@ -62,10 +62,7 @@ def _with_axes(
     scope = Scope(source, Frame(opset_of(model.opset_import, onnx.defs.onnx_opset_version())))
     values = scope.run(model.graph, _inputs(scope, model.graph, fixed, renamed))
     names = [text(y.name) for y in model.graph.output]
-    outputs = [y for y in values if isinstance(y, Tensor)]
-    if len(outputs) != len(values):
-        raise UnsupportedError(f"one of the outputs {names} is a sequence, not a tensor")
-    return scope.graph(outputs, names)
+    return scope.graph(only_tensors(values, f"one of the outputs {names}"), names)
 
 
 def _ranks_matter(graph: Graph, guessed: Iterable[Tensor]) -> bool:

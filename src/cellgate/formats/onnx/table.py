@@ -115,6 +115,13 @@ def operator(name: str, shared: type | None = None) -> Callable[[Function], Func
     return enter
 
 
+def only_tensors(values: Sequence[Value], role: str) -> list[Tensor]:
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    if len(tensors) != len(values):
+        raise UnsupportedError(f"{role} is a sequence, not a tensor")
+    return tensors
+
+
 def choice(name: str, value: str, known: Mapping[str, T]) -> T:
     """What an attribute's text stands for."""
     if value not in known:

@@ -10,7 +10,6 @@ from . import schema
 from .codes import BUILTIN
 from .emitter import Body, Emitter, Operator
 
-_RESOURCE = 13
 _OLDEST_VERSIONS = {"BROADCAST_TO": 2, "LSTM": 2}  # that LiteRT takes, where that is not 1
 _ORDER_KEY = "model_control_dependencies"
 
@@ -67,7 +66,7 @@ class Assembly:
     def _tensor(self, w: Emitter, x: Tensor, name: str) -> schema.Tensor:
         declared = schema.Tensor(
             [n if isinstance(n, int) else 1 for n in x.shape],
-            _RESOURCE if x in w.handles else schema.TYPE_CODES[x.dtype],
+            schema.RESOURCE if x in w.handles else schema.TYPE_CODES[x.dtype],
             0 if x.data is None else self.buffer(x.data),
             name,
             is_variable=x in w.state,

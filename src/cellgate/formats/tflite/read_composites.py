@@ -29,10 +29,8 @@ def _range(call: Call) -> Tensor:
     if call.dtype.kind != "f":
         count = positions.range_length(*(call.dims(i, 1)[0] for i in range(3)))
     else:
-        span = compose.apply(
-            builder, "divide", compose.apply(builder, "subtract", stop, start), step
-        )
-        length = compose.apply(builder, "ceil", span)
+        span = compose.apply(builder, "subtract", stop, start)
+        length = compose.apply(builder, "ceil", compose.apply(builder, "divide", span, step))
         if length.data is None or not 0 <= length.data < 2**31:
             raise ModelError("a range of floats needs constant ends, with the step between them")
         count = int(length.data)

@@ -55,7 +55,7 @@ def _call_once(call: Call) -> Sequence[Value]:
     """Gives variables their initial values. Those that nothing else assigns stay constants."""
     scope = call.scope.inner()
     scope.run(call.file.subgraph(call.options["subgraph"]), [])
-    changing = _assigned(call)
+    reading, changing = call.scope.reading, _assigned(call)
     for handle, initial in scope.state.items():
         if handle in call.scope.state:
             continue
@@ -63,10 +63,8 @@ def _call_once(call: Call) -> Sequence[Value]:
             raise UnsupportedError(f"variable {handle.name!r} has no constant initial value")
         call.scope.state[handle] = initial
         if changing is None or handle in changing:
-            call.scope.reading.initial[handle] = initial
-            call.scope.state[handle] = call.scope.reading.reads[handle] = initial.like(
-                initial.shape
-            )
+            reading.initial[handle] = initial
+            call.scope.state[handle] = reading.reads[handle] = initial.like(initial.shape)
     return []
 
 

@@ -47,7 +47,8 @@ def _unrolled(
         if not going:
             call.scope.state = scope.state
             return values
-        before, values = (_numbers(scope, values)), scope.run(body, values)
+        before = _numbers(scope, values)
+        values = scope.run(body, values)
         if _numbers(scope, values) == before:
             break
     raise ModelError(_TOO_LONG)
@@ -70,7 +71,7 @@ class _Loop:
         self.walk = Walk(call.builder, call.scope.depth)
         self.step = self.walk.step
         self.trips: Dim = 0  # once the condition has shown how many there are
-        self.moving = {k: None for k, i in enumerate(body.inputs) if body.outputs[k] != i}
+        self.moving = dict.fromkeys(k for k, i in enumerate(body.inputs) if body.outputs[k] != i)
 
     def scanned(self, values: list[Value]) -> Sequence[Value]:
         counters = {k: stride for k in self.moving if (stride := self._stride(k, values))}

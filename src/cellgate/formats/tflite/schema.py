@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...graph.layers import RELU, UNBOUNDED, Bounds
+from ...graph.layers.lstm import GATES
 from .flatbuffer import Slot, slot
 
 IDENTIFIER = b"TFL3"
@@ -25,7 +26,7 @@ TYPES = {
     }.items()
 }  # fmt: skip
 TYPE_CODES = {dtype: code for code, dtype in TYPES.items()}
-INT4 = 17
+RESOURCE, INT4 = 13, 17
 OTHER_TYPES = {
     5: "string", 8: "complex64", 10: "float64", 11: "complex128", 13: "a resource",
     14: "a variant", 17: "int4", 18: "bfloat16",
@@ -67,17 +68,16 @@ REDUCTIONS = {
 POOLS = {"MAX_POOL_2D": "max", "AVERAGE_POOL_2D": "mean"}
 
 # The operands of one direction of a fused LSTM, from operand 1 on, as (gate, role).
-_GATES = ("input", "forget", "cell", "output")
 LSTM_PARAMETERS = (
-    *((gate, "input") for gate in _GATES),
-    *((gate, "recurrent") for gate in _GATES),
-    *((gate, "peephole") for gate in _GATES if gate != "cell"),
-    *((gate, "bias") for gate in _GATES),
+    *((gate, "input") for gate in GATES),
+    *((gate, "recurrent") for gate in GATES),
+    *((gate, "peephole") for gate in GATES if gate != "cell"),
+    *((gate, "bias") for gate in GATES),
     ("projection", "weights"),
     ("projection", "bias"),
 )
 LSTM_STATE = (18, 19)
-LSTM_NORMS = tuple((gate, "norm") for gate in _GATES)  # from operand 20 on
+LSTM_NORMS = tuple((gate, "norm") for gate in GATES)  # from operand 20 on
 BASIC_KERNEL = 1
 
 _WINDOW = "padding:b stride_w:i stride_h:i"

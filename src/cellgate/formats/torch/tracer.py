@@ -20,6 +20,7 @@ from ...errors import Error, UnsupportedError
 from ...graph import DType, Tensor
 from ..eager import indexing
 from ..eager.nests import flatten, mapped
+from ..eager.problems import Problems
 from ..eager.values import Value
 from .functions import FUNCTIONS
 from .lengths import Axes, Length, Restart, TracingBuilder, length
@@ -85,7 +86,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, axes: Axes) -> None:
         super().__init__()
         self.axes, self.builder = axes, TracingBuilder(axes)
-        self.problems: dict[str, str] = {}  # the reason, by the function's name
+        self.problems = Problems()
         self.constants: dict[tuple[int, int], tuple[torch.Tensor, Tensor]] = {}
         self.padded_to_longest: list[Packed] = []
         self._traced: dict[int, _Traced] = {}
@@ -202,9 +203,7 @@ class Tracer(TorchFunctionMode):
         except Error as error:
             if self.axes.changed:
                 raise Restart from None
-            # After the first problem, stand-ins may cause others that are not real.
-            if isinstance(error, UnsupportedError) or not self.problems:
-                self.problems.setdefault(name, str(error))
+            self.problems.note(name, error)
             return None
 
     def _translate(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:

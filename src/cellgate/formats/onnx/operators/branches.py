@@ -13,7 +13,7 @@ from ....graph.compose import apply
 from ....graph.layers import Choose, Require
 from ....graph.tensor import BOOL
 from ..scope import Scope
-from ..table import Value, operator
+from ..table import Value, only_tensors, operator
 
 
 @operator("If")
@@ -33,10 +33,7 @@ def branch(
 
 
 def _tensors(b: Scope, graph: GraphProto) -> list[Tensor]:
-    values = b.run(graph, {})
-    if len(found := [y for y in values if isinstance(y, Tensor)]) != len(values):
-        raise UnsupportedError("a branch that is not known when loading cannot give a sequence")
-    return found
+    return only_tensors(b.run(graph, {}), "an output of a branch that is not known when loading")
 
 
 def _by_data(

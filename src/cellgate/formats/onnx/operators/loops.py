@@ -19,7 +19,7 @@ from ....graph.tensor import BOOL, INT64
 from ...loops import Carried, NoScan, Walk, scalar
 from ..file import text
 from ..scope import Scope, names_read
-from ..table import Ints, Tensors, Value, operator
+from ..table import Ints, Tensors, Value, only_tensors, operator
 
 
 class _Body:
@@ -62,9 +62,7 @@ def _trip(b: Scope, body: GraphProto, inputs: Sequence[Value]) -> list[Value]:
 
 
 def _tensors(values: Sequence[Value]) -> list[Tensor]:
-    if len(found := [x for x in values if isinstance(x, Tensor)]) != len(values):
-        raise ModelError("the body gives a sequence where a tensor is needed")
-    return found
+    return only_tensors(values, "an output of the body")
 
 
 @operator("Scan")

@@ -169,9 +169,8 @@ def shift(b: Scope, x: Tensor, bits: Tensor, *, direction: str) -> Tensor:
     valid = apply(b, "equal", apply(b, "and", bits, width - 1), bits)
     for stage in range(width.bit_length() - 1):
         used = apply(b, "not_equal", apply(b, "and", bits, 1 << stage), 0)
-        x = apply(
-            b, function, x, apply(b, "where", used, Tensor.of(x.dtype.type(1 << (1 << stage))), 1)
-        )
+        factor = Tensor.of(x.dtype.type(1 << (1 << stage)))
+        x = apply(b, function, x, apply(b, "where", used, factor, 1))
     signed = function == "floor_divide" and x.dtype.kind == "i"
     rest = apply(b, "minimum", apply(b, "sign", x), 0) if signed else 0
     return apply(b, "where", valid, x, rest)

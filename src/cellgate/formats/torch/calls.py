@@ -1,0 +1,92 @@
+"""Calls a user's module on an example, whose tensors may lie in any nest of containers."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ...errors import Error, InputError, UnsupportedError
+from .lengths import Length
+from .modules import inference_copy
+
+WAY_OUT = "cellgate.torch.accelerate runs the recurrent layers of any module"
+
+
+def arguments(module: nn.Module, example: Any) -> inspect.BoundArguments:
+    several = isinstance(example, tuple | list) and not isinstance(example, PackedSequence)
+    signature = inspect.signature(module.forward)
+    try:
+        if isinstance(example, Mapping):
+            return signature.bind(**example)
+        return signature.bind(*example) if several else signature.bind(example)
+    except TypeError as error:
+        raise InputError(f"the example does not fit forward{signature}: {error}") from None
+
+
+def _named(name: str, tree: Any, function: Callable[[str, Any], Any]) -> Any:
+    """The same structure, with `function` applied to each tensor and its name."""
+    if isinstance(tree, PackedSequence):
+        raise UnsupportedError(f"{name} is packed: pack and pad inside forward(); {WAY_OUT}")
+    if isinstance(tree, torch.Tensor | np.ndarray | Length):
+        return function(name, tree)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return dataclasses.replace(tree, **_named(name, vars(tree), function))
+    prefix = f"{name}_" if name else ""
+    if isinstance(tree, Mapping):
+        return {key: _named(f"{prefix}{key}", part, function) for key, part in tree.items()}
+    if isinstance(tree, tuple) and hasattr(tree, "_asdict"):
+        return type(tree)(**_named(name, tree._asdict(), function))
+    if isinstance(tree, tuple | list):
+        return type(tree)([_named(f"{prefix}{i}", part, function) for i, part in enumerate(tree)])
+    return tree
+
+
+def leaves(tree: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    _named("", tree, found.__setitem__)
+    return found
+
+
+def run(
+    module: nn.Module,
+    call: inspect.BoundArguments,
+    prepare: Callable[[str, torch.Tensor], torch.Tensor] = lambda name, x: x,
+    mode: contextlib.AbstractContextManager[Any] | None = None,
+) -> Any:
+    """Runs a copy of the module on a copy of the arguments, since it may change either."""
+    module = inference_copy(module, share_parameters=True)
+    for layer in module.modules():
+        if mode and isinstance(layer, nn.GRU | nn.RNN):  # would fix a packed sequence's batch
+            vars(layer)["check_forward_args"] = lambda *_: None
+
+    def copied(name: str, x: Any) -> torch.Tensor:
+        return prepare(name, torch.as_tensor(x.copy() if type(x) is np.ndarray else x).clone())
+
+    with torch.no_grad():
+        fresh = inspect.BoundArguments(call.signature, _named("", call.arguments, copied))
+        with mode or contextlib.nullcontext():
+            return module(*fresh.args, **fresh.kwargs)
+
+
+def try_out(module: nn.Module, call: inspect.BoundArguments) -> None:
+    with torch.random.fork_rng([]):
+        before = torch.get_rng_state()
+        try:
+            run(module, call)
+        except Error:
+            raise
+        except Exception as error:
+            raise InputError(f"{type(module).__name__} fails on the example: {error}") from error
+        if not torch.equal(before, torch.get_rng_state()):
+            raise UnsupportedError(
+                f"{type(module).__name__} draws random numbers even in eval mode (F.dropout does, "
+                f"unless it is given training=self.training); {WAY_OUT}"
+            )
