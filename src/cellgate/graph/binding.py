@@ -70,10 +70,9 @@ def bind(graph: Graph, values: Mapping[str, int], builder: GraphBuilder | None =
 
     nodes = tuple(map(without_dead_branch, graph.nodes))
     live = graph if nodes == graph.nodes else dataclasses.replace(graph, nodes=nodes).pruned()
-    sources = (*graph.inputs, *(variable.read for variable in graph.variables))
     sized = {
         x: dataclasses.replace(x, shape=tuple(dims.substitute(n, values) for n in x.shape))
-        for x in sources
+        for x in graph.sources
     }
     try:
         return rewrite(live, rule, sized, builder)

@@ -95,6 +95,11 @@ class Graph:
         return found
 
     @property
+    def sources(self) -> tuple[Tensor, ...]:
+        """What no node makes: the inputs, then what variables read as."""
+        return (*self.inputs, *(variable.read for variable in self.variables))
+
+    @property
     def results(self) -> tuple[Tensor, ...]:
         """Everything that must be computed: the outputs, then what variables are set to."""
         return (*self.outputs, *(variable.written for variable in self.variables))
