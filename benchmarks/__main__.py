@@ -18,10 +18,18 @@ def run(name, *options, isa=None):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", default="1", help="of the random shapes and models")
 parser.add_argument("--models", help="the folder of published models")
+parser.add_argument("--chart", help="an image file to draw")
 given = parser.parse_args()
 
-for threads in ("1", "2"):
-    run("layers", "--seed", given.seed, "--threads", threads)
+run(
+    "layers",
+    "--seed",
+    given.seed,
+    "--threads",
+    "1",
+    *(["--chart", given.chart] * bool(given.chart)),
+)
+run("layers", "--seed", given.seed, "--threads", "2")
 if "avx2" in [isa.name for isa in host.instruction_sets()[1:]]:
     run("layers", "--random", "0", isa="avx2")
 run("variants")
