@@ -242,3 +242,19 @@ def test_many_pools_that_round_up():
     pools = [nn.MaxPool1d(3, 2, 1, ceil_mode=True), nn.AvgPool1d(2, 2, 1, ceil_mode=True)] * 6
     others = [(randn(2, 2, n),) for n in (1, 6, 7, 9000)]
     check(nn.Sequential(*pools), (randn(1, 2, 50),), *others, backend="reference")
+
+
+def test_a_spelled_out_cell_whose_steps_stay_apart():
+    def forward(m, x):
+        h = c = torch.zeros(x.shape[0], 6)
+        cells = []
+        for frame in x.unbind(1):
+            i, f, g, o = (m.own(frame) + m.recurrent(h)).chunk(4, 1)
+            c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+            h = o.sigmoid() * c.tanh()
+            cells.append(c)
+        return torch.stack(cells, 1)
+
+    module = Net(forward, own=nn.Linear(5, 24), recurrent=nn.Linear(6, 24))
+    model = check(module, (randn(2, 7, 5),), (randn(3, 7, 5),), backend="reference")
+    assert model.graph.variables

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from ... import passes, reference
 from ...errors import InputError
-from ...graph import Array, Graph, GraphBuilder, Size, Tensor, binding, dims, replay
+from ...graph import Array, Graph, GraphBuilder, Size, binding, dims
 from ...graph.layers import Require
 
 Framework = Callable[[Mapping[str, Array]], Sequence[Array]]  # from inputs by name to outputs
@@ -24,7 +25,8 @@ def disagreements(graph: Graph, arrays: Mapping[str, Array], theirs: Sequence[Ar
         known = binding.lengths(graph.inputs, [arrays[x.name].shape for x in graph.inputs])
         controls = (graph.inputs[i].name for i in binding.controls(graph))
         bound = binding.bind(graph, known | {name: arrays[name].item() for name in controls})
-        values = reference.run(bound, {x: arrays[x.name] for x in bound.inputs})
+        starts = {v.read: np.broadcast_to(v.initial, v.read.sizes) for v in bound.variables}
+        values = reference.run(bound, starts | {x: arrays[x.name] for x in bound.inputs})
     except InputError:
         return []
     outputs = zip(graph.output_names, map(values.__getitem__, bound.outputs), theirs, strict=True)
@@ -51,11 +53,8 @@ def freed(graph: Graph, example: Mapping[str, Array], framework: Framework) -> G
         for old, new in zip(before.shape, after.shape, strict=True):
             if isinstance(old, int) and isinstance(new, Size):
                 lengths[new] = old
-    builder = GraphBuilder()
-    builder.inputs += prepared.inputs
-    new_tensors: dict[Tensor, Tensor] = {}
-    replay(builder, prepared.nodes, new_tensors)
-    outputs = [new_tensors.get(y, y) for y in prepared.outputs]
+    builder, outputs = GraphBuilder(), prepared.outputs
+    builder.reserve(node.name for node in prepared.nodes)
     for size, n in lengths.items():
         arrays, theirs = dict(example), None
         for x in prepared.inputs:
@@ -66,5 +65,5 @@ def freed(graph: Graph, example: Mapping[str, Array], framework: Framework) -> G
         if theirs is not None and disagreements(prepared, arrays, theirs):
             message = f"the model's code used the length of {size} as a number, so it must be {n}"
             require = Require(condition=dims.equal(size, n), message=message)
-            outputs = [builder.one(require, y) for y in outputs]
-    return builder.graph(outputs, prepared.output_names)
+            outputs = tuple(builder.one(require, y) for y in outputs)
+    return dataclasses.replace(prepared, nodes=(*prepared.nodes, *builder.nodes), outputs=outputs)
