@@ -152,6 +152,11 @@ def test_progress_shows_on_a_terminal_only(monkeypatch, capsys):
     assert "Calibrating" in terminal.getvalue()
 
 
+def test_quantizing_again_says_that_nothing_changed():
+    again = cellgate.quantize(cellgate.quantize(MODEL, SAMPLES), SAMPLES, scheme="int16")
+    assert again.report.notes == {"lstm": "int8 already, and left as it was"}
+
+
 def test_the_result_pickles_with_its_report():
     small = cellgate.quantize(MODEL, SAMPLES)
     assert pickle.loads(pickle.dumps(small)).report == small.report

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from ..graph import DType, Node, Quantization, Tensor
+from ..graph import DType, Graph, Node, Quantization, Tensor
 from ..graph import layers as kinds
 from ..graph.layers import Convert, Elementwise, Lstm, Reduce, Softmax, Weighted
 from ..graph.tensor import FLOAT32, INT8, INT16
@@ -61,6 +61,18 @@ def is_passive(node: Node) -> bool:
     if isinstance(node.layer, Reduce):
         return node.layer.function in ("min", "max")
     return isinstance(node.layer, _PASSIVE) and not is_embedding(node)
+
+
+def origins(graph: Graph, x: Tensor) -> list[Tensor]:
+    """The tensors whose values reach x through passive layers alone; x itself if none made it."""
+    found, upstream = [], [x]
+    for tensor in upstream:
+        maker = graph.producers.get(tensor)
+        if maker and is_passive(maker):
+            upstream += [t for t in dict.fromkeys(real_operands(maker)) if t not in upstream]
+        else:
+            found.append(tensor)
+    return found
 
 
 def computes(node: Node) -> bool:

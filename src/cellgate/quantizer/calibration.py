@@ -49,10 +49,8 @@ class Statistics:
 
 
 def calibrate(graph: Graph, samples: Samples, backend: str, track: Track) -> Statistics:
-    sources = (*graph.inputs, *(variable.read for variable in graph.variables))
-    spreads = {
-        x: SpreadCollector(channels(x)) for x in (*sources, *graph.producers) if x.dtype == FLOAT32
-    }
+    tensors = (*graph.sources, *graph.producers)
+    spreads = {x: SpreadCollector(channels(x)) for x in tensors if x.dtype == FLOAT32}
     real = [node for node in graph.nodes if node.dtype == FLOAT32]
     products = [_Product(node) for node in real if isinstance(node.layer, Weighted)]
     lstms = [_Lstm(node, backend) for node in real if isinstance(node.layer, Lstm)]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
-from ..graph import Graph, GraphBuilder, Node, Tensor
+from ..graph import Graph, GraphBuilder, Node, Tensor, Variable
 from ..graph.layers import Layer, Lstm, MatMul, Weighted
 from ..graph.tensor import FLOAT32
 from .abilities import (
@@ -48,28 +47,22 @@ class Conversion:
         self._layout = Layout(graph, statistics, choice, loops)
         self._builder = builder = GraphBuilder()
         self._converted: dict[tuple[Tensor, Storage], Tensor] = {}
-        self.new = {x: self._source(x) for x in (*graph.inputs, *(v.read for v in graph.variables))}
+        self.new = {x: self._source(x) for x in graph.sources}
         builder.inputs += [self.new[x] for x in graph.inputs]
         for node in graph.nodes:
             self.new.update(zip(node.outputs, self._added(node), strict=True))
-        for variable in graph.variables:
-            read = self.new[variable.read]
-            changed = read is not variable.read
-            builder.variables.append(
-                dataclasses.replace(
-                    variable,
-                    read=read,
-                    written=self._stored(variable.written, Storage.of(read)),
-                    initial=Storage.of(read).constant(variable.initial).array
-                    if changed
-                    else variable.initial,
-                )
-            )
+        builder.variables += map(self._variable, graph.variables)
         outputs = [
             self._stored(y, Storage.of(self.new[x])) if x else self.new.get(y, y)
             for y, x in zip(graph.outputs, fed, strict=True)
         ]
         self.graph = builder.graph(outputs, graph.output_names)
+
+    def _variable(self, old: Variable) -> Variable:
+        read = self.new[old.read]
+        storage = Storage.of(read)
+        initial = old.initial if read is old.read else storage.constant(old.initial).array
+        return Variable(old.name, read, self._stored(old.written, storage), initial)
 
     def _source(self, x: Tensor) -> Tensor:
         storage = self._layout.storage(x)

@@ -19,7 +19,7 @@ from ..graph import layers as kinds
 from ..graph.layers import RELU, UNBOUNDED, Conv, Elementwise, Layer, Lstm, Weighted
 from ..graph.tensor import INT16
 from ..session.boundary import beside
-from .abilities import Recipe, is_passive, real_operands
+from .abilities import Recipe, origins
 from .calibration import Statistics
 from .channels import Reader, Units, choose_units
 from .products import bias_of, groups_of
@@ -157,10 +157,8 @@ def _bounded(node: Node) -> bool:
 
 def is_unrounded(graph: Graph, x: Tensor, integer: Set[str]) -> bool:
     """Whether the tensor has not been rounded on its way here."""
-    maker = graph.producers.get(x)
-    if maker and is_passive(maker):
-        return all(is_unrounded(graph, source, integer) for source in real_operands(maker))
-    return not maker or (maker.name not in integer and not maker.operands[0].quantization)
+    makers = filter(None, map(graph.producers.get, origins(graph, x)))
+    return not any(maker.name in integer or maker.operands[0].quantization for maker in makers)
 
 
 def _constant(values: Array) -> Tensor:

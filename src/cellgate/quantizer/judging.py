@@ -13,7 +13,7 @@ import numpy as np
 from ..graph import Array, Graph, Tensor
 from ..graph.layers import Lstm
 from ..graph.tensor import FLOAT32
-from .abilities import is_passive, real_operands
+from .abilities import origins
 from .samples import Sample, Samples
 from .watching import Watcher
 
@@ -103,7 +103,8 @@ def _judged(graph: Graph, samples: Samples) -> Iterator[tuple[str, Tensor]]:
     shown = {
         name: y
         for name, y in outputs.items()
-        if name not in samples.carry and not _is_cell_to_feed_back(graph, y)
+        if name not in samples.carry
+        and not any(_is_cell_to_feed_back(graph, x) for x in origins(graph, y))
     }
     for name, y in (shown or outputs).items():
         scores = _scores(graph, y)
@@ -112,10 +113,8 @@ def _judged(graph: Graph, samples: Samples) -> Iterator[tuple[str, Tensor]]:
 
 
 def _is_cell_to_feed_back(graph: Graph, y: Tensor) -> bool:
-    """Whether it holds the last cell of an LSTM that is given its first."""
+    """Whether it is the last cell of an LSTM that is given its first."""
     maker = graph.producers.get(y)
-    if maker and is_passive(maker):
-        return any(_is_cell_to_feed_back(graph, x) for x in real_operands(maker))
     if not maker or not isinstance(maker.layer, Lstm) or y is not maker.outputs[2]:
         return False
     first = maker.layer.operands(maker.inputs)[1]

@@ -101,9 +101,9 @@ class Layout:
         for node in reversed(graph.nodes):
             for x, content in self._wishes(node, wanted):
                 wanted[x] = _common([wanted.get(x), content])
-        sources = (*graph.inputs, *(variable.read for variable in graph.variables))
         found: dict[Tensor, Content | None] = {
-            x: wanted.get(x) if x in self._statistics.spreads else Content.FLOATS for x in sources
+            x: wanted.get(x) if x in self._statistics.spreads else Content.FLOATS
+            for x in graph.sources
         }
         for node in graph.nodes:
             made = [Content.VALUES if node.name in self._integer else Content.FLOATS] * 3

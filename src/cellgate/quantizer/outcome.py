@@ -27,7 +27,7 @@ class Report:
         given = f" with {self.samples:,} sample{'s' * (self.samples > 1)}" if self.samples else ""
         lines = [f"Quantized to {self.scheme}{given}"]
         for name, snr in self.snr.items():
-            short = f", below the target of {self.target:g}" * (snr < self.target)
+            short = f", below the target of {self.target:g}" if snr < self.target else ""
             lines.append(f"  output {name!r}: SNR {snr:.1f} dB{short}")
         for reason in dict.fromkeys(self.float_layers.values()):
             names = [repr(name) for name, why in self.float_layers.items() if why == reason]

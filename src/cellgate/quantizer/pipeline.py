@@ -23,6 +23,7 @@ from .static import Static, Tuning
 from .storage import LARGEST_CELL
 
 _FLOOR, _AIM, _AIM_IF_MIXED = 20, 30, 40  # dB
+_SLACK, _SLACK_IF_MIXED = 1.5, 3.0  # dB that other layers may add to the noise of the LSTMs
 _AMPLE = 35.0  # dB; above this, costlier means to accuracy are not tried
 _CELL_LIMITS = (8.0, 16.0, 4.0)
 _CLEAR_GAIN = 0.3  # dB; less may be luck
@@ -48,7 +49,7 @@ def quantize(
         options = _dynamic(graph)
         if samples is None:
             result = options.make(set(options.candidates)).graph
-            return result, Report(recipe.scheme, 0, {}, _AIM if target is None else target, {}, {})
+            return result, Report(recipe.scheme, 0, {}, _AIM, {}, _integer_already(graph))
         samples.read()
         judge = Judge(graph, samples, backend)
     elif samples is None:
@@ -79,8 +80,18 @@ def quantize(
     reasons = dict(options.unable)
     reasons |= {name: f"to reach {target:g} dB" for name in options.candidates if name in spared}
     notes = {name: note for name, note in options.notes.items() if name in integer}
+    notes |= _integer_already(graph)
     report = Report(recipe.scheme, samples.count, snr(integer), target, reasons, notes)
     return with_usual_lengths(options.make(integer).graph, samples), report
+
+
+def _integer_already(graph: Graph) -> dict[str, str]:
+    """Notes, lest the report seem to say that quantizing these cost nothing."""
+    return {
+        node.name: f"{node.dtype} already, and left as it was"
+        for node in graph.nodes
+        if isinstance(node.layer, Recurrent) and node.outputs[0].quantization
+    }
 
 
 def _default_target(measure: Measure, every: Sequence[str], recurrent: frozenset[str]) -> float:
@@ -92,8 +103,10 @@ def _default_target(measure: Measure, every: Sequence[str], recurrent: frozenset
     if whole >= _AIM:
         return _AIM
     attainable = measure(recurrent)
-    target = round(max(min(attainable - 1.5, _AIM), _FLOOR))
-    return target if whole >= target else round(max(min(attainable - 3, _AIM_IF_MIXED), target))
+    target = round(max(min(attainable - _SLACK, _AIM), _FLOOR))
+    if whole >= target:
+        return target
+    return round(max(min(attainable - _SLACK_IF_MIXED, _AIM_IF_MIXED), target))
 
 
 def _dynamic(graph: Graph) -> _Options:

@@ -87,8 +87,10 @@ def best_range(readings: Sequence[Reading]) -> tuple[float, float]:
     needed = hull(*(r.likely_range() for r in readings if not r.response))
     judges = [_Judge(r.spread, r.response) for r in readings if r.response]
     widest = hull(needed, *(judge.widest for judge in judges))
+    if not judges:
+        return widest
     best = widest
-    for end in (0, 1, 0) if judges else ():
+    for end in (0, 1, 0):
         candidates = [
             (value, best[1]) if end == 0 else (best[0], value)
             for value in (widest[end] * _SHRINKS).tolist()

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..graph import Graph, Node, Tensor
 from ..graph.layers import Dense, Lstm
-from .abilities import is_passive, real_operands
+from .abilities import origins
 from .judging import Trial
 from .products import bias_of
 from .samples import Sample, Samples
@@ -34,12 +34,14 @@ def refitted(
         for node in graph.nodes
         if isinstance(node.layer, Dense)
         and (width := node.layer.weights.sizes[1]) <= _WIDEST
-        and _from_lstms(graph, node.operands[0])
+        and all(_from_lstm(graph, x) for x in origins(graph, node.operands[0]))
     }
+    if not collectors:
+        return ()
     inputs = [node.operands[0] for node in collectors]
     exact = Watcher(graph, inputs, samples, backend)
     rounded = Watcher(trial.graph, [trial.new[x] for x in inputs], samples, backend)
-    for sample in chosen if collectors else ():
+    for sample in chosen:
         wanted, found = exact(sample), rounded(sample)
         for x, collector in zip(inputs, collectors.values(), strict=True):
             if x in wanted:
@@ -48,10 +50,8 @@ def refitted(
     return tuple(_corrected(node, c.result()) for node, c in collectors.items() if c)
 
 
-def _from_lstms(graph: Graph, x: Tensor) -> bool:
+def _from_lstm(graph: Graph, x: Tensor) -> bool:
     maker = graph.producers.get(x)
-    if maker and is_passive(maker):
-        return all(_from_lstms(graph, source) for source in real_operands(maker))
     return bool(maker and isinstance(maker.layer, Lstm) and x.dtype.kind == "f")
 
 

@@ -135,11 +135,8 @@ def _by_step(node: Node, y: Array) -> Array:
 
 
 def _size(graph: Graph) -> int:
-    return len(
-        tflite.write(
-            graph, "litert" if not tflite.objections(graph, "litert") else "cellgate", None
-        )
-    )
+    fits = not tflite.objections(graph, "litert")
+    return len(tflite.write(graph, "litert" if fits else "cellgate", None))
 
 
 def _seconds(before: Graph, after: Graph, samples: Samples, backend: str) -> tuple[float, float]:

@@ -46,7 +46,7 @@ def render(
         for name, before, after, change in totals
     )
     plots = "".join(map(_figure, layers))
-    footnote = f"<p>{wording.RESCALED}</p>" * any(layer.rescaled for layer in layers)
+    footnote = f"<p>{wording.RESCALED}</p>" if any(layer.rescaled for layer in layers) else ""
     drift = (
         "<h2>Drift</h2><p>The SNR of each recurrent layer's output over time. A line that keeps "
         f"falling means that errors build up in the state.</p><section>{plots}</section>"
@@ -78,7 +78,7 @@ def _table(rows: Sequence[Difference]) -> str:
     for row in rows:
         cells = "".join(f"<td>{_text(cell)}</td>" for cell in wording.cells(row)[:-1])
         share = min(max(row.snr / _FULL_BAR, 0), 1)
-        bar = f'<div class="bar" style="width:{share:.0%}"></div>' * (row.agreement is None)
+        bar = f'<div class="bar" style="width:{share:.0%}"></div>' if row.agreement is None else ""
         lines.append(f"<tr>{cells}<td>{bar}</td></tr>")
     return '<div class="wide"><table>' + "\n".join(lines) + "</table></div>"
 
