@@ -268,10 +268,10 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
         return 1
     if len(_terms(b)) > 1:
         (lead, m), *_ = _terms(b)
-        candidate = _collect(t for t in _exact_terms(a, lead, m) if t)
+        candidate = _collect(_exact_terms(a, lead, m))
         return candidate if candidate * b == a else _atom(_Call("div", a, b))
     ((divisor, m),) = _terms(b)
-    whole = _collect(t for t in _exact_terms(a, divisor, m) if t)
+    whole = _collect(_exact_terms(a, divisor, m))
     rest = a - whole * b
     if rest == 0 or (isinstance(rest, int) and isinstance(b, int)):
         return whole + rest // b if rest else whole
@@ -280,11 +280,11 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
     return whole + _atom(_Call("div", top, bottom))
 
 
-def _exact_terms(a: Dim, divisor: _Factors, m: int) -> Iterable[tuple[_Factors, int] | None]:
-    """Each term of `a` over one term, or None where that leaves a remainder."""
+def _exact_terms(a: Dim, divisor: _Factors, m: int) -> Iterable[tuple[_Factors, int]]:
+    """The terms of `a` that one term divides without a remainder, each over that term."""
     for factors, n in _terms(a):
-        divides = n % m == 0 and Counter(divisor) <= Counter(factors)
-        yield (tuple((Counter(factors) - Counter(divisor)).elements()), n // m) if divides else None
+        if n % m == 0 and Counter(divisor) <= Counter(factors):
+            yield tuple((Counter(factors) - Counter(divisor)).elements()), n // m
 
 
 _CALLS: dict[str, Callable[[Dim, Dim], Dim]] = {

@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from ..graph import Array, Graph, GraphBuilder, Node, Tensor, compose
-from ..graph.layers import UNBOUNDED, Broadcast, Concat, Elementwise, Layer, Recurrent, Reshape
+from ..graph.layers import (
+    UNBOUNDED,
+    Broadcast,
+    Concat,
+    Elementwise,
+    Layer,
+    Recurrent,
+    Reshape,
+    Transpose,
+)
 from ..graph.tensor import FLOAT32
 from .folding import FoldingBuilder
 
@@ -46,12 +55,22 @@ class Editor(FoldingBuilder):
             x = self.source(x)
         return x
 
+    def untransposed(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        """A tensor, and the order of its axes in x."""
+        turn = self.made_by(x, Transpose)
+        return (self.source(x), turn.order) if turn else (x, tuple(range(x.rank)))
+
     def arguments(self, x: Tensor, function: str) -> tuple[Tensor, ...]:
         """Those from which this unbounded, unquantized function made x; else none."""
         layer = self.made_by(x, Elementwise)
         if layer and (layer.function, layer.bounds, layer.output) == (function, UNBOUNDED, None):
             return self.producers[x].operands
         return ()
+
+    def either_way(self, x: Tensor, function: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """The two arguments of a commutative function, in both orders."""
+        arguments = self.arguments(x, function)
+        return zip(arguments, reversed(arguments), strict=True)
 
     def fill(self, x: Tensor) -> Array | None:
         """The one stored value that all of x is known to hold."""

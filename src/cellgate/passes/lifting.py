@@ -82,17 +82,11 @@ class _Lifter:
         # Converters drop the swap of two unit axes, so without one the batch still comes first.
         swap = b.made_by(steps, Reshape)
         time_major = steps.shape[:2] != (1, 1) or bool(swap and swap.origins[:2] == (1, 0))
-        ys, *finals = b.add(
-            layer.replace(
-                time_major=time_major, reverse=False, hold_output=layer.hold_output and not zeroed
-            ),
-            steps,
-            *starts,
-            valid and self._steps(valid),
-            name=self.name
-            if node.name == layer.kind and not self.name.startswith(Scan.kind)
-            else node.name,
-        )
+        hold = layer.hold_output and not zeroed
+        whole = layer.replace(time_major=time_major, reverse=False, hold_output=hold)
+        only_loop_named = node.name == layer.kind and not self.name.startswith(Scan.kind)
+        name = self.name if only_loop_named else node.name
+        ys, *finals = b.add(whole, steps, *starts, valid and self._steps(valid), name=name)
         self.stacked |= dict.fromkeys(zeroed or ([y, ends[0]] if h_is_y else [y]), ys)
         self.final.update(zip(carried, finals, strict=True))
         return True
@@ -102,14 +96,12 @@ class _Lifter:
         body, (y, h, *_) = self.scan.body, cell.outputs
         if body.consumers[y] or y in body.outputs or body.outputs.count(h) > 1:
             return []
-        found = [node.outputs[0] for node in body.consumers[h]]
+        found, mask = [node.outputs[0] for node in body.consumers[h]], self.body.unreshaped(valid)
         for z in found:
             choice = self.body.arguments(z, "where")
             if not choice or choice[1] is not h or not self.body.is_zero(choice[2]):
                 return []
-            if z.shape != h.shape or self.body.unreshaped(choice[0]) is not self.body.unreshaped(
-                valid
-            ):
+            if z.shape != h.shape or self.body.unreshaped(choice[0]) is not mask:
                 return []
         return found
 

@@ -100,11 +100,8 @@ def _recognised(b: Simplifier, scan: Scan, inputs: Sequence[Tensor]) -> tuple[Sc
         body, dict(zip(body.inputs[:start], body.outputs, strict=False)), loop=True
     )
     varying = [value for value in shared.values() if value.data is None]
-    return scan.replace(body=body, sequences=len(sequences)), [
-        *inputs[:start],
-        *sequences,
-        *varying,
-    ]
+    operands = [*inputs[:start], *sequences, *varying]
+    return scan.replace(body=body, sequences=len(sequences)), operands
 
 
 def _unrolled(b: Simplifier, scan: Scan, steps: int, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -119,9 +116,9 @@ def _unrolled(b: Simplifier, scan: Scan, steps: int, inputs: Sequence[Tensor]) -
         results.append(outputs[start:])
     if not steps:
         empty = scan.outputs(*inputs)[start:]
-        zeros = [Tensor.of(np.zeros((), y.dtype), y.quantization) for y in empty]
-        return [
-            *state,
-            *map(compose.broadcast_to, [b] * len(empty), zeros, [y.shape for y in empty]),
-        ]
+        return [*state, *(_zeros_like(b, y) for y in empty)]
     return [*state, *(compose.stack(b, column, 0) for column in zip(*results, strict=True))]
+
+
+def _zeros_like(b: Simplifier, y: Tensor) -> Tensor:
+    return compose.broadcast_to(b, Tensor.of(np.zeros((), y.dtype), y.quantization), y.shape)

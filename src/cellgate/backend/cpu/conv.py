@@ -59,10 +59,8 @@ class Unfolding(Kernel):
             span.store(rows + first * depth, code.cast(args["zero"], self.dtype))
         with window.taps() as (tap, place), code.loop(args["runs"]) as i:
             start = i * args["gap"] + args["channel"] - before  # of the run at position 0
-            source, target = (
-                args["x"] + (place * length + start),
-                rows + (tap * args["runs"] + i) * run,
-            )
+            source = args["x"] + (place * length + start)
+            target = rows + (tap * args["runs"] + i) * run
 
             def clipped(at: Symbolic) -> None:
                 low = code.clamp(-(start + at * stride), 0, run)
@@ -105,10 +103,8 @@ class UnfoldedConv(_Convolution):
         joined = width == channels and layer.dilations[-1] == 1
         starts, step = _segment_starts(node), -(-product.rows_at_once // min(y.sizes[-2], SEGMENT))
         most = min(step * min(y.sizes[-2], SEGMENT), int(starts[-1]))
-        rows, staged = (
-            Scratch(most * product.depth * x.dtype.itemsize),
-            product.staged(most, product.depth),
-        )
+        rows = Scratch(most * product.depth * x.dtype.itemsize)
+        staged = product.staged(most, product.depth)
         common: dict[str, Argument] = {
             "x": x,
             "rows": rows,

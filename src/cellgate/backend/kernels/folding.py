@@ -95,10 +95,8 @@ class Reduction(_Folds):
     def calls(self, node: Node) -> list[Call]:
         assert isinstance(node.layer, Reduce)
         (x,), (y,), axes = node.operands, node.outputs, node.layer.axes
-        shape, strides = (
-            [n if axis in axes else 1 for axis, n in enumerate(x.sizes)],
-            row_major(x.sizes),
-        )
+        shape = [n if axis in axes else 1 for axis, n in enumerate(x.sizes)]
+        strides = row_major(x.sizes)
         reduced = walk.collapsed(shape, [strides])
         kept = walk.collapsed(y.sizes, [strides, row_major(y.sizes), (0,) * y.rank])
         inner = reduced if self._kernel.inward else kept

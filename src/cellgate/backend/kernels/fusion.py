@@ -31,9 +31,8 @@ def fuse(graph: Graph) -> Graph:
 
     for node in graph.nodes:
         joins, members = _can_join(node, exact), list[Node]()
-        for group in {
-            id(group_of[x]): group_of[x] for x in node.operands if x in group_of
-        }.values():
+        feeding = {id(group_of[x]): group_of[x] for x in node.operands if x in group_of}
+        for group in feeding.values():
             alike = group[0].outputs[0].shape == node.outputs[0].shape
             if joins and alike and len(members) + len(group) < _STEPS:
                 members += group

@@ -55,8 +55,10 @@ def _corrections(n: int) -> tuple[float, ...]:
 
 def _has_number(node: Node, numbers: set[float]) -> bool:
     """Whether an elementwise layer has one of the numbers, or its reciprocal, for an operand."""
+    if not isinstance(node.layer, ly.Elementwise):
+        return False
     wanted = [*numbers, *(1 / n for n in numbers)]
-    for x in node.operands if isinstance(node.layer, ly.Elementwise) else ():
+    for x in node.operands:
         if x.data is not None and x.data.size and (x.data == x.data.flat[0]).all():
             value = (x.real() if x.quantization else x.data).flat[0]
             # Loosely, since the constant may have been through float16.

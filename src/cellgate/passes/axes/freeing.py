@@ -15,8 +15,7 @@ from .tracing import Tracing
 
 def freed(tracing: Tracing) -> Graph:
     graph, usual = tracing.graph, tracing.axis.length
-    sources = [*graph.inputs, *(v.read for v in graph.variables)]
-    places = {x: a for x in sources for a in tracing.places(x)}
+    places = {x: a for x in graph.sources for a in tracing.places(x)}
     first, axis = next(iter(places.items()))
     length = dims.free(f"{first.name}[{axis}]", usual)
     new = {

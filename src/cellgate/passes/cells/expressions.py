@@ -199,7 +199,9 @@ class Expression:
             cuts = zip(layer.starts[count:], layer.steps[count:], at, strict=True)
             moved = [dims.known(start) + step * i for start, step, i in cuts]
             return self._at(x, np.ravel_multi_index(moved, x.sizes[count:]))
-        for part in node.operands if layer.axis >= count else ():
+        if layer.axis < count:
+            return None
+        for part in node.operands:
             along, n = at[layer.axis - count], part.sizes[layer.axis]
             if along.min() >= 0 and along.max() < n:
                 return self._at(part, np.ravel_multi_index(at, part.sizes[count:]))

@@ -71,7 +71,8 @@ def activations(e: Expression) -> Iterator[tuple[Activation, Expression]]:
         yield Activation(e.function), e.arguments[0]
     elif e.function == "clamp" and e.bounds in _CLAMPS:
         yield Activation(_CLAMPS[e.bounds]), e.arguments[0]
-    for x, size in [e.arguments] if e.function == "divide" else ():
+    elif e.function == "divide":
+        x, size = e.arguments
         plus = Scaled.of(size)
         if plus[1:] == (1, 1) and any(x.same(a) for a in plus.core.arguments_of("abs")):
             yield Activation("softsign"), x

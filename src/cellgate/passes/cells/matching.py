@@ -201,13 +201,14 @@ class Matcher:
 
     def _reset(self, form: Affine, h: Expression) -> tuple[Activated, Affine, Tensor | None]:
         """From a GRU's candidate: the reset gate, the product with h and any bias it scales."""
-        for gate, scaled in (
-            form.products[0].either_way("multiply") if len(form.products) == 1 else ()
-        ):
-            with contextlib.suppress(NoMatch):
-                recurrent = affine(scaled)
-                return activated(Scaled.of(gate)), recurrent, Tensor.of(recurrent.bias)
-        for term in () if form.products else form.terms:
+        if len(form.products) == 1:
+            for gate, scaled in form.products[0].either_way("multiply"):
+                with contextlib.suppress(NoMatch):
+                    recurrent = affine(scaled)
+                    return activated(Scaled.of(gate)), recurrent, Tensor.of(recurrent.bias)
+        if form.products:
+            raise NoMatch
+        for term in form.terms:
             for gate, state in Expression.of(self.b, term.source, h.rows).either_way("multiply"):
                 if state.same(h):
                     product = dataclasses.replace(term, source=h.whole)

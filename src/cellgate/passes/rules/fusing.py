@@ -124,8 +124,7 @@ def _hard_swish(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor | 
     sixth = {"divide": 6, "multiply": np.float32(1 / 6)}.get(layer.function)
     if not sixth or not (found := _with_constant(layer, inputs)) or (found[1] != sixth).any():
         return None
-    factors = b.arguments(found[0], "multiply")
-    for x, ramp in zip(factors, reversed(factors), strict=True):
+    for x, ramp in b.either_way(found[0], "multiply"):
         step = b.made_by(ramp, Elementwise)
         if step and (step.function, step.bounds) == ("add", (0, 6)):
             shifted = _with_constant(step, b.producers[ramp].operands)
@@ -135,8 +134,7 @@ def _hard_swish(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor | 
 
 
 def _padded_conv(b: Simplifier, layer: Conv, x: Tensor) -> Tensor | None:
-    order = turn.order if (turn := b.made_by(x, Transpose)) else tuple(range(x.rank))
-    padded = b.source(x) if turn else x
+    padded, order = b.untransposed(x)
     if not (pad := b.made_by(padded, Pad)) or layer.padding_rule != "fixed":
         return None
     rows, *space, channels = (pad.widths[axis] for axis in order)

@@ -40,8 +40,7 @@ def _reshape(b: Simplifier, layer: Reshape, x: Tensor) -> Tensor | None:
 
 def _merged_stack(b: Simplifier, layer: Reshape, x: Tensor) -> Tensor | None:
     """Stacking on a new axis and merging that with the next is joining on the next."""
-    order = turn.order if (turn := b.made_by(x, Transpose)) else tuple(range(x.rank))
-    stack = b.source(x) if turn else x
+    stack, order = b.untransposed(x)
     if not (join := b.made_by(stack, Concat)) or not b.sole(stack):
         return None
     parts, axis = b.producers[stack].operands, order.index(join.axis)
@@ -104,7 +103,7 @@ def _split_again(b: Simplifier, layer: Slice, x: Tensor) -> Tensor | None:
     if not b.made_by(x, Reshape) or x.rank < 2 or layer.counts != with_axis(x.shape, x.rank - 2, 1):
         return None
     source, n = b.source(x), x.shape[-1]
-    joined = b.source(source) if b.made_by(source, Transpose) else source
+    joined, _ = b.untransposed(source)
     if not b.made_by(joined, Concat) or source.shape != (*x.shape[:-2], x.shape[-2] * n):
         return None
     block = compose.take_run(b, source, -1, layer.starts[-2] * n, n)

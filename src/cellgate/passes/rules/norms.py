@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from ...graph import Tensor, compose
@@ -12,11 +10,6 @@ from ...graph.tensor import FLOAT32
 from ..editing import WIDEST_ROW, like
 from .shapes import long_axes
 from .simplifier import Rules, Simplifier
-
-
-def _either_way(b: Simplifier, x: Tensor, function: str) -> Iterator[tuple[Tensor, Tensor]]:
-    arguments = b.arguments(x, function)
-    return zip(arguments, reversed(arguments), strict=True)
 
 
 def _averaged(b: Simplifier, mean: Tensor) -> Tensor | None:
@@ -57,7 +50,7 @@ def _normalized(b: Simplifier, x: Tensor, mean: Tensor, padded: Tensor) -> Tenso
     if _averaged(b, mean) is not x or x.dtype != FLOAT32:
         return None
     shape = x.shape[: long_axes(x.shape)[-1] + 1]
-    for variance, number in _either_way(b, padded, "add"):
+    for variance, number in b.either_way(padded, "add"):
         epsilon, n = b.fill(number), shape[-1]
         if epsilon is None or not isinstance(n, int) or padded.shape != mean.shape:
             continue
@@ -70,7 +63,7 @@ def _normalized(b: Simplifier, x: Tensor, mean: Tensor, padded: Tensor) -> Tenso
 
 def _scaled(b: Simplifier, x: Tensor, mean: Tensor, factor: Tensor) -> Tensor | None:
     """(x - mean) * factor, if the factor is 1 / sqrt(variance + epsilon), perhaps times weights."""
-    for root, weights in [(factor, None), *_either_way(b, factor, "multiply")]:
+    for root, weights in [(factor, None), *b.either_way(factor, "multiply")]:
         padded = b.arguments(root, "rsqrt")
         if (ratio := b.arguments(root, "divide")) and b.fill(ratio[0]) == 1:
             padded = b.arguments(ratio[1], "sqrt") if ratio[1].shape == root.shape else ()
@@ -86,18 +79,21 @@ def _centred_first(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor
         difference, padded = b.arguments(inputs[0], "subtract"), b.arguments(inputs[1], "sqrt")
         if difference and padded:
             y = _normalized(b, difference[0], difference[1], padded[0])
-    for centred, factor in (inputs, inputs[::-1]) if layer.function == "multiply" else ():
-        if difference := b.arguments(centred, "subtract"):
-            y = y or _scaled(b, difference[0], difference[1], factor)
+    elif layer.function == "multiply":
+        for centred, factor in (inputs, inputs[::-1]):
+            if difference := b.arguments(centred, "subtract"):
+                y = y or _scaled(b, difference[0], difference[1], factor)
     return y and b.one(Elementwise(function="identity", bounds=layer.bounds), y)
 
 
 def _scaled_first(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor | None:
     """x * factor + (bias - mean * factor)."""
-    for scaled, shift in (inputs, inputs[::-1]) if layer.function == "add" else ():
+    if layer.function != "add":
+        return None
+    for scaled, shift in (inputs, inputs[::-1]):
         if difference := b.arguments(shift, "subtract"):
-            for x, factor in _either_way(b, scaled, "multiply"):
-                for mean, same in _either_way(b, difference[1], "multiply"):
+            for x, factor in b.either_way(scaled, "multiply"):
+                for mean, same in b.either_way(difference[1], "multiply"):
                     if same is factor and (y := _scaled(b, x, mean, factor)):
                         return b.again(layer, y, difference[0])
     return None
