@@ -8,7 +8,7 @@ from cellgate import Tensor
 from cellgate import layers as kinds
 from cellgate.graph import compose, dims
 from cellgate.layers import RELU, Elementwise
-from cellgate.lowering.int8_lstm import litert_faults
+from cellgate.lowering.faults import litert_faults
 from tests.support.cases import VARIANTS, variant_id
 from tests.tflite import saving
 

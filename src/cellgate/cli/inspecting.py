@@ -9,7 +9,7 @@ from .. import running
 from ..formats import tflite
 from ..graph import Node
 from ..graph.layers import Lstm, Recurrent, Softmax, Weighted
-from ..lowering.int8_lstm import litert_faults, starts_wrong
+from ..lowering.faults import litert_faults, starts_wrong
 from ..model import Model
 from . import arguments
 from .terminal import shape_text, show, show_table

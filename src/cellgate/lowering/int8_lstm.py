@@ -1,23 +1,20 @@
-"""The multipliers, zero points and clips of an int8 LSTM, and the places where LiteRT errs.
+"""The multipliers, zero points and clips of an int8 LSTM.
 
 Which steps are rounded to float32 matters: in double, about one random layer in 25 changes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from ..arithmetic import fixed_point
 from ..arithmetic.lanes import Multiplier
 from ..errors import ModelError
-from ..graph import Array, Node, Tensor, dims
+from ..graph import Array, Tensor, dims
 from ..graph.layers import Lstm
 from ..graph.tensor import INT8, UINT8
+from .faults import short_peephole
 from .recurrence import Recurrence
-
-_LITERT_CELL_EXPONENTS = range(-15, -8)
 
 
 def multiplier(name: str, real: float | Multiplier) -> dict[str, Array]:
@@ -55,48 +52,6 @@ def constants(layer: Lstm, x: Tensor) -> dict[str, Array]:
     return found
 
 
-def litert_faults(layer: Lstm) -> Iterator[str]:
-    """Why LiteRT's results for an int8 layer are wrong. By default ours are right instead."""
-    scales = layer.scales
-    if scales is None:
-        return
-    if _short_peephole(layer):
-        yield "it applies the peephole to only as many cells as there are outputs"
-    if layer.forget_gate.peephole and layer.output_size > layer.cells:
-        yield "its peephole runs past the end of the cell state"
-    if layer.projection and scales.hidden.zero_point:
-        yield "it reverses the sign of the hidden zero point before the projection"
-    if layer.projection and layer.projection_clip and scales.state.zero_point:
-        yield "its projection clip ignores the zero point"
-    if layer.cell_exponent not in _LITERT_CELL_EXPONENTS:
-        yield f"it has no tanh for a cell scale of 2**{layer.cell_exponent}"
-    if scales.output != scales.state or not (layer.projection or scales.hidden == scales.state):
-        yield "it takes the state, hidden and output scales to be equal, and they are not"
-
-
-def starts_wrong(node: Node) -> bool:
-    """Whether LiteRT starts a uint8 layer's h at the byte 0, not at its zero point."""
-    layer = node.layer
-    return (
-        isinstance(layer, Lstm) and layer.litert_starts_at_0 and not layer.operands(node.inputs)[0]
-    )
-
-
-def needs_reference(layer: Lstm) -> bool:
-    """Whether the layer is to reproduce a fault that only the reference backend has."""
-    return (
-        bool(layer.scales)
-        and layer.match == "litert"
-        and (_short_peephole(layer) or stale_tanh(layer))
-    )
-
-
-def stale_tanh(layer: Lstm) -> bool:
-    """With coupled gates LiteRT reads memory that it never wrote, so there is nothing to match."""
-    lacking = layer.cell_exponent not in _LITERT_CELL_EXPONENTS
-    return layer.match == "litert" and lacking and layer.input_gate is not None
-
-
 def operand_bounds(recurrence: Recurrence) -> dict[str, int]:
     """For the gates' multipliers, the largest magnitude whose exact product can matter."""
     if recurrence.input.form.source not in (INT8, UINT8):
@@ -110,15 +65,11 @@ def operand_bounds(recurrence: Recurrence) -> dict[str, int]:
     return {name: n for name, n in bounds.items() if f"{name}.mantissa" in recurrence.constants}
 
 
-def _short_peephole(layer: Lstm) -> bool:
-    return layer.forget_gate.peephole is not None and layer.output_size < layer.cells
-
-
 def _peephole(layer: Lstm, x: Tensor, weights: Array) -> tuple[Array, Array]:
     """Each cell's weight, and whether its ties leave zero, as they do past the last whole 16."""
     width = layer.cells
     index: Array = np.arange(width)
-    if layer.match == "litert" and _short_peephole(layer):
+    if layer.match == "litert" and short_peephole(layer):
         # LiteRT walks the rows that it runs together as one array, `outputs` cells at a time.
         rows = dims.known(layer.batch(x)) if x.rank == 2 or layer.time_major else 1
         width, flat = layer.output_size, np.arange(rows * layer.cells).reshape(rows, layer.cells)

@@ -11,7 +11,7 @@ from ..arithmetic.lstm import FloatLstm, Int8Lstm, Uint8Lstm
 from ..graph import Array, Tensor
 from ..graph.layers import Gru, Lstm, Recurrent
 from ..graph.tensor import FLOAT32, INT8, INT16, UINT8
-from . import int8_lstm, micro_lstm
+from . import faults, int8_lstm, micro_lstm
 from .matrix import Matrix, matrix
 from .recurrence import Recurrence, float_clips, lower_gru, widths
 
@@ -78,7 +78,7 @@ def _int8(layer: Lstm, x: Tensor) -> Recurrence:
         cell_clip="cell_clip" in constants,
         cell_exponent=layer.cell_exponent,
         separate_output="y.zero" in constants,
-        stale_tanh=int8_lstm.stale_tanh(layer),
+        stale_tanh=faults.stale_tanh(layer),
     )
     hidden_zero = int(constants.get("hidden.zero", 0))
     first, *rest = _matrices(layer, x, layer.scales.state.zero_point, hidden_zero)

@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..graph import Graph, Node, Tensor, compose
 from ..graph.graph import labelled
 from ..graph.layers import Match
-from ..lowering.int8_lstm import starts_wrong
+from ..lowering.faults import starts_wrong
 from .boundary import beside
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ...graph import Graph, Node
 from ...graph.layers import Lstm
-from ...lowering.int8_lstm import needs_reference
+from ...lowering.faults import needs_reference
 from ..base import Backend
 from .fusion import fuse
 

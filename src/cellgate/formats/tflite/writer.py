@@ -14,7 +14,7 @@ from ...graph import Graph, Node, Size, Tensor, binding, dims
 from ...graph.graph import labelled
 from ...graph.layers import Gather, Recurrent
 from ...graph.tensor import INT32, INT64
-from ...lowering.int8_lstm import starts_wrong
+from ...lowering.faults import starts_wrong
 from . import (
     record,
     schema,
