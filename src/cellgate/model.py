@@ -133,7 +133,7 @@ def from_torch(module: Any, example: Any) -> Model:
     with needing_package("torch"):
         from .formats import torch
 
-    return Model(passes.prepare(torch.read(module, example)))
+    return Model(torch.read(module, example))
 
 
 def from_keras(model: Any) -> Model:
@@ -141,4 +141,4 @@ def from_keras(model: Any) -> Model:
     with needing_package("keras"):
         from .formats import keras
 
-    return Model(passes.prepare(keras.read(model)))
+    return Model(keras.read(model))

@@ -23,7 +23,7 @@ class _Input:
 
 
 def read(model: Any) -> Graph:
-    """The graph for inference. Stateful layers start from zero, whatever they hold now."""
+    """The prepared graph, for inference. Stateful layers start from zero, whatever they hold."""
     if not any(is_builtin(kind) and kind.__name__ == "Model" for kind in type(model).__mro__):
         raise InputError(f"a Keras model is needed, not {type(model).__name__}")
     keras = Keras(model)

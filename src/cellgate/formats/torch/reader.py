@@ -26,7 +26,7 @@ from .tracer import Tracer
 def read(module: nn.Module, example: Any) -> Graph:
     """`example` is a tuple of `forward`'s arguments, a dict of them by name, or the only one.
 
-    Its tensors become the inputs, and all else is taken as constant.
+    Its tensors become the inputs, and all else is taken as constant. The graph is prepared.
     """
     module = inference_copy(getattr(module, "_orig_mod", module), True)  # under torch.compile
     if isinstance(module, torch.jit.ScriptModule):
