@@ -45,9 +45,7 @@ def evaluated(graph: Graph, inputs: Any) -> tuple[Graph, dict[Tensor, Array]]:
     """The graph bound to a user's inputs, and the reference backend's value of every tensor."""
     given = list(map(arrays.clean, arrays.in_order(inputs, graph.inputs), graph.inputs))
     graph = boundary.with_float_inputs(boundary.from_the_start(graph), [x.dtype for x in given])
-    known = binding.lengths(graph.inputs, [x.shape for x in given])
-    known |= {graph.inputs[i].name: int(given[i].item()) for i in binding.controls(graph)}
-    graph = binding.bind(graph, known)
+    graph = binding.bind_to_arrays(graph, given)
     return graph, reference.run(graph, dict(zip(graph.inputs, given, strict=True)))
 
 

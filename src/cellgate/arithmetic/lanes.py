@@ -144,13 +144,6 @@ class Lanes(ABC):
         """M↑: as `rescale`, but the second rounding sends ties up."""
         return self.shift_half_up(self.high_product(x << by.left, by.mantissa), by.right)
 
-    def rescale_once(self, x: Value, by: Multiplier) -> Value:
-        """Multiply int32 values by a real number with one rounding, ties up, saturating."""
-        bits = self.cast(31 + by.right - by.left, np.int64)
-        product = self.cast(x, np.int64) * self.cast(by.mantissa, np.int64)
-        half = (self.cast(1, np.int64) << bits) >> 1
-        return self.saturate((product + half) >> bits, np.int32)
-
     def translate(self, table: Value, x: Value) -> Value:
         """The entry for an 8-bit or 16-bit value, in a table that has one for each bit pattern."""
         return self.lookup(table, self.cast(self.cast(x, f"uint{8 * x.dtype.itemsize}"), np.int32))

@@ -30,6 +30,14 @@ class Plan(ABC):
         `Backend.to_host`, so they may stay on the device.
         """
 
+    def advance(self, arrays: Sequence[Any], state: list[Any], kept: int) -> list[Any]:
+        """`run`, giving the user's outputs. Only on success do the kept ones replace `state`."""
+        outputs = self.run(arrays, kept)
+        if kept:
+            state[:] = outputs[-kept:]
+            del outputs[-kept:]
+        return outputs
+
     def shortcut(
         self, state: int, kept: int, controls: Mapping[int, int]
     ) -> Callable[[Any, list[Any]], list[Any] | None] | None:

@@ -11,7 +11,7 @@ from .builder import GraphBuilder, rewrite
 from .dims import Size
 from .graph import Graph, Node
 from .layers import Choose, PlannedConstant, Require
-from .tensor import Tensor
+from .tensor import Array, Tensor
 
 
 def controls(graph: Graph) -> tuple[int, ...]:
@@ -41,6 +41,13 @@ def lengths(inputs: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> dict
                     f"but another axis that must equal it has {found[repr(dim)]}"
                 )
     return found
+
+
+def bind_to_arrays(graph: Graph, arrays: Sequence[Array]) -> Graph:
+    """`bind`, for the shapes and control values of an array for each input."""
+    known = lengths(graph.inputs, [array.shape for array in arrays])
+    known |= {graph.inputs[i].name: int(arrays[i].item()) for i in controls(graph)}
+    return bind(graph, known)
 
 
 def bind(graph: Graph, values: Mapping[str, int], builder: GraphBuilder | None = None) -> Graph:

@@ -79,11 +79,7 @@ class Program:
         self.shortcut, count = shortcut, len(self.inputs)
         if (outputs := shortcut(tuple(values[:count]), state)) is not None:
             return outputs
-        outputs = plan.run(values, self.kept)
-        if self.kept:
-            state[:] = outputs[-self.kept :]
-            del outputs[-self.kept :]
-        return outputs
+        return plan.advance(values, state, self.kept)
 
     def _control(self, position: int, array: Any) -> int:
         if array.size != 1:

@@ -95,11 +95,7 @@ class OpenclPlan(Plan):
             arrays = [*given, *carried] if type(given) is tuple else [given, *carried]
             if len(carried) != state or [*map(_kind, arrays)] != wanted:
                 return None
-            outputs = self.run(arrays, kept)
-            if kept:
-                carried[:] = outputs[-kept:]
-                del outputs[-kept:]
-            return outputs
+            return self.advance(arrays, carried, kept)
 
         return None if controls else run
 

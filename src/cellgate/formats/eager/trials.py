@@ -22,9 +22,7 @@ _TOLERANCE = 0.05
 def disagreements(graph: Graph, arrays: Mapping[str, Array], theirs: Sequence[Array]) -> list[str]:
     """The names of the outputs that differ; none if the graph refuses these inputs."""
     try:
-        known = binding.lengths(graph.inputs, [arrays[x.name].shape for x in graph.inputs])
-        controls = (graph.inputs[i].name for i in binding.controls(graph))
-        bound = binding.bind(graph, known | {name: arrays[name].item() for name in controls})
+        bound = binding.bind_to_arrays(graph, [arrays[x.name] for x in graph.inputs])
         starts = {v.read: np.broadcast_to(v.initial, v.read.sizes) for v in bound.variables}
         values = reference.run(bound, starts | {x: arrays[x.name] for x in bound.inputs})
     except InputError:
