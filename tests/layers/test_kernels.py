@@ -9,6 +9,7 @@ import cellgate
 from cellgate import Quantization, Tensor
 from cellgate import layers as ly
 from tests.conftest import ENGINES
+from tests.opencl.fences import run_fenced
 from tests.support.guards import run_guarded
 
 from .cases import FAMILIES, cases
@@ -36,7 +37,7 @@ def test_matches_reference_between_guard_pages(engine, family, monkeypatch):
     for number, (layer, operands) in enumerate(cases(family)):
         model, arrays = one_layer(layer, *operands), tuple(x.array for x in operands)
         if engine.name == "opencl":
-            runs = [engine(model, raw=True).run(arrays)]
+            runs = [run_fenced(model, arrays)]
         else:
             runs = [run_guarded(monkeypatch, model, arrays, side) for side in ("start", "end")]
         expected = by_reference(layer, *operands)

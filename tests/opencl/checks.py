@@ -8,6 +8,7 @@ import cellgate
 
 from ..support.cases import assert_same, reference, to_model
 from ..support.random_layers import random_input, random_layer
+from .fences import run_fenced
 
 EVERYTHING = {"peephole": True, "projection": True, "layer_norm": True}
 
@@ -44,9 +45,11 @@ def case(kind, inputs, cells, steps, batch, features=None, **options):
 
 
 def check(model, inputs, tolerance=1e-5, **options):
-    """Equal to the reference, the same bits a second time, and without falling back."""
+    """Equal to the reference, the same bits again, with no stray write and no falling back."""
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         ours = session(model, **options)
         first, second = ours.run(inputs), ours.run(inputs)
+        fenced = run_fenced(model, inputs, **options)
     assert_same(first, reference(model, inputs, match=options.get("match")), tolerance)
     assert_same(second, first, 0)
+    assert_same(fenced, first, 0)

@@ -8,6 +8,7 @@ from cellgate.backend.opencl import recurrent, sequence
 from ..micro import layers as micro
 from ..support.cases import assert_same, reference
 from .checks import EVERYTHING, case, check, session
+from .fences import run_fenced
 
 pytestmark = pytest.mark.usefixtures("portable")
 
@@ -24,11 +25,15 @@ def test_large_weights_take_a_launch_for_each_step(monkeypatch, kind, features, 
     check(*case(kind, 5, 67, 7, 11, features, **options))
 
 
-def test_both_schedules_quantize_rows_alike(monkeypatch):
-    model, inputs = case("hybrid", 5, 67, 7, 11, {"projection": True})
+@pytest.mark.parametrize("layer_norm", [False, True])
+@pytest.mark.parametrize("projection", [False, True])
+def test_both_schedules_quantize_rows_alike(monkeypatch, projection, layer_norm):
+    features = {"projection": projection, "layer_norm": layer_norm}
+    model, inputs = case("hybrid", 5, 67, 7, 11, features)
     whole = session(model).run(inputs)
+    assert_same(run_fenced(model, inputs), whole, 0)
     monkeypatch.setattr(recurrent, "STEPWISE_BYTES", 0)
-    assert_same(session(model).run(inputs), whole, 0)
+    assert_same(run_fenced(model, inputs), whole, 0)
 
 
 @pytest.mark.parametrize(("dtype", "match"), [("int8", "micro"), ("int16", None)])

@@ -5,6 +5,7 @@ import pytest
 
 from cellgate import Quantization, Tensor
 from cellgate.layers import Gate, Gru
+from tests.opencl.fences import run_fenced
 from tests.support.cases import (
     VARIANTS,
     assert_same,
@@ -22,7 +23,10 @@ KINDS = ["float", "int8", "uint8"]
 def check(engine, model, *inputs, tolerance=1e-5, **options):
     session = engine(model, raw=True, **options)
     for given in inputs:
-        assert_same(session.run(given), reference(model, given, **options), tolerance)
+        results = session.run(given)
+        assert_same(results, reference(model, given, **options), tolerance)
+        if engine.name == "opencl":
+            assert_same(run_fenced(model, given, **options), results, 0)
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=variant_id)

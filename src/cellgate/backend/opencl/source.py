@@ -17,6 +17,12 @@ LANES = 64  # in the work-groups of kernels that do not say; every GPU has that 
 _PRELUDE = """\
 #pragma OPENCL FP_CONTRACT OFF
 
+// PoCL takes a branch that shares its block with one barrier, and nothing else, to be the same in
+// every lane. Lanes past a loop's end then run its body. A second barrier prevents that.
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#define barrier(flags) (barrier(flags), barrier(flags))
+#endif
+
 float divide(float a, float b) {
     float q = a / b;
 #ifdef APPROXIMATE_DIVISION
