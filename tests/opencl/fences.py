@@ -21,11 +21,13 @@ def run_fenced(model, inputs, **options):
 
     sizes, blocks, launch = {}, [], Binding.launch
 
-    def take(arena, size, turn, until):
-        start = arena.size + GAP
-        arena.size = start + size + -size % arena.alignment + GAP
-        blocks.append(slice(start, start + size))
-        return start
+    def apart(wanted, alignment):
+        starts, end = [], 0
+        for size, _, _ in wanted:
+            starts.append(end + GAP)
+            blocks.append(slice(end + GAP, end + GAP + size))
+            end += size + -size % alignment + 2 * GAP
+        return starts, end
 
     def allocate(queue, size):
         if not size:
@@ -46,7 +48,7 @@ def run_fenced(model, inputs, **options):
         blocks.clear()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memory._Arena, "take", take)
+        patch.setattr(memory, "_first_fit", apart)
         patch.setattr(Queue, "allocate", allocate)
         patch.setattr(Binding, "launch", launch_and_check)
         return cellgate.Session(model, backend="opencl", raw=True, **options).run(inputs)

@@ -34,9 +34,9 @@ def run_guarded(monkeypatch, model, inputs, side, **options):
     def fresh(size):
         return guarded(np.full(size, 0xFF, np.uint8), side)
 
-    def take(arena, size, turn, until):
-        buffers["arena", number := len(buffers)] = fresh(size)
-        return number << 40
+    def apart(blocks, alignment):
+        buffers.update({("arena", i): fresh(block.size) for i, block in enumerate(blocks)})
+        return [i << 40 for i in range(len(blocks))], 0
 
     def moved(value):
         if isinstance(value, np.ndarray):
@@ -57,7 +57,7 @@ def run_guarded(monkeypatch, model, inputs, side, **options):
         )
 
     with monkeypatch.context() as patch:
-        patch.setattr(memory._Arena, "take", take)
+        patch.setattr(memory, "_first_fit", apart)
         patch.setattr(memory, "lay_out", guarded_layout)
         unused = cellgate.Session(model, raw=True, **options).run(
             tuple(guarded(x, side) for x in inputs)

@@ -5,11 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from ..graph import Array, Graph, Node
+from ..graph.recording import Tape
+
+Shortcut: TypeAlias = Callable[[Any, list[Any]], list[Any] | None]
+Recipe: TypeAlias = Callable[[Sequence[int]], Shortcut | None]
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,7 @@ class Plan(ABC):
             del outputs[-kept:]
         return outputs
 
-    def shortcut(
-        self, state: int, kept: int, controls: Mapping[int, int]
-    ) -> Callable[[Any, list[Any]], list[Any] | None] | None:
+    def shortcut(self, state: int, kept: int, controls: Mapping[int, int]) -> Shortcut | None:
         """A faster `run` that does its own checking, if the backend has one.
 
         It takes the user's array or tuple of arrays, and a list with the last `state` inputs. It
@@ -49,11 +51,17 @@ class Plan(ABC):
         """
         return None
 
+    def recipe(self, tape: Tape, state: int, kept: int, controls: Mapping[int, int]) -> Recipe:
+        """For a plan made from a tape's inputs: from other inputs to the `shortcut` that planning
+        them would give, or to None if it would take another path. See `Backend.replays`."""
+        raise NotImplementedError
+
 
 class Backend(ABC):
     """One is made for each session, and holds that session's packed weights."""
 
     name: ClassVar[str]
+    replays: ClassVar[bool] = False  # its plans give recipes, and it runs `PlannedConstant` layers
 
     def __init__(self, options: Options) -> None:
         """Raises `DeviceError`, saying what to do, if this machine cannot run the backend."""

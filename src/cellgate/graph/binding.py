@@ -50,10 +50,17 @@ def bind_to_arrays(graph: Graph, arrays: Sequence[Array]) -> Graph:
     return bind(graph, known)
 
 
-def bind(graph: Graph, values: Mapping[str, int], builder: GraphBuilder | None = None) -> Graph:
+def bind(
+    graph: Graph,
+    values: Mapping[str, int],
+    builder: GraphBuilder | None = None,
+    *,
+    constants: bool = True,
+) -> Graph:
     """Put in every free length and control value, and check each layer again.
 
-    The result has no `Planned` layer. Its nodes keep their names.
+    The result has no `Planned` layer, unless `constants` is false, which leaves each
+    `PlannedConstant` to be run. Its nodes keep their names.
     """
 
     def known(size: Size) -> dims.Dim:
@@ -68,7 +75,7 @@ def bind(graph: Graph, values: Mapping[str, int], builder: GraphBuilder | None =
     def rule(builder: GraphBuilder, node: Node, inputs: tuple[Tensor | None, ...]) -> list[Tensor]:
         layer = node.layer.map_dims(known)
         outputs = builder.add(layer, *inputs, name=node.name)
-        if isinstance(layer, PlannedConstant):
+        if constants and isinstance(layer, PlannedConstant):
             return [Tensor.of(layer.value())]
         if isinstance(layer, Choose | Require):
             assert inputs[0]

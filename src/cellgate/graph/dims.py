@@ -13,10 +13,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from .. import limits
 from ..errors import ModelError
+from .recording import larger, smaller
 
 _HEAVIEST = 2000  # symbols and calls in one formula
 
@@ -109,6 +110,7 @@ class Size:
 
 Dim: TypeAlias = int | Size
 Shape: TypeAlias = tuple[Dim, ...]
+_Number = TypeVar("_Number", int, Dim)
 
 
 def free(name: str, usual: int | None = None) -> Size:
@@ -129,11 +131,15 @@ def control(name: str) -> Size:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
+    if isinstance(a, int) and isinstance(b, int):
+        return smaller(a, b)
     low, high = bounds(a - b)
     return a if high <= 0 else b if low >= 0 else _atom(_Call("min", a, b))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
+    if isinstance(a, int) and isinstance(b, int):
+        return larger(a, b)
     low, high = bounds(a - b)
     return b if high <= 0 else a if low >= 0 else _atom(_Call("max", a, b))
 
@@ -148,7 +154,7 @@ def less(a: Dim, b: Dim) -> Dim:
     return 1 if high < 0 else 0 if low >= 0 else _atom(_Call("less", a, b))
 
 
-def select(condition: Dim, yes: Dim, no: Dim) -> Dim:
+def select(condition: _Number, yes: _Number, no: _Number) -> _Number:
     return no + condition * (yes - no)
 
 
@@ -260,10 +266,10 @@ def _bounded(size: Size) -> Size:
 
 def _floor_divide(a: Dim, b: Dim) -> Dim:
     """Zero for a zero divisor, which an empty axis can cause."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b if b else 0
     if b == 0 or a == 0:
         return 0
-    if isinstance(a, int) and isinstance(b, int):
-        return a // b
     if a == b:
         return 1
     if len(_terms(b)) > 1:

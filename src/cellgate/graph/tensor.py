@@ -145,7 +145,7 @@ class Tensor:
         if self.rank > limits.RANK:
             yield f"has {self.rank} axes; the limit is {limits.RANK}"
         known = [dim for dim in self.shape if isinstance(dim, int)]
-        if min(known, default=0) < 0:
+        if any(n < 0 for n in known):
             yield f"would have shape {list(self.shape)}"
         elif math.prod(filter(None, known)) > limits.ELEMENTS:
             yield f"has shape {list(self.shape)}; the limit is {limits.ELEMENTS:,} elements"

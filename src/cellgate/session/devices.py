@@ -13,7 +13,7 @@ from .. import backend
 from ..backend import Backend, Options, Plan
 from ..errors import DeviceError, InputError, ModelError, UnsupportedError
 from ..graph import Array, Graph, Node, Tensor
-from ..graph.layers import Layer, Planned
+from ..graph.layers import Choose, Layer, Planned, Require
 from . import arrays
 from .placement import place
 
@@ -28,8 +28,12 @@ class Devices:
             raise UnsupportedError("\n".join(reasons))
         used = [b for name, b in available.items() if name in self.placement.values()]
         self.backends = used or list(available.values())[:1]
-        self.graph = self.backends[0].optimize(graph) if len(self.backends) == 1 else graph
+        self.graph = self.optimized(graph)
+        self.replays = len(self.backends) == 1 and self.backends[0].replays
         self._prepared: dict[tuple[str, Layer], Any] = {}
+
+    def optimized(self, graph: Graph) -> Graph:
+        return self.backends[0].optimize(graph) if len(self.backends) == 1 else graph
 
     def backend_of(self, node: Node) -> Backend:
         """A node that the model does not have, such as a conversion, goes to the first."""
@@ -37,7 +41,8 @@ class Devices:
         return next((b for b in self.backends if b.name == name), self.backends[0])
 
     def prepare(self, graph: Graph) -> dict[str, Any]:
-        nodes = [node for node in graph.nodes if not isinstance(node.layer, Planned)]
+        gone = Choose | Require if self.replays else Planned  # once the graph is bound
+        nodes = [node for node in graph.nodes if not isinstance(node.layer, gone)]
         for node in nodes:
             if missing := [name for name, p in node.layer.parameters() if p.data is None]:
                 raise ModelError(f"layer {node.name!r}: {', '.join(missing)} have no data")

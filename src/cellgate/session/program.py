@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 from ..backend import Plan
+from ..backend.base import Shortcut
 from ..errors import InputError, OutOfMemoryError
 from ..graph import DType, Graph, binding
-from ..passes.folding import FoldingBuilder
-from . import arrays, boundary
+from . import arrays
 from .devices import Devices
+from .planner import Planner, Shapes, decline
 
-Shortcut: TypeAlias = Callable[[Any, list[Any]], list[Any] | None]
 _PLANS, _PLANNED_LAYERS = 512, 40_000  # the most that a cache holds
-_FOLDED_BYTES = 1 << 17  # of constants that one plan computes from lengths
-
-
-def _decline(given: Any, state: list[Any]) -> None:
-    return None
 
 
 class Program:
@@ -29,33 +24,18 @@ class Program:
         self.graph, self.devices, self.state, self.kept = graph, devices, state, kept
         self.inputs = graph.inputs[: len(graph.inputs) - state]
         self.controls = binding.controls(graph)
-        self.shortcut: Shortcut = _decline  # of the plan that ran last
-        self._start_caches()
-
-    def _start_caches(self) -> None:
-        # These hold no reference to self, so that dropping a session frees it at once.
-        graph, devices, controls = self.graph, self.devices, self.controls
-        state, kept = self.state, self.kept
-
-        @functools.cache
-        def typed(dtypes: tuple[DType, ...]) -> tuple[Graph, dict[str, Any]]:
-            variant = boundary.with_float_inputs(graph, dtypes)
-            return variant, devices.prepare(variant)
+        self.shortcut: Shortcut = decline  # of the plan that ran last
+        # The caches hold no reference to self, so that dropping a session frees it at once.
+        planner = functools.cache(functools.partial(Planner, graph, devices, state, kept))
 
         @functools.lru_cache(min(_PLANS, 8 + _PLANNED_LAYERS // (len(graph.nodes) + 1)))
         def planned(
-            dtypes: tuple[DType, ...], shapes: tuple[tuple[int, ...], ...], values: tuple[int, ...]
-        ) -> tuple[Plan, Shortcut]:
-            variant, prepared = typed(dtypes)
-            known = binding.lengths(variant.inputs, shapes)
-            steering = dict(zip(controls, values, strict=True))
-            known |= {graph.inputs[i].name: n for i, n in steering.items()}
-            bound = binding.bind(variant, known, FoldingBuilder(_FOLDED_BYTES))
-            plan = devices.plan(bound, prepared)
-            return plan, plan.shortcut(state, kept, steering) or _decline
+            dtypes: tuple[DType, ...], shapes: Shapes, values: tuple[int, ...]
+        ) -> tuple[Plan | None, Shortcut]:
+            return planner(dtypes).find(shapes, values)
 
-        typed(tuple(x.dtype for x in graph.inputs))
-        self._planned = planned
+        planner(tuple(x.dtype for x in graph.inputs))
+        self._planner, self._planned = planner, planned
 
     def clean(self, given: Any) -> list[Any]:
         """The user's inputs, in order and as plans need them."""
@@ -71,14 +51,13 @@ class Program:
             raise OutOfMemoryError(f"there is not enough memory for inputs of {shapes}") from error
 
     def _run(self, values: list[Any], state: list[Any]) -> list[Any]:
-        plan, shortcut = self._planned(
-            tuple([x.dtype for x in values]),
-            tuple([x.shape for x in values]),
-            tuple([self._control(i, values[i]) for i in self.controls]),
-        )
+        dtypes, shapes = tuple([x.dtype for x in values]), tuple([x.shape for x in values])
+        steering = tuple([self._control(i, values[i]) for i in self.controls])
+        plan, shortcut = self._planned(dtypes, shapes, steering)
         self.shortcut, count = shortcut, len(self.inputs)
         if (outputs := shortcut(tuple(values[:count]), state)) is not None:
             return outputs
+        plan = plan or self._planner(dtypes).plan(shapes, steering)
         return plan.advance(values, state, self.kept)
 
     def _control(self, position: int, array: Any) -> int:

@@ -19,6 +19,7 @@ from .plan import CpuPlan
 
 class CpuBackend(KernelBackend):
     name = "cpu"
+    replays = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from ... import limits
+from ...graph import Array, Tensor
 from ...graph.tensor import INT32, UINT8
+from ..base import Shortcut
 from ..kernels.code import Buffer, Symbolic
 from . import choice, compiler, frame, ir, pool
 from .code import LlvmCode
@@ -21,20 +25,27 @@ from .isa import PORTABLE
 from .values import typed
 
 # The table's header. The objects that it points at are kept alive by whoever made it.
-HEADER = (
-    *("given", "state", "returned", "kept", "inputs", "outputs"),  # counts, then records
-    *("steps", "step_count", "arena", "spare", "pool", "timing", "on_failure"),
+_HEADER = (
+    *("given", "state", "returned", "kept", "step_count"),  # counts
+    *(
+        "records",
+        "steps",
+        "arguments",
+        "tables",
+    ),  # the words at which the table's later parts start
+    *("arena", "spare", "pool", "threads", "timing", "on_failure"),
     *("none", "ndarray", "tuple", "byte_type", "new_array", "same_type"),
 )
-# An array's record: then its lengths. `control` is 0, or the address of the bytes it must hold.
-_TYPE, _RANK, _CONTROL, _SIZE, _LENGTHS = range(5)
-RECORD_WORDS = _LENGTHS + 8
-# A step: the kernel, its arguments, items, threads, and whether to look for signals after it.
-STEP_WORDS = 5
+THREADS = _HEADER.index("threads")
+# An array's record: then its lengths. It must begin with the first `_CHECKED` bytes of `_CONTROL`.
+_TYPE, _RANK, _CONTROL, _CHECKED, _LENGTHS = range(5)
+_RECORD_WORDS = _LENGTHS + limits.RANK
+# A step: the kernel, the word at which its arguments start, items, threads, and its work.
+_STEP_WORDS = 5
 BESIDE_NEXT = 0  # in place of the threads: on a worker, while the caller does the next step
 
 _OBJECT_WORDS = object.__basicsize__ // 8  # the type is the last of them
-_DATA, _ND, _DIMENSIONS, _DESCR, _FLAGS = (_OBJECT_WORDS + i for i in (0, 1, 2, 5, 6))
+DATA, _ND, _DIMENSIONS, _DESCR, _FLAGS = (_OBJECT_WORDS + i for i in (0, 1, 2, 5, 6))
 _ROW_MAJOR_AND_ALIGNED = 0x101
 _METH_FASTCALL = 0x80
 
@@ -52,11 +63,9 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def bound_to(table: Any, *keep: object) -> Callable[[Any, list[Any]], Any]:
-    """The entry for one table, an int64 array."""
-    function: Callable[[Any, list[Any]], Any] = _new_function(
-        ctypes.addressof(_method()), (table, keep), None
-    )
+def bound_to(words: Array, pointed_at: object) -> Shortcut:
+    """The entry for one `table`, as an int64 array."""
+    function: Shortcut = _new_function(ctypes.addressof(_method()), (words, pointed_at), None)
     return function
 
 
@@ -83,9 +92,26 @@ def python_words() -> dict[str, int]:
     }
 
 
-def record(dtype: Any, shape: Sequence[int], control: Any = None) -> list[int]:
-    head = [id(dtype), len(shape), 0 if control is None else control.ctypes.data, dtype.itemsize]
-    return [*head, *shape, *[0] * (RECORD_WORDS - _LENGTHS - len(shape))]
+def record(x: Tensor, control: int | None) -> list[int]:
+    """Of an input or output. An input that is a control must hold that value."""
+    checked = (0, 0) if control is None else (_signed(control), x.dtype.itemsize)
+    return [id(x.dtype), x.rank, *checked, *x.sizes, *[0] * (limits.RANK - x.rank)]
+
+
+def _signed(n: int) -> int:
+    return n if n <= np.iinfo(np.int64).max else n - 2**64
+
+
+def table(
+    header: Mapping[str, int], records: list[int], steps: list[int], arguments: list[int]
+) -> list[int]:
+    """All but the int32 tables, which come last. No word depends on where the table lies."""
+    starts = itertools.accumulate(map(len, (records, steps, arguments)), initial=len(_HEADER))
+    header = {
+        **header,
+        **dict(zip(("records", "steps", "arguments", "tables"), starts, strict=True)),
+    }
+    return [*(header[name] for name in _HEADER), *records, *steps, *arguments]
 
 
 class _Entry:
@@ -93,13 +119,12 @@ class _Entry:
 
     def __init__(self, code: LlvmCode) -> None:
         self.code = code
-        table = self.data(
-            self.python("PyTuple_GetItem", Symbolic(code, "%self", code.index_type), 0)
-        )
-        self.header = {name: code.load(self.words(table), i) for i, name in enumerate(HEADER)}
+        table = self.python("PyTuple_GetItem", Symbolic(code, "%self", code.index_type), 0)
+        self.table = self.words(self.data(table))
+        self.header = {name: code.load(self.table, i) for i, name in enumerate(_HEADER)}
         self.input_count = self.header["given"] + self.header["state"]
         self.output_count = self.header["returned"] + self.header["kept"]
-        size = typed(self.input_count + self.output_count + (frame.BASES + 2))
+        size = typed(self.input_count + self.output_count + (frame.BASES + frame.ARRAYS))
         code.writer.do(f"%frame = alloca i64, {size}")
         self.objects = Buffer(code, code.writer.value(f"alloca i64, {size}"), code.index_type)
         self.bases = code.frame + frame.BASES
@@ -120,6 +145,9 @@ class _Entry:
     def words(self, address: Symbolic) -> Buffer:
         return self.code.pointer(address, self.code.index_type)
 
+    def part(self, name: str) -> Buffer:
+        return self.table + self.header[name]
+
     def field(self, obj: Symbolic, word: int) -> Symbolic:
         return self.code.load(self.words(obj), word)
 
@@ -127,7 +155,7 @@ class _Entry:
         return self.code.index(self.code.load(self.code.view(self.words(obj) + word, INT32)))
 
     def data(self, array: Symbolic) -> Symbolic:
-        return self.field(array, _DATA)
+        return self.field(array, DATA)
 
     def decline_if(self, condition: Symbolic) -> None:
         with self.code.when(condition):
@@ -156,8 +184,8 @@ class _Entry:
             code.store(self.objects, header["given"] + i, self.python("PyList_GetItem", state, i))
         with code.loop(self.input_count) as i:
             array = code.load(self.objects, i)
-            self.check(array, self.words(header["inputs"]) + i * RECORD_WORDS)
-            code.store(self.bases, i + 2, self.data(array))
+            self.check(array, self.part("records") + i * _RECORD_WORDS)
+            code.store(self.bases, i + frame.ARRAYS, self.data(array))
 
     def check(self, array: Symbolic, wanted: Buffer) -> None:
         code = self.code
@@ -172,12 +200,9 @@ class _Entry:
         types = self.field(array, _DESCR), code.load(wanted, _TYPE)
         with code.when(types[0] != types[1]):
             self.decline_if(self.numpy("same_type", UINT8, *types) == 0)
-        control = code.load(wanted, _CONTROL)
-        with code.when(control != 0), code.loop(code.load(wanted, _SIZE)) as i:
-            found, needed = (
-                code.load(code.pointer(at, UINT8), i) for at in (self.data(array), control)
-            )
-            self.decline_if(found != needed)
+        with code.loop(code.load(wanted, _CHECKED)) as i:
+            found = code.load(code.pointer(self.data(array), UINT8), i)
+            self.decline_if(found != code.load(code.view(wanted + _CONTROL, UINT8), i))
 
     def make_outputs(self) -> Symbolic:
         """A list of them all."""
@@ -185,13 +210,13 @@ class _Entry:
         outputs = self.python("PyList_New", self.output_count)
         self.give_up_if(outputs == 0, outputs)
         with code.loop(self.output_count) as i:
-            wanted = self.words(self.header["outputs"]) + i * RECORD_WORDS
+            wanted = self.part("records") + (self.input_count + i) * _RECORD_WORDS
             array = self.new_array(
                 code.load(wanted, _TYPE), code.load(wanted, _RANK), wanted + _LENGTHS
             )
             self.give_up_if(array == 0, outputs)
             self.python("PyList_SetItem", outputs, i, array, result=INT32)
-            code.store(self.bases, self.input_count + i + 2, self.data(array))
+            code.store(self.bases, self.input_count + i + frame.ARRAYS, self.data(array))
         return outputs
 
     def give_up_if(self, condition: Symbolic, outputs: Symbolic) -> None:
@@ -215,8 +240,9 @@ class _Entry:
             code.store(length, 0, header["arena"])
             arena.set(self.new_array(header["byte_type"], code.index(1), length))
             self.give_up_if(arena.get() == 0, outputs)
-        code.store(self.bases, 0, 0)
-        code.store(self.bases, 1, (self.data(arena.get()) + 63) & -64)
+        code.store(self.bases, frame.ABSOLUTE, 0)
+        code.store(self.bases, frame.TABLES, code.address(self.part("tables")))
+        code.store(self.bases, frame.ARENA, (self.data(arena.get()) + 63) & -64)
         return arena.get()
 
     def run_steps(self) -> Symbolic:
@@ -227,29 +253,34 @@ class _Entry:
         code.store(code.frame, frame.POLL, code.address_of("poll"))
         pool.define_services(code)
         code.store(code.frame, frame.THREAD_STATE, self.python("PyEval_SaveThread"))
-        done = code.variable(code.index(0))
+        done, unpolled = code.variable(code.index(0)), code.variable(code.index(0))
         with (
             choice.threads_if_faster(code, header["pool"], self.words(header["timing"])),
             code.repeat(lambda: (done.get() < header["step_count"]) & frame.running(code)),
         ):
-            step = self.words(header["steps"]) + done.get() * STEP_WORDS
-            kernel, address, items, ways, polls = (code.load(step, i) for i in range(STEP_WORDS))
-            args = code.pointer(address, UINT8)
+            kernel, args, items, ways, work = self.step(done.get())
             with code.when(ways == 1):
                 code.invoke_at(kernel, [args, 0, items])
             with code.when(ways > 1):
                 pool.share(code, kernel, args, items, ways)
             with code.when(ways == BESIDE_NEXT):
                 frame.service(code, frame.FORK, 1, kernel, args, 0, items)
-                kernel, address, items = (code.load(step, STEP_WORDS + i) for i in range(3))
-                code.invoke_at(kernel, [code.pointer(address, UINT8), 0, items])
+                kernel, args, items, *_ = self.step(done.get() + 1)
+                code.invoke_at(kernel, [args, 0, items])
                 frame.service(code, frame.JOIN, 1)
                 done.set(done.get() + 1)
-            with code.when(polls != 0):
+            unpolled.set(unpolled.get() + work)
+            with code.when(unpolled.get() > frame.POLL_WORK):
+                unpolled.set(0)
                 code.invoke("poll", [])
             done.set(done.get() + 1)
         self.python_void("PyEval_RestoreThread", code.load(code.frame, frame.THREAD_STATE))
         return done.get()
+
+    def step(self, number: Symbolic) -> tuple[Any, ...]:
+        step = self.part("steps") + number * _STEP_WORDS
+        kernel, start, *rest = (self.code.load(step, i) for i in range(_STEP_WORDS))
+        return kernel, self.code.view(self.part("arguments") + start, UINT8), *rest
 
     def thread(self) -> Symbolic:
         return self.code.index(

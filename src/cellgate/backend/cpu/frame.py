@@ -20,7 +20,8 @@ POOL = 1  # the threads, if this run holds them
 POLL = 2  # `void poll(frame)` lets Python handle signals, and may set the failure word
 FORK, JOIN = 3, 4  # see `pool.py`
 THREAD, THREAD_STATE = 5, 6  # the caller's identity, and its Python state
-BASES = 8  # a word for each region: 0 (absolute addresses), the arena, the inputs, the outputs
+BASES = 8  # a word for each region:
+ABSOLUTE, ARENA, TABLES, ARRAYS = range(4)  # the last is that of the first input; outputs follow
 
 POLL_WORK = 100_000_000  # vector instructions between looks for Ctrl-C: some tens of milliseconds
 INTERRUPTED = len(Failure) + 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...graph import Node
-from ...graph.layers import Conv, Recurrent, Transpose
+from ...graph.layers import Conv, PlannedConstant, Recurrent, Transpose
 from ...graph.tensor import INT16
 from ...lowering import weighted
 from ...lowering.matrix import Matrix
@@ -14,6 +14,7 @@ from ..kernels.kernel import Operation
 from ..kernels.products import Products
 from . import product, winograd
 from .conv import DirectConv, UnfoldedConv, merged
+from .counting import Counts
 from .dense import DenseOperation
 from .depthwise import DepthwiseOperation
 from .isa import InstructionSet
@@ -29,6 +30,8 @@ def operation(node: Node, isa: InstructionSet, threads: int = 1) -> Operation:
         return RecurrentOperation(node, isa, threads)
     if isinstance(node.layer, Transpose):
         return Transposes(node)
+    if isinstance(node.layer, PlannedConstant):
+        return Counts(node)
     return operations.operation(node, lambda part: _weighted(part, isa))
 
 

@@ -67,6 +67,8 @@ def mailboxes() -> Array:
 
 def start_workers(threads: int) -> None:
     """Make sure of `threads - 1` workers. They are not Python's, and never take its lock."""
+    if threads == 1 or mailboxes().item(threads - 1, _LOCK):
+        return
     allocate = ctypes.PYFUNCTYPE(ctypes.c_size_t)(("PyThread_allocate_lock", ctypes.pythonapi))
     prototype = ctypes.PYFUNCTYPE(ctypes.c_ulong, ctypes.c_size_t, ctypes.c_size_t)
     for box in mailboxes()[1:threads]:

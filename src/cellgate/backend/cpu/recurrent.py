@@ -8,6 +8,7 @@ from ...arithmetic.cell import Summary
 from ...arithmetic.lanes import Multiplier, is_short
 from ...graph import Array, Node, dims
 from ...graph.layers import Recurrent
+from ...graph.recording import larger
 from ...lowering.int8_lstm import operand_bounds
 from ...lowering.lstm import lower
 from ...lowering.recurrence import Recurrence
@@ -107,7 +108,7 @@ class RecurrentOperation(Operation):
             "batch": batch,
             "first": steps - 1 if layer.reverse else 0,
             "direction": -1 if layer.reverse else 1,
-            "poll_every": max(1, POLL_WORK // (rows * work)),
+            "poll_every": larger(1, POLL_WORK // (rows * work)),
             "scratch": Scratch(items * item_bytes),
             "item_bytes": item_bytes,
             "staged_inputs": staged_inputs,

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...graph.dims import select
+from ...graph.recording import below, clamped, larger, smaller
 from .isa import InstructionSet
 from .product import THREAD_WORK, Packed, Products
 
@@ -27,7 +29,7 @@ class Schedule:
 
     @property
     def helpers(self) -> int:
-        return max(self.ways - 1, self.input_ways - 1, self.lead)
+        return larger(larger(self.ways, self.input_ways) - 1, self.lead)
 
 
 class Scheduler:
@@ -44,33 +46,35 @@ class Scheduler:
         self.work = sum(self._products) + self._stages
 
     def schedule(self, steps: int, batch: int) -> Schedule:
-        threads = max(1, min(self.threads, steps * batch * self.work // THREAD_WORK))
-        by_rows = batch > 1 and self._rows_split_better(batch, threads)
-        share = -(-batch // threads) if by_rows else batch
+        """Conditions are numbers, not branches, so that one recording serves all shapes."""
+        threads = clamped(steps * batch * self.work // THREAD_WORK, 1, self.threads)
+        by_rows = below(1, batch) * self._rows_split_better(batch, threads)
+        share = select(by_rows, -(-batch // threads), batch)
+        within = select(by_rows, 1, threads)  # that work on one item
         block = -(-share // -(-share // self.isa.block_rows))
-        chunk = max(1, min(self.isa.block_rows // block, steps))
-        if by_rows or threads == 1:
-            return Schedule(share, block, chunk)
+        chunk = clamped(self.isa.block_rows // block, 1, steps)
 
         def ways(product: int, rows: int) -> int:
             parts = self._products[product] * rows // _SHARED_WORK
-            return max(1, min(threads, self._panels[product], parts))
+            return clamped(parts, 1, smaller(within, self._panels[product]))
 
-        short = 2 * self.isa.tile_rows
-        worth_a_thread = steps > 3 * short and self._products[0] * short > 4 * _SHARED_WORK
-        if ways(1, block) == 1 and worth_a_thread:
-            return Schedule(share, block, short, lead=1)
-        return Schedule(share, block, chunk, ways(1, block), ways(0, block * chunk // 4))
+        short, step_ways = 2 * self.isa.tile_rows, ways(1, block)
+        worth_a_thread = below(3 * short, steps) * below(
+            4 * _SHARED_WORK, self._products[0] * short
+        )
+        lead = below(1, within) * below(step_ways, 2) * worth_a_thread
+        input_ways = select(lead, 1, ways(0, block * chunk // 4))
+        return Schedule(share, block, select(lead, short, chunk), step_ways, input_ways, lead)
 
-    def _rows_split_better(self, batch: int, threads: int) -> bool:
+    def _rows_split_better(self, batch: int, threads: int) -> int:
         """Threads that split the batch never wait for each other, but each reads all the weights.
         Threads that split the products leave the stages, and the fetching of sums, to one."""
         if self._recurrent_bytes <= self.isa.cache_bytes * 3 // 4:
-            return True
+            return 1
         share, inputs = -(-batch // threads), self._products[0]
         reading = _SHARED_CACHE_WORK * self._recurrent_bytes // self.isa.bytes
-        by_rows = share * inputs + max(share * (self.work - inputs), reading)
-        return by_rows <= batch * (self.work // threads + 2 * self._stages)
+        by_rows = share * inputs + larger(share * (self.work - inputs), reading)
+        return 1 - below(batch * (self.work // threads + 2 * self._stages), by_rows)
 
 
 def stage_span(isa: InstructionSet, real: bool, cells: int) -> int:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import bisect
+import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ...graph import Array, Graph, Node, Tensor
 from ...graph.layers import Recurrent, Reshape
+from ...graph.recording import example, larger
 from .kernel import Call, Operation, Part, Scratch
 
 _MEMORY = (Tensor, Part, Scratch)
@@ -79,60 +82,77 @@ def lay_out(
         places[target] = Place("output", index, 0)
 
     last_read = {root.get(x, x): i for i, (node, _) in enumerate(work) for x in node.operands}
-    arena, steps = _Arena(alignment), []
 
-    def resolve(value: Tensor | Part | Scratch, turn: int, optional: bool) -> Place | Array | None:
-        whole, skip = (value.tensor, value.offset) if isinstance(value, Part) else (value, 0)
-        if isinstance(whole, Tensor):
-            whole = root.get(whole, whole)
-            if whole.data is not None:
-                return np.ravel(whole.data)[skip:] if skip else whole.data
-            if optional and whole not in places and whole not in last_read:
-                return None
-            skip *= whole.dtype.itemsize
-        if whole not in places:
-            size, until = (
-                (whole.size, turn)
-                if isinstance(whole, Scratch)
-                else (byte_size(whole), last_read.get(whole, turn))
-            )
-            places[whole] = Place("arena", 0, arena.take(size, turn, until))
-        place = places[whole]
-        return Place(place.region, place.index, place.offset + skip) if skip else place
+    def whole_of(value: Any) -> Tensor | Scratch:
+        whole: Tensor | Scratch = value.tensor if isinstance(value, Part) else value
+        return root.get(whole, whole) if isinstance(whole, Tensor) else whole
 
+    blocks: dict[Tensor | Scratch, _Block] = {}
+    running: list[tuple[str, Call, bool]] = []
     lone: Node | None = None  # the node before, if it is recurrent and has no partner
     for position, (node, calls) in enumerate(work):
         optional = node.outputs if isinstance(node.layer, Recurrent) else ()
         reads = {root.get(x, x) for x in node.operands} if optional else set()
         paired = pair and bool(optional) and lone is not None and reads.isdisjoint(lone.outputs)
         lone, turn = node if optional and not paired else None, position - paired
-        for call in calls:
-            if call.items:
-                args = {
-                    name: resolve(value, turn, value in optional)
-                    if isinstance(value, _MEMORY)
-                    else value
-                    for name, value in call.args.items()
-                }
-                steps.append(Step(node.name, call, args, paired))
-    return Layout(steps, arena.size)
+        for call in filter(lambda call: call.items, calls):
+            running.append((node.name, call, paired))
+            for whole in [whole_of(x) for x in call.args.values() if type(x) in _MEMORY]:
+                if whole in places or whole in blocks:
+                    continue
+                if isinstance(whole, Scratch):
+                    blocks[whole] = _Block(whole.size, turn, turn)
+                elif whole.data is None and (whole in last_read or whole not in optional):
+                    blocks[whole] = _Block(byte_size(whole), turn, last_read.get(whole, turn))
+    offsets, arena = _first_fit(list(blocks.values()), alignment)
+    places |= {x: Place("arena", 0, offset) for x, offset in zip(blocks, offsets, strict=True)}
+
+    def resolve(value: Any) -> Place | Array | None:
+        whole, skip = whole_of(value), value.offset if isinstance(value, Part) else 0
+        if isinstance(whole, Tensor) and whole.data is not None:
+            return np.ravel(whole.data)[skip:] if skip else whole.data
+        if not isinstance(value, Part):
+            return places.get(whole)
+        place = places[whole]
+        return Place(place.region, place.index, place.offset + skip * value.tensor.dtype.itemsize)
+
+    def resolved(call: Call) -> dict[str, Any]:
+        return {name: resolve(x) if type(x) in _MEMORY else x for name, x in call.args.items()}
+
+    return Layout(
+        [Step(name, call, resolved(call), paired) for name, call, paired in running], arena
+    )
 
 
-class _Arena:
-    """First fit."""
+class _Block(NamedTuple):
+    size: int  # bytes
+    first: int  # turn in use
+    last: int
 
-    def __init__(self, alignment: int) -> None:
-        self.alignment, self.size = alignment, 0
-        self.blocks: list[tuple[int, int, int]] = []  # start, end, last turn in use
 
-    def take(self, size: int, turn: int, until: int) -> int:
-        size = -(-size // self.alignment) * self.alignment
-        self.blocks = [block for block in self.blocks if block[2] >= turn]
-        start = 0
-        for begin, end, _ in self.blocks:
+def _first_fit(blocks: Sequence[_Block], alignment: int) -> tuple[list[int], int]:
+    """The offset of each block, and the size of the arena.
+
+    The sizes decide only which block lies on which, and the offsets follow from that. So they
+    are right for any other sizes too, and recorded lengths leave no guard here.
+    """
+    sizes = [(block.size + (alignment - 1)) // alignment * alignment for block in blocks]
+    spans: list[tuple[int, int, int]] = []  # start, end, number
+    live: list[tuple[int, int, int]] = []
+    beneath: list[list[int]] = [[] for _ in blocks]
+    for number, (block, size) in enumerate(zip(blocks, map(example, sizes), strict=True)):
+        live, start = [span for span in live if blocks[span[2]].last >= block.first], 0
+        for begin, end, _ in live:
             if begin - start >= size:
                 break
             start = end
-        bisect.insort(self.blocks, (start, start + size, until))
-        self.size = max(self.size, start + size)
-        return start
+        spans.append((start, start + size, number))
+        position = bisect.bisect(live, spans[-1])
+        live.insert(position, spans[-1])
+        for lower, upper in itertools.pairwise(live[max(position - 1, 0) : position + 2]):
+            beneath[upper[2]].append(lower[2])
+    offsets, ends = [0] * len(blocks), [0] * len(blocks)
+    for _, _, number in sorted(spans):
+        offsets[number] = functools.reduce(larger, (ends[i] for i in beneath[number]), 0)
+        ends[number] = offsets[number] + sizes[number]
+    return offsets, functools.reduce(larger, ends, 0)
