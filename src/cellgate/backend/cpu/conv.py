@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ...graph import Array, DType, Node, Tensor
+from ...graph import DType, Node, Tensor
 from ...graph.layers import Conv
 from ...graph.layers.movement import row_major
+from ...graph.recording import runs, smaller, table
 from ...lowering.matrix import Matrix
 from ..kernels import walk, windows
 from ..kernels.code import Code, Symbolic
@@ -25,11 +26,10 @@ from .isa import InstructionSet
 from .product import Products
 
 
-def _segment_starts(node: Node) -> Array:
-    """The row-major number of each segment's first position, and then how many there are."""
-    *lines, positions, _ = node.outputs[0].sizes
-    starts = np.arange(math.prod(lines))[:, None] * positions + np.arange(0, positions, SEGMENT)
-    return np.append(starts, math.prod(lines) * positions)
+def _segment_start(number: int, positions: int) -> int:
+    """The row-major number of a segment's first position, in lines of that many."""
+    line, segment = divmod(number, -(-positions // SEGMENT))
+    return line * positions + segment * SEGMENT
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,9 @@ class UnfoldedConv(_Convolution):
         assert isinstance(layer, Conv)
         channels, extent, width = x.sizes[-1], layer.extents[-1], self._width
         joined = width == channels and layer.dilations[-1] == 1
-        starts, step = _segment_starts(node), -(-product.rows_at_once // min(y.sizes[-2], SEGMENT))
-        most = min(step * min(y.sizes[-2], SEGMENT), int(starts[-1]))
+        positions = y.sizes[-2]
+        step = -(-product.rows_at_once // smaller(positions, SEGMENT))
+        most = smaller(step * smaller(positions, SEGMENT), math.prod(y.sizes[:-1]))
         rows = Scratch(most * product.depth * x.dtype.itemsize)
         staged = product.staged(most, product.depth)
         common: dict[str, Argument] = {
@@ -117,9 +118,9 @@ class UnfoldedConv(_Convolution):
             **windows.arguments(node),
         }
         calls = []
-        for skipped in range(0, len(starts) - 1, step):
-            items = min(step, len(starts) - 1 - skipped)
-            top, count = int(starts[skipped]), int(starts[skipped + items] - starts[skipped])
+        for skipped, items in runs(windows.segments(y), step):
+            top = _segment_start(skipped, positions)
+            count = _segment_start(skipped + items, positions) - top
             for group, product in enumerate(self._products):
                 args = {**common, "skipped": skipped, "top": top, "channel": group * width}
                 calls.append(Call(self._unfolding, args, items, count * product.depth // 4))
@@ -134,11 +135,7 @@ class DirectConv(_Convolution):
 
     def __init__(self, node: Node, matrix: Matrix, isa: InstructionSet, groups: int) -> None:
         super().__init__(node, matrix, isa, groups)
-        assert isinstance(node.layer, Conv)
-        taps = (
-            np.indices((*node.layer.extents, self._width)).reshape(node.operands[0].rank - 1, -1).T
-        )
-        self._taps = taps[:: Products(isa, matrix.form).group] * (*node.layer.dilations, 1)
+        self._channels = range(0, self._width, Products(isa, matrix.form).group)
 
     def calls(self, node: Node) -> list[Call]:
         layer, (y,), product = node.layer, node.outputs, self._products[0]
@@ -150,9 +147,11 @@ class DirectConv(_Convolution):
         strides = (*row_major((*lines, pitch))[:-1], channels)
         steps = [n * step for n, step in zip((1, *layer.strides), strides, strict=True)]
         axes = walk.collapsed(y.sizes[:-1], [steps]) or [walk.Axis(1, (0,))]
-        places = (self._taps @ (*strides[1:], 1)).astype(np.int32)
+        taps = [0]
+        for extent, gap, stride in zip(layer.extents, layer.dilations, strides[1:], strict=True):
+            taps = [tap + i * gap * stride for tap in taps for i in range(extent)]
         for group, product in enumerate(self._products):
-            own = places + group * self._width
+            own = table([tap + (group * self._width + i) for tap in taps for i in self._channels])
             staging.append(product.multiply(rows, axes, y, group * product.outputs, places=own))
         return calls + staging
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...graph import Array, DType, Node, Tensor
 from ...graph.layers import Weighted
+from ...graph.recording import runs
 from ...graph.tensor import FLOAT32, INT32, UINT8
 from ...lowering.matrix import Matrix
 from ..kernels import walk
@@ -248,16 +249,12 @@ class DenseOperation(Operation):
     def calls(self, node: Node) -> list[Call]:
         (x,), (y,), product = node.operands, node.outputs, self._product
         count = math.prod(y.sizes[:-1])
-        step = min(count, product.rows_at_once) if self._integer else count
-        staged = product.staged(step, product.depth)
+        parts = runs(count, product.rows_at_once) if self._integer else [(0, count)]
+        staged = product.staged(parts[0][1], product.depth)
         return [
             call
-            for top in range(0, count, step)
+            for top, rows in parts
             for call in product.calls(
-                Part(x, top * product.depth),
-                min(step, count - top),
-                y,
-                top * product.outputs,
-                staged,
+                Part(x, top * product.depth), rows, y, top * product.outputs, staged
             )
         ]

@@ -23,6 +23,7 @@ import numpy as np
 from ...arithmetic.lanes import Value
 from ...graph import DType, Node, Tensor
 from ...graph.layers import UNBOUNDED, Conv
+from ...graph.recording import larger, runs, smaller
 from ...graph.tensor import FLOAT32
 from ...lowering.matrix import Matrix
 from ..kernels import walk
@@ -129,9 +130,9 @@ class WinogradConv(Operation):
         widths = _TERMS * product.depth + isa.lanes, product.outputs + isa.lanes
         count = math.prod(grid)
         step = round_up(
-            max(isa.cache_bytes // 16 // sum(widths), count // _MOST_TURNS, 1), isa.block_rows
+            larger(isa.cache_bytes // 16 // sum(widths) or 1, count // _MOST_TURNS), isa.block_rows
         )
-        inputs, sums = (Tensor((min(step, count), n), FLOAT32) for n in widths)
+        inputs, sums = (Tensor((smaller(step, count), n), FLOAT32) for n in widths)
 
         def transform(image: Tensor, terms: Tensor, skipped: int, items: int) -> Call:
             (_, height, width, channels), row = image.sizes, terms.sizes[1]
@@ -140,8 +141,8 @@ class WinogradConv(Operation):
             args |= {"skipped": skipped, "row": row, "term": (row - isa.lanes) // _TERMS}
             return Call(Transforming(image is y), args, items, 4 * items * channels)
 
-        for skipped in range(0, count, step):
-            rows = walk.Axis(min(step, count - skipped), widths[:1])
+        for skipped, length in runs(count, step):
+            rows = walk.Axis(length, widths[:1])
             calls += [
                 transform(x, inputs, skipped, rows.length),
                 product.multiply(inputs, [rows], sums, 0, bounds=_NO_BOUNDS),

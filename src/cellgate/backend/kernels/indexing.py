@@ -12,6 +12,7 @@ import numpy as np
 
 from ...graph import DType, Node
 from ...graph.layers import Gather, GatherElements, ScatterElements
+from ...graph.recording import larger
 from ...graph.tensor import INT64
 from .code import Code, Failure, Symbolic
 from .copies import COPY, bits_of, copy
@@ -121,7 +122,7 @@ class Gathers(Operation):
         args = _arguments(node, layer.axis, count, layer.from_end)
         args["sharing"] = math.prod(x.sizes[layer.batch_axes : layer.axis])
         outer, _, inner = around(x.sizes, layer.axis)
-        args["block"] = block = max(1, ITEM_ELEMENTS // max(inner, 16))
+        args["block"] = block = larger(1, ITEM_ELEMENTS // larger(inner, 16))
         work = outer * count * (8 + inner // 8)
         return [Call(self.kernels[0], args, outer * -(-count // block), work)]
 

@@ -12,6 +12,7 @@ import numpy as np
 from ...arithmetic.formula import Formula
 from ...graph import Array, DType, Tensor
 from ...graph.layers.movement import View
+from ...graph.recording import clamped, larger
 from . import numbers, walk
 from .code import Code, Failure, Symbolic
 from .kernel import Argument, Call, Kernel
@@ -95,8 +96,8 @@ class Map(Kernel):
     ) -> Call:
         axes = walk.collapsed(shape, [view.strides for _, view in operands])
         columns, rows = self._inner(axes), walk.take_last(axes, len(operands))
-        wide = max(1, min(columns.length, walk.ITEM_ELEMENTS))
-        tall = max(1, min(rows.length, walk.ITEM_ELEMENTS // max(wide, 16)))
+        wide = clamped(columns.length, 1, walk.ITEM_ELEMENTS)
+        tall = clamped(rows.length, 1, walk.ITEM_ELEMENTS // larger(wide, 16))
         blocks = [
             *(walk.Axis(axis.length, (*axis.strides, 0, 0)) for axis in axes),
             _blocks(rows, tall, (tall, 0)),
@@ -126,7 +127,7 @@ class Map(Kernel):
         ]
         if not fits:
             return walk.take_last([], len(self.streams))
-        short = axes[fits[-1]].length < walk.SHORT
+        short = len(fits) > 1 and axes[fits[-1]].length < walk.SHORT
         return axes.pop(max(fits, key=lambda i: axes[i].length) if short else fits[-1])
 
 

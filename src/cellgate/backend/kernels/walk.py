@@ -6,9 +6,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ...graph import DType
+from ...graph.recording import always, table
 from ...graph.tensor import INT32
 from .code import Code, Symbolic
 from .kernel import Argument
@@ -49,8 +48,9 @@ def signature(name: str) -> dict[str, DType | None]:
 
 
 def arguments(name: str, axes: Sequence[Axis]) -> dict[str, Argument]:
-    rows = [(axis.length, *axis.strides) for axis in reversed(axes) if axis.length != 1]
-    return {name: np.array(rows, np.int32) if rows else None, f"{name} rank": len(rows)}
+    rows = [(axis.length, *axis.strides) for axis in reversed(axes) if not always(axis.length, 1)]
+    numbers = [n for row in rows for n in row]
+    return {name: table(numbers) if rows else None, f"{name} rank": len(rows)}
 
 
 def offsets(

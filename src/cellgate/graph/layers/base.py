@@ -154,8 +154,9 @@ def expect_alike(*tensors: Tensor) -> Iterator[str]:
 
 
 def expect_broadcast(*shapes: Shape) -> Iterator[str]:
-    for lengths in _aligned(shapes) if len(set(shapes)) > 1 else ():
-        if len({n for n in lengths if isinstance(n, int)} - {1}) > 1:
+    for lengths in _aligned(shapes):
+        known = [n for n in lengths if isinstance(n, int) and n != 1]
+        if any(n != known[0] for n in known[1:]):
             yield f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast"
             return
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import operator
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 from .. import dims
 from ..dims import Dim, Shape
@@ -32,9 +33,8 @@ class Move:
     target: View
 
 
-@functools.lru_cache
 def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(accumulate(shape[:0:-1], operator.mul, initial=1))[::-1] if shape else ()
 
 
 def spread(shape: tuple[int, ...], view: View, rank: int) -> View:
