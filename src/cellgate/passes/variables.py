@@ -29,7 +29,14 @@ def absorb_variables(graph: Graph) -> Graph:
         for v in absorbed
     }
     kept = tuple(v for v in graph.variables if v not in absorbed)
-    return simplify(dataclasses.replace(graph, variables=kept), given=given)
+    owners = {b.producers[b.unreshaped(v.written)] for v in absorbed}
+    nodes = tuple(
+        dataclasses.replace(node, layer=node.layer.replace(stateful=True))
+        if node in owners
+        else node
+        for node in graph.nodes
+    )
+    return simplify(dataclasses.replace(graph, nodes=nodes, variables=kept), given=given)
 
 
 def _is_state(b: Editor, graph: Graph, variable: Variable) -> bool:

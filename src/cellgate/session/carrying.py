@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
-from ..errors import InputError, UnsupportedError
+from ..errors import InputError
 from ..graph import Graph, Node, Tensor, dims
 from ..graph.layers import Convert, Recurrent
+from ..passes.streaming import Context
 from . import boundary
 
 
@@ -18,9 +19,10 @@ class Carrying:
 
     first: Graph  # takes next the carried inputs, and starts all else as `session.run` does
     later: Graph  # takes next the whole state
-    carried: tuple[Tensor, ...]
+    carried: tuple[Tensor, ...]  # the inputs that `carry` feeds, or the contexts of windows
     state: tuple[Tensor, ...]  # the carried inputs come first
     ends: tuple[Tensor, ...]  # what the state is set to
+    contexts: dict[Tensor, Context]
 
 
 def checked_carry(carry: Mapping[str, str] | None) -> dict[str, str]:
@@ -32,8 +34,14 @@ def checked_carry(carry: Mapping[str, str] | None) -> dict[str, str]:
     return dict(carry)
 
 
-def carrying(graph: Graph, carry: Mapping[str, str], raw: bool) -> Carrying:
-    """`carry` maps the name of an output to that of the input that it feeds."""
+def carrying(
+    graph: Graph, carry: Mapping[str, str], raw: bool, stepping: Set[str] | None = None
+) -> Carrying:
+    """`carry` maps the name of an output to that of the input that it feeds.
+
+    `stepping` names the layers whose state is carried. Without it, that is each state that depends
+    on no input.
+    """
     builder, pairs = boundary.beside(graph), _pairs(graph, carry)
     ends = [
         y
@@ -46,13 +54,15 @@ def carrying(graph: Graph, carry: Mapping[str, str], raw: bool) -> Carrying:
         variables[variable.read] = _state_input(variable.name, variable.read)
         ends.append(variable.written)
     state += variables.values()
+    contexts = {variables[v.read]: v for v in graph.variables if isinstance(v, Context)}
+    carried = [*pairs, *contexts]
 
     nodes, dependent = [], {*graph.inputs, *variables}
     for node in graph.nodes:
         if not dependent.isdisjoint(node.operands):
             dependent.update(node.outputs)
-        if isinstance(node.layer, Recurrent):
-            node, own = _with_state_inputs(node, node.layer, dependent)
+        if isinstance(node.layer, Recurrent) and (stepping is None or node.name in stepping):
+            node, own = _with_state_inputs(node, node.layer, set() if stepping else dependent)
             state += own
             ends += own.values()
         nodes.append(node)
@@ -67,15 +77,19 @@ def carrying(graph: Graph, carry: Mapping[str, str], raw: bool) -> Carrying:
             output_names=(*shown.output_names, *(x.name for x in state)),
         )
 
-    later = variant(tuple(nodes), state)
-    feeder = boundary.beside(later)
-    feeder.inputs += later.inputs
+    def with_variables_fed(graph: Graph) -> Graph:
+        feeder = boundary.beside(graph)
+        feeder.inputs += graph.inputs
+        return boundary.fed_by(graph, feeder, variables)
+
+    starting = with_variables_fed if contexts else boundary.from_the_start
     return Carrying(
-        boundary.from_the_start(variant(graph.nodes, list(pairs))),
-        boundary.fed_by(later, feeder, variables),
-        tuple(pairs),
+        starting(variant(graph.nodes, carried)),
+        with_variables_fed(variant(tuple(nodes), state)),
+        tuple(carried),
         tuple(state),
         tuple(ends),
+        contexts,
     )
 
 
@@ -102,10 +116,6 @@ def _with_state_inputs(
     node: Node, layer: Recurrent, dependent: set[Tensor]
 ) -> tuple[Node, dict[Tensor, Tensor]]:
     """The node reading its own state from new inputs, and the output that sets each of them."""
-    if layer.reverse:
-        raise UnsupportedError(
-            f"layer {node.name!r} runs backward, so it needs the whole sequence and cannot stream"
-        )
     *starts, valid = layer.operands(node.inputs)
     own = {}
     for i, (name, end) in enumerate(zip(layer.state_names, node.outputs[1:], strict=True)):

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from ..backend.base import Shortcut
 from ..errors import InputError
 from ..graph import Array, Tensor, binding, dims
 from . import arrays
 from .carrying import Carrying
 from .devices import Devices
 from .program import Program
+
+_SHORTCUTS = 64
 
 
 class StreamPrograms:
@@ -23,6 +26,14 @@ class StreamPrograms:
         count = len(graphs.state)
         self.first = Program(graphs.first, devices, len(graphs.carried), count)
         self.later = Program(graphs.later, devices, count, count)
+        # Under a stride, contexts go through a round of shapes, and each has its own plan.
+        self.shortcuts: dict[tuple[tuple[int, ...], ...], Shortcut] = {}
+
+    def remember(self, shapes: tuple[tuple[int, ...], ...]) -> None:
+        """The plan that ran last was for a state of these shapes."""
+        if len(self.shortcuts) >= _SHORTCUTS:
+            self.shortcuts.clear()
+        self.shortcuts[shapes] = self.later.shortcut
 
 
 class Stream:
@@ -40,15 +51,21 @@ class Stream:
 
     def run(self, inputs: Any) -> list[Any]:
         """As `Session.run`, without the carried inputs. A call that fails changes no state."""
-        later, state = self._later, self._state
+        later, state, shapes = self._later, self._state, None
         try:
             if (outputs := later.shortcut(inputs, state)) is not None:
+                return outputs
+            shapes, shortcuts = tuple([x.shape for x in state]), self._programs.shortcuts
+            if shapes in shortcuts and (outputs := shortcuts[shapes](inputs, state)) is not None:
                 return outputs
         except MemoryError:  # the checked way tries again, and explains
             pass
         values = later.clean(inputs)
         if len(state) == later.state:
-            return later.run(values, state)
+            outputs = later.run(values, state)
+            if shapes and self._programs.graphs.contexts:
+                self._programs.remember(shapes)
+            return outputs
         start = self._carried_at_rest(values)
         outputs = self._programs.first.run(values, start)
         self._state = start
@@ -77,7 +94,7 @@ class Stream:
         self._state = values
 
     def _carried_at_rest(self, values: list[Any]) -> list[Array]:
-        """Zeros for the carried inputs, as large as the other inputs call for."""
+        """Zeros for the carried inputs and padding for contexts, as large as the chunk calls for."""
         graphs = self._programs.graphs
         known = binding.lengths(self._later.inputs, [value.shape for value in values])
         batch = values[0].shape[0] if values and values[0].shape else 1
@@ -86,7 +103,9 @@ class Stream:
             sized = (dims.substitute(dim, known) for dim in candidates)
             return next((n for n in sized if isinstance(n, int)), batch)
 
-        def zeros(x: Tensor, end: Tensor) -> Array:
+        def at_rest(x: Tensor, end: Tensor) -> Array:
+            if context := graphs.contexts.get(x):
+                return np.full(tuple(map(length, context.first)), context.initial)
             return np.full(tuple(map(length, x.shape, end.shape)), x.zero_point, x.dtype)
 
-        return list(map(zeros, graphs.carried, graphs.ends))
+        return list(map(at_rest, graphs.carried, graphs.ends))

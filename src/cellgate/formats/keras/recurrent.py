@@ -90,7 +90,8 @@ def _direction(call: Call, rnn: Any, x: Value, given: list[Value], flip: bool) -
     for cell in rnn.cell.cells if kind_of(rnn.cell) == "StackedRNNCells" else [rnn.cell]:
         count = len(flatten(cell.state_size))
         state: list[Any] = given[len(ends) : len(ends) + count] if given else [None] * count
-        if layer := _layer(call, cell, reverse=rnn.go_backwards, hold_output=hold):
+        options = {"reverse": rnn.go_backwards, "hold_output": hold, "stateful": bool(rnn.stateful)}
+        if layer := _layer(call, cell, **options):
             x, *end = x.feed(layer, *state, mask, name=rnn.name)
         else:
             x, *end = _looped(call, rnn, cell, x, state)

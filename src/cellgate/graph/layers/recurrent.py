@@ -47,6 +47,7 @@ class Recurrent(Layer):
     time_major: bool = False
     reverse: bool = False
     hold_output: bool = False
+    stateful: bool = False  # its source keeps the state between calls, and takes each chunk alone
     activation: Activation = TANH  # of the candidate; a name will do
     gate_activation: Activation = SIGMOID
     gate_clip: float = 0.0  # bounds each gate's sum before its activation; 0 is no clip
