@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cellgate.arithmetic import fixed_point
-from cellgate.arithmetic.lanes import Multiplier, ShortMultiplier, is_short
+from cellgate.arithmetic.lanes import Multiplier, NarrowMultiplier, ShortMultiplier, multiplier_kind
 from cellgate.backend.cpu import host
 from cellgate.reference.lanes import LANES
-from tests.support.lanes import compiled
+from tests.support.lanes import WIDTH, compiled
 
 ALL_INT16 = np.arange(-32768, 32768).astype(np.int16)
 CHECKSUMS = {
@@ -72,28 +72,51 @@ def test_rescale_equals_unbounded_integers(x, mantissa, right):
 
 
 @each_isa
-@pytest.mark.parametrize("short", [False, True])
-def test_compiled_rescale_is_exact_at_ties(isa, short):
-    rng, count = np.random.default_rng(0), 1 << 18
+@pytest.mark.parametrize(
+    ("kind", "bits"), [(Multiplier, 31), (NarrowMultiplier, 30), (ShortMultiplier, 24)]
+)
+def test_compiled_rescale_is_exact_at_ties(isa, kind, bits):
+    rng, count, short = np.random.default_rng(0), 1 << 18, kind is ShortMultiplier
     # Few significant bits make ties in both roundings common.
     zeros = rng.integers(7 if short else 0, 31, count)
     mantissa = rng.integers(2**30, 2**31, count) >> zeros << zeros
     exponent = rng.integers(-22 if short else -31, 6, count)
-    x = rng.integers(-(2**31), 2**31, count) >> rng.integers(7 if short else 0, 31, count)
+    x = rng.integers(-(2**31), 2**31, count) >> rng.integers(31 - bits, 31, count)
     x[: count // 2] &= -1 << rng.integers(0, 20, count // 2)
-    if short:
-        x >>= exponent.clip(0)
+    if kind is not Multiplier:
+        x = x.clip(-(2**bits) + 32, 2**bits - 32) >> exponent.clip(0)
         assert all(
-            is_short(Multiplier(m, max(e, 0), max(-e, 0)), abs(v))
+            issubclass(multiplier_kind(Multiplier(m, max(e, 0), max(-e, 0)), abs(v)), kind)
             for v, m, e in zip(x[:999], mantissa, exponent, strict=False)
         )
     operands = [v.astype(np.int32) for v in (x, mantissa, exponent.clip(0), (-exponent).clip(0))]
 
     def both(lanes, x, *parts):
-        by = (ShortMultiplier if short else Multiplier)(*parts)
-        return [lanes.rescale(x, by), lanes.rescale_half_up(x, by)]
+        return [lanes.rescale(x, kind(*parts)), lanes.rescale_half_up(x, kind(*parts))]
 
     np.testing.assert_array_equal(compiled(isa, both, *operands), both(LANES, *operands))
+
+
+@each_isa
+def test_compiled_layer_norm_on_both_sides_of_int32(isa):
+    rng, count = np.random.default_rng(0), 1 << 17
+
+    def draw(bits, least):
+        """Each vector has its own size, so that whole vectors fall on either side."""
+        shifts = rng.integers(0, bits - least, count // WIDTH, endpoint=True).repeat(WIDTH)
+        return rng.integers(-(2**bits), 2**bits, count) >> shifts
+
+    a, weight, bias = draw(15, 3), draw(15, 13), draw(31, 27)
+    gain, shift = rng.integers(2**27, 2**31, count), rng.integers(0, 12, count // WIDTH)
+    operands = [a.astype(np.int16), weight.astype(np.int16)]
+    operands += [v.astype(np.int32) for v in (bias, draw(25, 3), gain, shift.repeat(WIDTH))]
+
+    def normalize(lanes, a, weight, bias, mean, gain, shift):
+        row = fixed_point.Moments(mean, Multiplier(gain, 0, shift))
+        scale = ShortMultiplier(*(lanes.cast(n, np.int32) for n in (5 << 28, 0, 6)))
+        return [fixed_point.normalize(lanes, a, row, weight, bias, scale)]
+
+    np.testing.assert_array_equal(compiled(isa, normalize, *operands), normalize(LANES, *operands))
 
 
 @each_isa

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .lanes import Lanes, Multiplier, Value
+from .lanes import Lanes, Multiplier, NarrowMultiplier, Value
+
+USUAL_NORMALIZED = 2**21
 
 
 def quantize_multiplier(real: float) -> Multiplier:
@@ -77,10 +79,21 @@ def norm_multiplier(weight_scale: float) -> Multiplier:
 def normalize(
     lanes: Lanes, a: Value, row: Moments, weight: Value, bias: Value, scale: Multiplier
 ) -> Value:
-    """LN: int16 values to Q3.12, with int16 weights and int32 biases."""
-    unit = lanes.rescale(lanes.cast(a, np.int32) * 1024 - row.mean, row.inverse_deviation)
-    weighted = lanes.cast(unit, np.int64) * lanes.cast(weight, np.int64) + lanes.cast(
-        bias, np.int64
-    )
-    rounded = lanes.cast(lanes.shift_half_away(weighted, 10), np.int32)
-    return lanes.saturate(lanes.rescale(rounded, scale), np.int16)
+    """LN: int16 values to Q3.12, with int16 weights and int32 biases.
+
+    The class of `scale` need only hold for magnitudes up to `USUAL_NORMALIZED`.
+    """
+    gain = NarrowMultiplier(*row.inverse_deviation)
+    unit = lanes.rescale(lanes.cast(a, np.int32) * 1024 - row.mean, gain)
+
+    def finish(dtype: DTypeLike, by: Multiplier) -> Value:
+        weighted = lanes.cast(unit, dtype) * lanes.cast(weight, dtype) + lanes.cast(bias, dtype)
+        rounded = lanes.cast(lanes.shift_half_away(weighted, 10), np.int32)
+        return lanes.saturate(lanes.rescale(rounded, by), np.int16)
+
+    def usual() -> tuple[Value, Value]:
+        """Within 32 deviations of the mean, and with a bias under 2**30, int32 is enough."""
+        outside = lanes.bitcast((unit + 32768) | ((bias >> 15) + 32768), np.uint32) > 65535
+        return finish(np.int32, scale), outside
+
+    return lanes.estimated(usual, lambda: finish(np.int64, Multiplier(*scale)))

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import activations16
+from .activations16 import Activations16
 
 Value: TypeAlias = Any
 
@@ -33,18 +33,23 @@ class Multiplier(NamedTuple):
     right: Value
 
 
-class ShortMultiplier(Multiplier):
-    """One that is exact in float32, as are the values that it is applied to; see `is_short`.
-
-    Larger values may be rescaled with a relative error of 2**-23.
-    """
+class NarrowMultiplier(Multiplier):
+    """One that is applied only to values that stay under 2**30 when they are shifted left."""
 
     __slots__ = ()
 
 
-def is_short(by: Multiplier, largest: int) -> bool:
-    """Whether a multiplier, applied to magnitudes up to `largest`, may be a `ShortMultiplier`."""
-    return bool(by.mantissa % 128 == 0 and by.right <= 22 and largest << by.left <= 2**24)
+class ShortMultiplier(NarrowMultiplier):
+    """One that is exact in float32, as are the values that it is applied to."""
+
+    __slots__ = ()
+
+
+def multiplier_kind(by: Multiplier, largest: int) -> type[Multiplier]:
+    """The most special class of a multiplier that is applied to magnitudes up to `largest`."""
+    if by.mantissa % 128 == 0 and by.right <= 22 and largest << by.left <= 2**24:
+        return ShortMultiplier
+    return NarrowMultiplier if largest << by.left < 2**30 else Multiplier
 
 
 def wider(dtype: DTypeLike) -> np.dtype[Any]:
@@ -158,10 +163,14 @@ class Lanes(ABC):
         """The results of independent computations without effects, which may be interleaved."""
         return [compute() for compute in computations]
 
+    def activations16(self, a: Value) -> Activations16:
+        """The steps of `sigmoid16` and `tanh16`, for values like this one."""
+        return Activations16(self)
+
     def sigmoid16(self, a: Value) -> Value:
         """The logistic function from Q3.12 to Q0.15."""
-        return activations16.sigmoid(self, a)
+        return self.activations16(a).sigmoid(a)
 
     def tanh16(self, a: Value, integer_bits: int) -> Value:
         """tanh from int16 with 0 to 6 integer bits to Q0.15."""
-        return activations16.tanh(self, a, integer_bits)
+        return self.activations16(a).tanh(a, integer_bits)

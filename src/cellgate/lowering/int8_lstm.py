@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..arithmetic import fixed_point
-from ..arithmetic.lanes import Multiplier
+from ..arithmetic.lanes import Multiplier, multiplier_kind
 from ..errors import ModelError
 from ..graph import Array, Tensor, dims
 from ..graph.layers import Lstm
@@ -52,17 +52,33 @@ def constants(layer: Lstm, x: Tensor) -> dict[str, Array]:
     return found
 
 
-def operand_bounds(recurrence: Recurrence) -> dict[str, int]:
-    """For the gates' multipliers, the largest magnitude whose exact product can matter."""
+def multiplier_kinds(recurrence: Recurrence) -> dict[str, type[Multiplier]]:
+    """What the sizes of their operands allow. All gates get the same, so layers share kernels."""
     if recurrence.input.form.source not in (INT8, UINT8):
         return {}
-    inputs, recurrent = recurrence.input.largest(), recurrence.matrices[0].largest()
-    bounds = {"gates": max(inputs) + max(recurrent)}
-    for gate, first, second in zip(recurrence.cell.gates, inputs, recurrent, strict=True):
-        bounds |= {f"{gate}.input": first, f"{gate}.recurrent": second}
-        if recurrence.constants.get(f"{gate}.norm.left") == 0:  # beyond this, int16 saturates
-            bounds[f"{gate}.norm"] = 2 ** (17 + int(recurrence.constants[f"{gate}.norm.right"]))
-    return {name: n for name, n in bounds.items() if f"{name}.mantissa" in recurrence.constants}
+    gates, constants = recurrence.cell.gates, recurrence.constants
+    inputs, recurrent, *projection = (m.largest() for m in (recurrence.input, *recurrence.matrices))
+    hidden = 32767 * 32768  # a gate times a tanh
+    groups = [
+        {"gates": max(inputs) + max(recurrent)},
+        {f"{gate}.input": n for gate, n in zip(gates, inputs, strict=True)}
+        | {f"{gate}.recurrent": n for gate, n in zip(gates, recurrent, strict=True)},
+        {f"{gate}.norm": fixed_point.USUAL_NORMALIZED for gate in gates},
+        {"hidden": hidden},
+        dict.fromkeys(("h", "y"), projection[0][0] if projection else hidden),
+    ]
+    kinds: dict[str, type[Multiplier]] = {}
+    for bounds in groups:
+        found = {
+            name: multiplier_kind(
+                Multiplier(*(int(constants[f"{name}.{part}"]) for part in Multiplier._fields)), n
+            )
+            for name, n in bounds.items()
+            if f"{name}.mantissa" in constants
+        }
+        widest = min(found.values(), key=lambda kind: len(kind.mro()), default=Multiplier)
+        kinds |= dict.fromkeys(found, widest)
+    return kinds
 
 
 def _peephole(layer: Lstm, x: Tensor, weights: Array) -> tuple[Array, Array]:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from ...arithmetic.cell import Summary
-from ...arithmetic.lanes import Multiplier, is_short
 from ...graph import Array, Node, dims
 from ...graph.layers import Recurrent
 from ...graph.recording import larger
-from ...lowering.int8_lstm import operand_bounds
+from ...lowering.int8_lstm import multiplier_kinds
 from ...lowering.lstm import lower
 from ...lowering.recurrence import Recurrence
 from ..kernels.kernel import Argument, Call, Operation, Scratch
@@ -48,7 +47,7 @@ class RecurrentOperation(Operation):
             tuple(matrix.form for matrix in matrices),
             tuple((name, value.dtype) for name, value in numbers.items()),
             tuple((name, value.dtype) for name, value in arrays.items()),
-            _short_multipliers(recurrence),
+            tuple(multiplier_kinds(recurrence).items()),
             span,
             (1, span) if apart else abreast(isa, real, layer.cells),
             valid.dtype if valid else None,
@@ -120,16 +119,6 @@ class RecurrentOperation(Operation):
         for name, start, end in zip(layer.state_names, starts, ends, strict=True):
             args[f"{name} in"], args[f"{name} out"] = start, end
         return [Call(self.kernel, args, items, steps * batch * work, plan.helpers)]
-
-
-def _short_multipliers(recurrence: Recurrence) -> tuple[str, ...]:
-    """All of the gates' multipliers or none, so that layers share kernels."""
-    bounds = operand_bounds(recurrence)
-    for name, largest in bounds.items():
-        parts = (int(recurrence.constants[f"{name}.{part}"]) for part in Multiplier._fields)
-        if not is_short(Multiplier(*parts), largest):
-            return ()
-    return tuple(bounds)
 
 
 def _padded(values: Array, span: int) -> Array:

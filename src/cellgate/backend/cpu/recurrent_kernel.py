@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ...arithmetic.cell import Cell, Product, Stage, Summary
+from ...arithmetic.lanes import Multiplier
 from ...graph import DType
 from ...graph.tensor import BOOL, INT32, UINT8
 from ...lowering.matrix import Form
@@ -41,7 +42,7 @@ class RecurrentKernel(Kernel):
     forms: tuple[Form, ...]  # of the input product, then of each `Product` phase
     numbers: tuple[tuple[str, DType], ...]  # constants, a word of 8 bytes each in "numbers"
     arrays: tuple[tuple[str, DType], ...]  # the other constants
-    short: tuple[str, ...]  # the multipliers that are `ShortMultiplier`s
+    kinds: tuple[tuple[str, type[Multiplier]], ...]  # of the multipliers
     span: int  # cells that a stage works on at once
     abreast: tuple[int, int]  # how many rows of a batch it takes together, and their span
     valid: DType | None  # the type of the lengths or the mask
@@ -284,7 +285,7 @@ class _Schedule:
     ) -> None:
         code, (count, span) = self.code, self.kernel.abreast
         widths: Any = {width: self.args[width] for width in ("cells", "outputs")}
-        layer = LayerMemory(self.cell, widths, self.constants, self.kernel.short)
+        layer = LayerMemory(self.cell, widths, self.constants, dict(self.kernel.kinds))
         done = code.variable(code.index(0))
 
         def group_is_live() -> Any:

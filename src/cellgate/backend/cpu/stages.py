@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...arithmetic.cell import Cell, Row, Stage, Summary, Width
-from ...arithmetic.lanes import Multiplier, ShortMultiplier, Value
+from ...arithmetic.lanes import Multiplier, Value
 from ...graph.tensor import INT32, INT64
 from ..kernels.code import Buffer, Symbolic, Variable
 from .code import LlvmCode
@@ -24,7 +24,7 @@ class LayerMemory:
     cell: Cell
     widths: Mapping[Width, Symbolic]
     constants: Mapping[str, Buffer | Symbolic]
-    short: Collection[str]  # the multipliers that are `ShortMultiplier`s
+    kinds: Mapping[str, type[Multiplier]]  # of the multipliers whose operands are bounded
 
 
 @dataclass(frozen=True)
@@ -83,8 +83,7 @@ class VectorRow(Row):
         return self._load([found] * len(self.rows)) if isinstance(found, Buffer) else found
 
     def multiplier(self, name: str) -> Multiplier:
-        found = super().multiplier(name)
-        return ShortMultiplier(*found) if name in self.layer.short else found
+        return self.layer.kinds.get(name, Multiplier)(*super().multiplier(name))
 
     def table(self, name: str) -> Value:
         return self.layer.constants[name]

@@ -8,11 +8,14 @@ from functools import partial
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ...arithmetic.lanes import Multiplier, ShortMultiplier, Value
+from ...arithmetic.activations16 import Activations16
+from ...arithmetic.lanes import Multiplier, NarrowMultiplier, Value
 from ...graph.tensor import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from ..kernels.code import Symbolic
+from . import x86_int32
 from .code import LlvmCode
 from .isa import InstructionSet
+from .x86_activations import X86Activations
 
 
 class X86Code(LlvmCode):
@@ -49,16 +52,35 @@ class X86Code(LlvmCode):
             result.set(exact())
         return result.get()
 
-    def high_product(self, a: Value, b: Value) -> Value:
-        x, y = self.alike(a, b)
+    def _register_width(self, *operands: Value) -> int:
+        """The lanes of these values that fill a register; 0 if they are too few."""
+        x = self.alike(*operands)[0]
         size = min(x.width * x.dtype.itemsize, self.isa.bytes)
-        if x.dtype == INT16 and size >= 16:
-            name = _BY_SIZE["pmulhrsw"][size]
-            return self.by_register(size // 2, partial(self.call, name, INT16, size // 2), x, y)
-        if x.dtype == INT32 and size >= 16:
-            uniform = not isinstance(b, Symbolic) or b.width == 1
-            return self.by_register(size // 4, partial(self._high_product32, uniform), x, y)
-        return super().high_product(a, b)
+        return size // x.dtype.itemsize if size >= 16 else 0
+
+    def on_words(self, instruction: str, *operands: Value) -> Symbolic:
+        """An instruction of int16 values."""
+        width = self._register_width(*operands)
+        one = partial(self.call, _BY_SIZE[instruction][2 * width], INT16, width)
+        return self.by_register(width, one, *operands)
+
+    def fenced(self, x: Symbolic) -> Symbolic:
+        """The same value, hidden from LLVM, which would regroup sums into more instructions."""
+        same: Symbolic = self.bitcast(
+            self.intrinsic("arithmetic.fence", self.bitcast(x, FLOAT32)), x.dtype
+        )
+        return same
+
+    def activations16(self, a: Value) -> Activations16:
+        return X86Activations(self) if self._register_width(a) else super().activations16(a)
+
+    def high_product(self, a: Value, b: Value) -> Value:
+        width = self._register_width(a, b)
+        if not width or a.dtype not in (INT16, INT32):
+            return super().high_product(a, b)
+        if a.dtype == INT16:
+            return self.on_words("pmulhrsw", a, b)
+        return x86_int32.high_product(self, width, a, b)
 
     def saturate(self, x: Value, dtype: DTypeLike) -> Value:
         lanes = self.isa.lanes
@@ -90,70 +112,29 @@ class X86Code(LlvmCode):
         return self.where(x < 0, -magnitude, magnitude)
 
     def rescale(self, x: Value, by: Multiplier) -> Value:
-        if isinstance(by, ShortMultiplier) and self.isa.bytes == 64:
-            return self._rescale_in_float(x, by, away=True)
+        if isinstance(by, NarrowMultiplier) and (width := self._register_width(x)):
+            return x86_int32.rescale(self, width, x, by, away=True)
         return super().rescale(x, by)
 
     def rescale_half_up(self, x: Value, by: Multiplier) -> Value:
-        if isinstance(by, ShortMultiplier) and self.isa.bytes == 64:
-            return self._rescale_in_float(x, by, away=False)
+        if isinstance(by, NarrowMultiplier) and (width := self._register_width(x)):
+            return x86_int32.rescale(self, width, x, by, away=False)
         return super().rescale_half_up(x, by)
 
-    def _rescale_in_float(self, x: Symbolic, by: Multiplier, away: bool) -> Symbolic:
-        """Both roundings of M come to floor(x * real + 1/2 ± 2**-(right + 1)), minus for M's x < 0.
 
-        A fused multiply-add is exact until its one rounding; rounding down keeps its floor.
-        """
-
-        def power(exponent: Value) -> Value:
-            return self.bitcast((exponent + 127) << 23, FLOAT32)
-
-        def floored(x: Symbolic, real: Symbolic, nudge: Symbolic) -> Symbolic:
-            down = "i32 9"
-            total = self.call("llvm.x86.avx512.vfmadd.ps.512", FLOAT32, 16, x, real, nudge, down)
-            unmasked = self.spread(self.literal(0, INT32), 16), "i16 -1"
-            return self.call("llvm.x86.avx512.mask.cvtps2dq.512", INT32, 16, total, *unmasked, down)
-
-        real = self.cast(by.mantissa, FLOAT32) * power(by.left - by.right - 31)
-        carry = self.where(by.right > 0, power(-1 - by.right), 0.0)
-        whole, nudge = self.cast(x, FLOAT32), 0.5 + carry
-        if away:  # a whole number lies outside both nudges, so clamping its bits picks one
-            bits = (self.bitcast(v, INT32) for v in (whole, 0.5 - carry, nudge))
-            nudge = self.bitcast(self.clamp(*bits), FLOAT32)
-        return self.by_register(16, floored, whole, real, nudge)
-
-    def _high_product32(self, uniform: bool, a: Symbolic, b: Symbolic) -> Symbolic:
-        """vpmuldq multiplies the even lanes; bits 31 to 62 of each product are wanted."""
-        even, odd = (
-            self._even_lanes(self._shifted(a, i))
-            * self._even_lanes(b if uniform else self._shifted(b, i))
-            + (1 << 30)
-            for i in (0, 1)
-        )
-        low = self.bitcast(self.bitcast(even, np.uint64) >> 31, INT32)
-        high = self.bitcast(odd + odd, INT32)
-        return self.shuffle(low, high, (i + i % 2 * a.width for i in range(a.width)))
-
-    def _shifted(self, x: Symbolic, odd: int) -> Symbolic:
-        return self.shuffle(x, x, (i | 1 for i in range(x.width))) if odd else x
-
-    def _even_lanes(self, x: Symbolic) -> Symbolic:
-        extended: Symbolic = (self.bitcast(x, INT64) << 32) >> 32
-        return extended
+def _widths(*names: str) -> dict[int, str]:
+    """An instruction's intrinsics by the register's bytes."""
+    return {16 << i: f"llvm.x86.{name}" for i, name in enumerate(names)}
 
 
 _BY_SIZE = {
-    "pmaddwd": {
-        16: "llvm.x86.sse2.pmadd.wd",
-        32: "llvm.x86.avx2.pmadd.wd",
-        64: "llvm.x86.avx512.pmaddw.d.512",
-    },
-    "packssdw": {32: "llvm.x86.avx2.packssdw", 64: "llvm.x86.avx512.packssdw.512"},
-    "pmulhrsw": {
-        16: "llvm.x86.ssse3.pmul.hr.sw.128",
-        32: "llvm.x86.avx2.pmul.hr.sw",
-        64: "llvm.x86.avx512.pmul.hr.sw.512",
-    },
+    "pmaddwd": _widths("sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"),
+    "packssdw": _widths("sse2.packssdw.128", "avx2.packssdw", "avx512.packssdw.512"),
+    "pmulhrsw": _widths("ssse3.pmul.hr.sw.128", "avx2.pmul.hr.sw", "avx512.pmul.hr.sw.512"),
+    "pmulhw": _widths("sse2.pmulh.w", "avx2.pmulh.w", "avx512.pmulh.w.512"),
+    "pavgw": _widths("sse2.pavg.w", "avx2.pavg.w", "avx512.pavg.w.512"),
+    "psignw": _widths("ssse3.psign.w.128", "avx2.psign.w"),
+    "vpermw": _widths(*(f"avx512.permvar.hi.{bits}" for bits in (128, 256, 512))),
 }
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
