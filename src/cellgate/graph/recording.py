@@ -100,6 +100,7 @@ class Recorded:
         self.tape, self.register, self.value = tape, register, value
 
     __class__ = int  # type: ignore[assignment]  # what `isinstance` goes by; `type` does not
+    __array_priority__ = 1  # so that a NumPy number on the left defers to these operators
 
     __add__ = __radd__ = _arithmetic(Op.ADD, 0)
     __mul__ = __rmul__ = _arithmetic(Op.MULTIPLY, 1)
@@ -196,8 +197,16 @@ def below(a: int, b: int) -> int:
 
 
 def runs(count: int, most: int) -> list[tuple[int, int]]:
-    """The start and length of each run of up to `most` in `count`. It guards only their number."""
-    return [(i * most, smaller(most, count - i * most)) for i in range(-(-count // most))]
+    """The start and length of each run of up to `most` in `count`.
+
+    A tape gets enough for twice the count, and so serves anything up to that. Its last runs may
+    be empty, and must then make only calls of no items.
+    """
+    recorded = Recorded in map(type, (count, most))
+    number = -(-example(count) * (1 + recorded) // example(most))
+    if count > number * most:  # never, but asking leaves the guard
+        raise AssertionError
+    return [(i * most, clamped(count - i * most, 0, most)) for i in range(number)]
 
 
 class RecordedTable(tuple[int, ...]):

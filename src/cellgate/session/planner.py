@@ -17,8 +17,8 @@ from .devices import Devices
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
 _FOLDED_BYTES = 1 << 17  # of constants that one plan computes from lengths
-_RECIPES = 32  # the most that are kept
-# Recording costs a few plannings, and a replay saves one. So a recording is paid for with credit,
+_RECIPES, _RECIPE_LAYERS = 32, 20_000  # the most that are kept
+# Recording costs two or three plannings, and a replay saves one. So a recording is paid for with credit,
 # which starts at the most that there can be. Each new shape adds a little, and more if replayed.
 _PRICE, _MOST_CREDIT, _PLANNED, _REPLAYED = 32, 512, 1, 16
 
@@ -39,6 +39,7 @@ class Planner:
         self._prepared, self._controls = devices.prepare(self._graph), binding.controls(graph)
         self._ranks = [x.rank for x in graph.inputs]
         self._recipes: list[Recipe] = []  # the last one used comes first
+        self._room = min(_RECIPES, 4 + _RECIPE_LAYERS // (len(graph.nodes) + 1))
         self._credit = 0  # until a second shape comes, which in many sessions is never
 
     def find(self, shapes: Shapes, values: tuple[int, ...]) -> tuple[Plan | None, Shortcut]:
@@ -89,5 +90,5 @@ class Planner:
             recipe = plan.recipe(tape, self._state, self._kept, self._steering(values))
         except OverflowError:  # Python's integers have no such limit
             return None
-        self._recipes = [recipe, *self._recipes[: _RECIPES - 1]]
+        self._recipes = [recipe, *self._recipes[: self._room - 1]]
         return recipe(numbers)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from ...graph import Array
 from ...graph.recording import RecordedTable
 from ..kernels.kernel import Kernel
-from ..kernels.memory import Place, Step
+from ..kernels.memory import Place
 from . import compiler, frame
 from .isa import InstructionSet
 
@@ -27,12 +28,12 @@ class Arguments:
         self._regions = {"arena": frame.ARENA, "input": frame.ARRAYS}
         self._regions["output"] = frame.ARRAYS + inputs
 
-    def add(self, step: Step) -> tuple[int, int]:
-        """Gives the address of the step's kernel, and the word at which its arguments start."""
-        (address, names), words = _compiled(self._isa, step.call.kernel), self.words
+    def add(self, kernel: Kernel, args: Mapping[str, Any]) -> tuple[int, int]:
+        """Gives the kernel's address, and the word at which these arguments start."""
+        (address, names), words = _compiled(self._isa, kernel), self.words
         start = len(words)
         for name in names:
-            value: Any = step.args[name]
+            value = args[name]
             if isinstance(value, int):
                 words += value, frame.ABSOLUTE
             elif isinstance(value, Place):

@@ -33,7 +33,7 @@ _HEADER = (
         "arguments",
         "tables",
     ),  # the words at which the table's later parts start
-    *("arena", "spare", "pool", "threads", "timing", "on_failure"),
+    *("arena", "spare", "pool", "threads", "work", "timing", "on_failure"),
     *("none", "ndarray", "tuple", "byte_type", "new_array", "same_type"),
 )
 THREADS = _HEADER.index("threads")
@@ -41,6 +41,7 @@ THREADS = _HEADER.index("threads")
 _TYPE, _RANK, _CONTROL, _CHECKED, _LENGTHS = range(5)
 _RECORD_WORDS = _LENGTHS + limits.RANK
 # A step: the kernel, the word at which its arguments start, items, threads, and its work.
+# There are two lists of them: for a run without the pool, and for one that holds it.
 _STEP_WORDS = 5
 BESIDE_NEXT = 0  # in place of the threads: on a worker, while the caller does the next step
 
@@ -255,7 +256,9 @@ class _Entry:
         code.store(code.frame, frame.THREAD_STATE, self.python("PyEval_SaveThread"))
         done, unpolled = code.variable(code.index(0)), code.variable(code.index(0))
         with (
-            choice.threads_if_faster(code, header["pool"], self.words(header["timing"])),
+            choice.threads_if_faster(
+                code, header["pool"], self.words(header["timing"]), header["work"]
+            ),
             code.repeat(lambda: (done.get() < header["step_count"]) & frame.running(code)),
         ):
             kernel, args, items, ways, work = self.step(done.get())
@@ -278,9 +281,11 @@ class _Entry:
         return done.get()
 
     def step(self, number: Symbolic) -> tuple[Any, ...]:
-        step = self.part("steps") + number * _STEP_WORDS
-        kernel, start, *rest = (self.code.load(step, i) for i in range(_STEP_WORDS))
-        return kernel, self.code.view(self.part("arguments") + start, UINT8), *rest
+        code = self.code
+        skipped = code.where(code.load(code.frame, frame.POOL) != 0, self.header["step_count"], 0)
+        step = self.part("steps") + (skipped + number) * _STEP_WORDS
+        kernel, start, *rest = (code.load(step, i) for i in range(_STEP_WORDS))
+        return kernel, code.view(self.part("arguments") + start, UINT8), *rest
 
     def thread(self) -> Symbolic:
         return self.code.index(

@@ -13,7 +13,7 @@ from ...graph import Array, Graph
 from ...graph.recording import Tape, smaller
 from ..base import Plan, Recipe, Shortcut
 from ..kernels.code import Failure
-from ..kernels.memory import Layout
+from ..kernels.memory import Layout, Step
 from . import choice, entry, frame, pool
 from .encoding import Arguments
 from .isa import InstructionSet
@@ -29,10 +29,8 @@ class CpuPlan(Plan):
         self._inputs, self._outputs = graph.inputs, graph.outputs
         self._arguments = Arguments(isa, len(graph.inputs))
         ways, used = share_out(layout.steps, threads)
-        self._steps: list[int] = []
-        for step, count in zip(layout.steps, ways, strict=True):
-            self._steps += *self._arguments.add(step), step.call.items, count, step.call.work
-        timing = np.zeros(choice.WORDS, np.int64)
+        self._steps = _steps(layout.steps, ways, self._arguments)
+        timing = choice.new_records()
         on_failure = functools.partial(_raise, [step.name for step in layout.steps])
         self._header = entry.python_words() | {
             "step_count": len(layout.steps),
@@ -40,6 +38,7 @@ class CpuPlan(Plan):
             "spare": id(spare),
             "pool": pool.mailboxes().ctypes.data * smaller(used - 1, 1),
             "threads": used,
+            "work": sum(step.call.work for step in layout.steps),
             "timing": timing.ctypes.data,
             "on_failure": id(on_failure),
         }
@@ -74,6 +73,21 @@ class CpuPlan(Plan):
         arrays = enumerate((*self._inputs, *self._outputs))
         records = [word for i, x in arrays for word in entry.record(x, controls.get(i))]
         return entry.table(self._header | counts, records, self._steps, self._arguments.words)
+
+
+def _steps(steps: Sequence[Step], ways: Sequence[int], arguments: Arguments) -> list[int]:
+    """The words of the steps for a run without threads, and then for one with them."""
+    alone: list[int] = []
+    shared: list[int] = []
+    for step, count in zip(steps, ways, strict=True):
+        call = step.call
+        kernel, start = arguments.add(call.kernel, step.args)
+        shared += kernel, start, call.items, count, call.work
+        if call.alone:
+            alone += *arguments.add(call.kernel, {**step.args, **call.alone}), 1, 1, call.work
+        else:
+            alone += kernel, start, call.items, 1, call.work
+    return alone + shared
 
 
 def _ready(table: Array, pointed_at: object) -> Shortcut:

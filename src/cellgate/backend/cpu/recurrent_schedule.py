@@ -45,14 +45,20 @@ class Scheduler:
         self._recurrent_bytes = sum(each.data.size for each in packed[1:])
         self.work = sum(self._products) + self._stages
 
+    def alone(self, steps: int, batch: int) -> Schedule:
+        """For one thread."""
+        block = -(-batch // -(-batch // self.isa.block_rows))
+        return Schedule(batch, block, clamped(self.isa.block_rows // block, 1, steps))
+
     def schedule(self, steps: int, batch: int) -> Schedule:
         """Conditions are numbers, not branches, so that one recording serves all shapes."""
+        if self.threads == 1:
+            return self.alone(steps, batch)
         threads = clamped(steps * batch * self.work // THREAD_WORK, 1, self.threads)
         by_rows = below(1, batch) * self._rows_split_better(batch, threads)
         share = select(by_rows, -(-batch // threads), batch)
         within = select(by_rows, 1, threads)  # that work on one item
-        block = -(-share // -(-share // self.isa.block_rows))
-        chunk = clamped(self.isa.block_rows // block, 1, steps)
+        block, chunk = (item := self.alone(steps, share)).block, item.chunk
 
         def ways(product: int, rows: int) -> int:
             parts = self._products[product] * rows // _SHARED_WORK

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...graph import Array, Graph, Node, Tensor
 from ...graph.layers import Recurrent, Reshape
-from ...graph.recording import example, larger
+from ...graph.recording import always, example, larger
 from .kernel import Call, Operation, Part, Scratch
 
 _MEMORY = (Tensor, Part, Scratch)
@@ -95,7 +95,7 @@ def lay_out(
         reads = {root.get(x, x) for x in node.operands} if optional else set()
         paired = pair and bool(optional) and lone is not None and reads.isdisjoint(lone.outputs)
         lone, turn = node if optional and not paired else None, position - paired
-        for call in filter(lambda call: call.items, calls):
+        for call in (call for call in calls if not always(call.items, 0)):
             running.append((node.name, call, paired))
             for whole in [whole_of(x) for x in call.args.values() if type(x) in _MEMORY]:
                 if whole in places or whole in blocks:
