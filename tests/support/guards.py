@@ -5,20 +5,29 @@ import dataclasses
 import mmap
 
 import numpy as np
+import pytest
 
 import cellgate
 from cellgate.backend.kernels import memory
 
+SLOT = 1 << 23  # bytes
 
-def guarded(array, side):
-    """A copy that starts or ends at such a page."""
+
+def _between_guards(size):
+    """At least this many bytes, in whole pages."""
     page = mmap.PAGESIZE
-    size = -(-array.nbytes // page) * page
+    size = -(-size // page) * page
     pages = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for guard in (0, page + size):
         address = ctypes.c_void_p(pages.ctypes.data + guard)
         assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
-    start = page if side == "start" else page + size - array.nbytes
+    return pages[page : page + size]
+
+
+def guarded(array, side):
+    """A copy that starts or ends at such a page."""
+    pages = _between_guards(array.nbytes)
+    start = 0 if side == "start" else pages.size - array.nbytes
     copy = pages[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
@@ -50,11 +59,7 @@ def run_guarded(monkeypatch, model, inputs, side, **options):
         buffers.update(
             {("output", i): fresh(memory.byte_size(y)) for i, y in enumerate(graph.outputs)}
         )
-        steps = lay_out(graph, *rest, **named).steps
-        return memory.Layout(
-            [dataclasses.replace(s, args={n: moved(v) for n, v in s.args.items()}) for s in steps],
-            0,
-        )
+        return _moved(lay_out(graph, *rest, **named), moved)
 
     with monkeypatch.context() as patch:
         patch.setattr(memory, "_first_fit", apart)
@@ -63,3 +68,57 @@ def run_guarded(monkeypatch, model, inputs, side, **options):
             tuple(guarded(x, side) for x in inputs)
         )
     return [buffers["output", i].view(y.dtype).reshape(y.shape) for i, y in enumerate(unused)]
+
+
+def guarded_runner(model, side, **options):
+    """As `run_guarded`, for one session and many shapes, which its replayed plans then serve.
+
+    Each tensor and scratch lies at one end of its own slot, by an address that follows its size.
+    """
+    session, slots, lay_out = cellgate.Session(model, raw=True, **options), {}, memory.lay_out
+
+    def start(key, size):
+        if key not in slots:
+            slots[key] = _between_guards(SLOT)
+        assert size <= SLOT
+        return 0 if side == "start" else SLOT - size
+
+    def address(key, size):
+        return start(key, size) + slots[key].ctypes.data
+
+    def apart(blocks, alignment):
+        return [address(("arena", i), block.size) for i, block in enumerate(blocks)], 0
+
+    def guarded_layout(graph, *rest, **named):
+        def moved(value):
+            if isinstance(value, np.ndarray):
+                return guarded(value, side)
+            if not isinstance(value, memory.Place) or value.region == "input":
+                return value
+            if value.region == "arena":
+                return value.offset
+            size = memory.byte_size(graph.outputs[value.index])
+            return address(("output", value.index), size) + value.offset
+
+        return _moved(lay_out(graph, *rest, **named), moved)
+
+    def result(i, unused):
+        first = start(("output", i), unused.nbytes)
+        return slots["output", i][first:][: unused.nbytes].view(unused.dtype).reshape(unused.shape)
+
+    def run(inputs):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(memory, "_first_fit", apart)
+            patch.setattr(memory, "lay_out", guarded_layout)
+            unused = session.run(tuple(guarded(x, side) for x in inputs))
+        return [result(i, y) for i, y in enumerate(unused)]
+
+    return run
+
+
+def _moved(layout, move):
+    steps = [
+        dataclasses.replace(step, args={name: move(x) for name, x in step.args.items()})
+        for step in layout.steps
+    ]
+    return memory.Layout(steps, 0)
