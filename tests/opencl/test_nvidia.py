@@ -9,7 +9,7 @@ import pytest
 import cellgate
 from cellgate import Quantization, Tensor
 from cellgate.backend.opencl import sequence
-from cellgate.layers import Dense, Gate, Gru
+from cellgate.layers import Dense, Gate, Gru, Rnn
 
 from ..micro import layers as micro
 from ..support.cases import VARIANTS, assert_same, recurrent_model, reference, to_model, variant_id
@@ -58,9 +58,9 @@ def test_two_thousand_steps_give_the_same_bits_every_time(kind, cells, batch):
         assert all(map(np.array_equal, ours.run(inputs), first))
 
 
-@pytest.mark.parametrize("reset_after", [False, True])
+@pytest.mark.parametrize("form", ["reset before", "reset after", "simple"])
 @pytest.mark.parametrize(("cells", "batch"), [(37, 5), (411, 1), (411, 50)])
-def test_gru(reset_after, cells, batch):
+def test_gru_and_simple_rnn(form, cells, batch):
     rng = np.random.default_rng(0)
 
     def draw(*shape):
@@ -70,7 +70,8 @@ def test_gru(reset_after, cells, batch):
         f"{name}_gate": Gate(input=draw(cells, 11), recurrent=draw(cells, cells), bias=draw(cells))
         for name in ("update", "reset", "candidate")
     }
-    layer = Gru(**gates, candidate_bias=draw(cells) if reset_after else None)
+    gru = Gru(**gates, candidate_bias=draw(cells) if form == "reset after" else None)
+    layer = Rnn(candidate_gate=gru.candidate_gate) if form == "simple" else gru
     model = recurrent_model(layer, state=True, valid="lengths")
     check(model, inputs_for(model, rng.uniform(-1, 1, (9, batch, 11)).astype(np.float32)))
 

@@ -8,8 +8,10 @@ from cellgate.backend.kernels.kernel import Call
 from cellgate.backend.opencl.limits import Limits
 from cellgate.backend.opencl.nvidia import giving_up, recurrent, schedule
 from cellgate.backend.opencl.nvidia.fragments import Operands
+from cellgate.layers import Gate, Rnn
 
-from ..support.cases import assert_same, reference
+from ..passes.graphs import normal
+from ..support.cases import assert_same, recurrent_model, reference
 from .checks import case, check, session
 
 
@@ -21,6 +23,13 @@ def test_a_team_of_one_in_several_rounds(tuned):
 def test_a_team_exchanges_halves_of_floats(tuned):
     tuned.force(members=2, rows=2)
     check(*case("float", 37, 35, 6, 3, state=True, time_major=False))
+
+
+@pytest.mark.parametrize("members", [1, 2])
+def test_a_cell_of_one_gate(tuned, members):
+    tuned.force(members=members, rows=2)
+    gate = Gate(input=normal(35, 9) / 4, recurrent=normal(35, 35) / 6, bias=normal(35))
+    check(recurrent_model(Rnn(candidate_gate=gate)), (normal(3, 4, 9),))
 
 
 def test_a_team_adds_up_layer_norm(tuned):

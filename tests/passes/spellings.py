@@ -1,4 +1,4 @@
-"""LSTM and GRU cells in plain layers, spelled in the many ways that people and exporters do."""
+"""Recurrent cells in plain layers, spelled in the many ways that people and exporters do."""
 
 from dataclasses import dataclass
 
@@ -139,6 +139,22 @@ class GruCell:
         rest = b.subtract(0.9 if self.fault == "leaks" else 1.0, z)
         keep, admit = (rest, z) if self.update == "swapped" else (z, rest)
         return (b.plus(b.multiply(keep, h), b.multiply(admit, new)),)
+
+
+@dataclass(frozen=True)
+class RnnCell:
+    activation: str = "tanh"
+    leak: float = 0.0
+    widths = (CELLS,)
+
+    def before(self, b, x):
+        return x
+
+    def __call__(self, b, x, h, _=None):
+        total = b.dense(x, normal(CELLS, INPUTS), normal(CELLS))
+        total = b.plus(b.dense(h, normal(CELLS, CELLS) / 2), total) if h else total
+        new = b.clamp(total, 0, np.inf) if self.activation == "relu" else b.tanh(total)
+        return (b.plus(new, b.multiply(h, self.leak)) if self.leak else new,)
 
 
 def masked_step(b, cell, x, mask, state, last):

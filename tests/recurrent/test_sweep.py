@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cellgate import Quantization, Tensor
-from cellgate.layers import Gate, Gru
+from cellgate.layers import Gate, Gru, Rnn
 from tests.opencl.fences import run_fenced
 from tests.support.cases import (
     VARIANTS,
@@ -161,9 +161,9 @@ def test_compact_storage_is_computed_in_float32(engine, storage):
     assert_same(engine(to_model(layer)).run(x), reference(to_model(twin), x))
 
 
-@pytest.mark.parametrize("reset_after", [False, True])
+@pytest.mark.parametrize("form", ["reset before", "reset after", "simple"])
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_gru(engine, reset_after, dynamic):
+def test_gru_and_simple_rnn(engine, form, dynamic):
     rng = np.random.default_rng(0)
 
     def weights(*shape):
@@ -176,9 +176,8 @@ def test_gru(engine, reset_after, dynamic):
         )
         for name in ("update", "reset", "candidate")
     }
-    model = recurrent_model(
-        Gru(**gates, candidate_bias=rng.normal(size=37) if reset_after else None)
-    )
+    gru = Gru(**gates, candidate_bias=rng.normal(size=37) if form == "reset after" else None)
+    model = recurrent_model(Rnn(candidate_gate=gru.candidate_gate) if form == "simple" else gru)
     check(
         engine,
         model,

@@ -1,4 +1,4 @@
-"""Files with the less usual forms of the fused LSTM operators."""
+"""Files with the less usual forms of the fused recurrent operators."""
 
 import numpy as np
 
@@ -51,6 +51,20 @@ def sequence(weights="float", diagonal=False, listed=False):
     y = net.op("UNIDIRECTIONAL_SEQUENCE_LSTM", operands, activation=schema.TANH, diagonal=diagonal)
     net.graph.inputs += state * listed
     return net.gives(y, *state * listed).file()
+
+
+def simple(name="UNIDIRECTIONAL_SEQUENCE_RNN", weights="float", **options):
+    net, rng = Net(), np.random.default_rng(0)
+    lead = (
+        (BATCH,)
+        if name == "RNN"
+        else (STEPS, BATCH)
+        if options.get("time_major")
+        else (BATCH, STEPS)
+    )
+    matrices = [MATRICES[weights](net, rng, (CELLS, n)) for n in (INPUTS, CELLS)]
+    operands = [net.input((*lead, INPUTS)), *matrices, _float(net, rng, (CELLS,)), _state(net)[0]]
+    return net.gives(net.op(name, operands, **options)).file()
 
 
 def bidirectional(weights="float", auxiliary=None, merge=False, time_major=True):

@@ -136,6 +136,12 @@ def test_gru(valid, reset_after, target):
 
 
 @each_target
+def test_simple_rnn(target):
+    model = recurrent_model(ly.Rnn(candidate_gate=gru(False).candidate_gate), state=True)
+    assert cellgate.load(check(model, arrays_for(model), target)).layers[0].kind == "rnn"
+
+
+@each_target
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(name, target):
     lstm = to_lstm(random_layer("float", 3, 4)).replace(activation=Activation(name, 0.3, 0.6))

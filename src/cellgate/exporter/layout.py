@@ -28,7 +28,7 @@ def _objections(graph: Graph, isa: InstructionSet) -> Iterator[str]:
         name = graph.inputs[position].name
         yield f"input {name!r} steers shapes or branches: give it a value with `fixed` when loading"
     for node in graph.nodes:
-        weights = node.kind in ("lstm", "gru", "dense", "conv")
+        weights = node.kind in ("lstm", "gru", "rnn", "dense", "conv")
         if isinstance(isa, arm.CortexM) and weights and node.dtype == FLOAT32:
             yield from labelled(node.name, ["Cortex-M takes integer models: quantize it first"])
 

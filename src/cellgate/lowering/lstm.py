@@ -9,17 +9,18 @@ import numpy as np
 
 from ..arithmetic.lstm import FloatLstm, Int8Lstm, Uint8Lstm
 from ..graph import Array, Tensor
-from ..graph.layers import Gru, Lstm, Recurrent
+from ..graph.layers import Lstm, Recurrent
+from ..graph.layers.recurrent import SingleState
 from ..graph.tensor import FLOAT32, INT8, INT16, UINT8
 from . import faults, int8_lstm, micro_lstm
 from .matrix import Matrix, matrix
-from .recurrence import Recurrence, float_clips, lower_gru, widths
+from .recurrence import Recurrence, float_clips, lower_single_state, widths
 
 
 def lower(layer: Recurrent, x: Tensor) -> Recurrence:
     """Any recurrent layer, for an input of this type."""
-    if isinstance(layer, Gru):
-        return lower_gru(layer)
+    if isinstance(layer, SingleState):
+        return lower_single_state(layer)
     assert isinstance(layer, Lstm)
     if x.dtype == INT16 or (x.dtype == INT8 and layer.match == "micro"):
         return micro_lstm.lower(layer, x)

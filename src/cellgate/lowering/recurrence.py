@@ -8,8 +8,10 @@ import numpy as np
 
 from ..arithmetic.cell import Cell, Product, Width
 from ..arithmetic.gru import GruCell
+from ..arithmetic.rnn import RnnCell
 from ..graph import Array
 from ..graph.layers import Gru, Recurrent
+from ..graph.layers.recurrent import SingleState
 from ..graph.tensor import FLOAT32
 from .matrix import Matrix, matrix
 
@@ -37,20 +39,25 @@ def float_clips(layer: Recurrent) -> dict[str, Array]:
     return {name: np.array(value, np.float32) for name, value in clips.items() if value}
 
 
-def lower_gru(layer: Gru) -> Recurrence:
-    cell = GruCell(
+def _cell(layer: SingleState) -> Cell:
+    if not isinstance(layer, Gru):
+        return RnnCell(activation=layer.activation, gate_clip=layer.gate_clip > 0)
+    return GruCell(
         reset_after=layer.candidate_bias is not None,
         activation=layer.activation,
         gate_activation=layer.gate_activation,
         gate_clip=layer.gate_clip > 0,
     )
-    gates, symmetric = layer.gates.values(), layer.symmetric
+
+
+def lower_single_state(layer: SingleState) -> Recurrence:
+    cell, gates, symmetric = _cell(layer), layer.gates.values(), layer.symmetric
     inputs = matrix(FLOAT32, [g.input for g in gates], [g.bias for g in gates], symmetric=symmetric)
     matrices = tuple(
         matrix(
             FLOAT32,
             [layer.gates[name].recurrent for name in phase.targets],
-            [layer.candidate_bias if name == "candidate" else None for name in phase.targets],
+            [layer.recurrent_biases.get(name) for name in phase.targets],
             symmetric=symmetric,
         )
         for phase in cell.phases

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...graph import Array, Tensor
-from ...graph.layers import Gate, Gru, Lstm
+from ...graph.layers import Gate, Gru, Lstm, Rnn
 
 LSTM_ORDER = ("input", "forget", "cell", "output")  # in PyTorch and in Keras
 
@@ -45,10 +45,6 @@ def gru(
     return Gru(**options)
 
 
-def plain(weights: Array, recurrent: Array, bias: Array, **options: Any) -> Gru:
-    """h = activation(W x + U h + b), as a GRU whose reset gate is always 1 and update gate 0."""
-    cells = len(bias)
-    w, u = (np.pad(matrix, ((2 * cells, 0), (0, 0))) for matrix in (weights, recurrent))
-    biases = np.concatenate([np.zeros_like(bias), np.ones_like(bias), bias])
-    order = ("update", "reset", "candidate")
-    return gru(order, w, u, biases, np.zeros_like(biases), gate_activation="identity", **options)
+def plain(weights: Array, recurrent: Array, bias: Array, **options: Any) -> Rnn:
+    (gate,) = _gates(["candidate"], weights, recurrent, bias).values()
+    return Rnn(candidate_gate=gate, **options)

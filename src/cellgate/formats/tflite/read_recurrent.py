@@ -1,4 +1,4 @@
-"""Reads the three fused LSTM operators."""
+"""Reads the fused recurrent operators."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ...arithmetic.functions import Activation
 from ...errors import ModelError, UnsupportedError
 from ...graph import Quantization, Tensor, compose
-from ...graph.layers import Gate, Lstm, LstmScales, Projection
+from ...graph.layers import Gate, Lstm, LstmScales, Projection, Recurrent, Rnn
 from ...graph.layers.lstm import GATES
 from ...graph.tensor import FLOAT32, INT8, INT16, INT32, UINT8
 from . import schema
@@ -53,11 +54,13 @@ def _layer(call: Call, x: Tensor, parts: _Parts, **options: Any) -> Lstm:
         projection_clip=call.options["projection_clip"],
         activation=activation if x.dtype == FLOAT32 else "tanh",
         time_major=bool(call.options.get("time_major")),
-        symmetric=x.dtype == FLOAT32
-        and gates["cell"].input.dtype == INT8
-        and not call.options["asymmetric"],
+        symmetric=_symmetric(call, x, gates["cell"]),
         **options,
     )
+
+
+def _symmetric(call: Call, x: Tensor, gate: Gate) -> bool:
+    return x.dtype == FLOAT32 and gate.input.dtype == INT8 and not call.options["asymmetric"]
 
 
 def _diagonal(call: Call, weights: Tensor) -> Tensor:
@@ -67,12 +70,12 @@ def _diagonal(call: Call, weights: Tensor) -> Tensor:
     return Tensor.of(np.diag(weights.array), weights.quantization, weights.name)
 
 
-def _run(call: Call, layer: Lstm, x: Tensor, positions: tuple[int, int]) -> tuple[Tensor, ...]:
+def _run(call: Call, layer: Recurrent, x: Tensor, positions: Sequence[int]) -> tuple[Tensor, ...]:
     """Adds the layer, and leaves its final state in the operator's variable tensors."""
     indices = [call.index(position) for position in positions]
     starts: list[Tensor | None] = []
     for position, index, width in zip(
-        positions, indices, (layer.output_size, layer.cells), strict=True
+        positions, indices, (layer.output_size, layer.cells), strict=False
     ):
         private = call.frame.is_private_state(index)
         start = None if private else call.tensor(position)
@@ -167,7 +170,24 @@ def _beside(weights: Tensor | None, more: Tensor) -> Tensor:
         return Tensor.of(np.hstack([weights.real(), more.real()]), name=weights.name)
 
 
+def _rnn(call: Call) -> Tensor:
+    x, code = call.tensor(), call.options["activation"]
+    if code and code not in schema.CELL_ACTIVATIONS:
+        raise UnsupportedError(f"activation {code} is not supported")
+    weights, recurrent, bias = (relabelled(call.parameter(i), x) for i in (1, 2, 3))
+    gate = Gate(input=weights, recurrent=recurrent, bias=bias)
+    layer = Rnn(
+        candidate_gate=gate,
+        activation=Activation(schema.CELL_ACTIVATIONS.get(code, "identity")),
+        time_major=bool(call.options.get("time_major")),
+        symmetric=_symmetric(call, x, gate),
+    )
+    return _run(call, layer, x, [4])[0]
+
+
 OPERATORS: dict[str, Translation] = {
+    "RNN": _rnn,
+    "UNIDIRECTIONAL_SEQUENCE_RNN": _rnn,
     "LSTM": _lstm,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": _lstm,
     "BIDIRECTIONAL_SEQUENCE_LSTM": _bidirectional,

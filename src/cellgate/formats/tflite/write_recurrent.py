@@ -17,6 +17,7 @@ from ...graph.layers import (
     Pad,
     Recurrent,
     Reduce,
+    Rnn,
 )
 from ...graph.tensor import BOOL, FLOAT32, INT32, UINT8
 from . import write_state
@@ -131,4 +132,4 @@ def _by_row(w: Emitter, x: Tensor, steps: Tensor) -> Tensor:
     return w.one(Gather(axis=1, batch_axes=1, from_end=False), x, w.convert(steps, INT32))
 
 
-TRANSLATIONS: dict[type[Layer], Translation] = {Lstm: _recurrent, Gru: _recurrent}
+TRANSLATIONS: dict[type[Layer], Translation] = dict.fromkeys((Lstm, Gru, Rnn), _recurrent)

@@ -7,7 +7,7 @@ from .movement import Broadcast, Concat, Movement, Pad, Reshape, Slice, Transpos
 from .planned import Choose, Lengths, Planned, PlannedConstant, Range, Require
 from .pointwise import Convert, Elementwise, OutputStage
 from .products import Conv, Dense, MatMul, Weighted
-from .recurrent import Gate, Gru, Recurrent
+from .recurrent import Gate, Gru, Recurrent, Rnn
 from .reductions import ArgMax, CumulativeSum, LayerNorm, Reduce, Softmax
 from .scan import Scan
 from .windows import Pool
@@ -17,6 +17,6 @@ __all__ = [
     "CumulativeSum", "Dense", "Elementwise", "Gate", "Gather", "GatherElements", "Gru", "Layer",
     "LayerNorm", "Lengths", "Lstm", "LstmScales", "MatMul", "Match", "Movement", "OutputStage",
     "Pad", "Planned", "PlannedConstant", "Pool", "Projection", "Range", "Recurrent", "Reduce",
-    "Require", "Reshape", "Scan", "ScatterElements", "Slice", "Softmax", "TopK", "Transpose",
-    "Weighted",
+    "Require", "Reshape", "Rnn", "Scan", "ScatterElements", "Slice", "Softmax", "TopK",
+    "Transpose", "Weighted",
 ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""What the LSTM and the GRU share: gates, sequences and state."""
+"""What recurrent layers share (gates, sequences and state), and those whose only state is h."""
 
 from __future__ import annotations
 
@@ -155,16 +155,55 @@ class Recurrent(Layer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Gru(Recurrent):
-    """h = (1 - update) * candidate + update * h, in float.
+class SingleState(Recurrent):
+    """A float layer without a cell state."""
+
+    arity = (1, 3)
+    state_names = ("h",)
+
+    @property
+    def recurrent_biases(self) -> dict[str, Tensor | None]:
+        """By gate, what is added to the product with h."""
+        return {}
+
+    def states(self, x: Tensor) -> tuple[Tensor]:
+        return (Tensor((self.batch(x), self.cells), FLOAT32),)
+
+    def _parameter_problems(self, x: Tensor) -> Iterator[str]:
+        yield from expect("the input", x, dtypes=(FLOAT32,))
+        yield from self._gate_problems(REAL_STORAGE, REAL_STORAGE)
+        for name, gate in self.gates.items():
+            if bias := self.recurrent_biases.get(name):
+                yield from expect(f"{name}_bias", bias, (self.cells,), REAL_STORAGE)
+            if gate.peephole or gate.norm:
+                yield f"{name} gate: only an LSTM has peepholes and layer norm"
+
+    def outputs(self, x: Tensor, *rest: Tensor | None) -> tuple[Tensor, ...]:
+        return (Tensor((*x.shape[:-1], self.cells), FLOAT32), *self.states(x))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rnn(SingleState):
+    """h = activation(W x + U h + b)."""
+
+    kind = "rnn"
+
+    candidate_gate: Gate
+
+    @property
+    def gates(self) -> dict[str, Gate]:
+        return {"candidate": self.candidate_gate}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Gru(SingleState):
+    """h = (1 - update) * candidate + update * h.
 
     With `candidate_bias`, the reset gate scales the candidate's recurrent product plus that bias
     (PyTorch, Keras, ONNX's `linear_before_reset`). Without, it scales h before the product.
     """
 
     kind = "gru"
-    arity = (1, 3)
-    state_names = ("h",)
 
     update_gate: Gate
     reset_gate: Gate
@@ -179,17 +218,6 @@ class Gru(Recurrent):
             "candidate": self.candidate_gate,
         }
 
-    def states(self, x: Tensor) -> tuple[Tensor]:
-        return (Tensor((self.batch(x), self.cells), FLOAT32),)
-
-    def _parameter_problems(self, x: Tensor) -> Iterator[str]:
-        yield from expect("the input", x, dtypes=(FLOAT32,))
-        yield from self._gate_problems(REAL_STORAGE, REAL_STORAGE)
-        if self.candidate_bias:
-            yield from expect("candidate_bias", self.candidate_bias, (self.cells,), REAL_STORAGE)
-        for name, gate in self.gates.items():
-            if gate.peephole or gate.norm:
-                yield f"{name} gate: a GRU has no peephole and no layer norm"
-
-    def outputs(self, x: Tensor, *rest: Tensor | None) -> tuple[Tensor, ...]:
-        return (Tensor((*x.shape[:-1], self.cells), FLOAT32), *self.states(x))
+    @property
+    def recurrent_biases(self) -> dict[str, Tensor | None]:
+        return {"candidate": self.candidate_bias}

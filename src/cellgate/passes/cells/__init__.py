@@ -1,4 +1,4 @@
-"""Recognises LSTM and GRU cells by what they compute."""
+"""Recognises LSTM, GRU and simple RNN cells by what they compute."""
 
 from collections.abc import Mapping
 

@@ -1,10 +1,10 @@
-"""Reads the formulas behind a tensor as one step of an LSTM or of a GRU."""
+"""Reads the formulas behind a tensor as one step of an LSTM, a GRU or a simple RNN."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ from ...graph.layers import (
     Projection,
     Recurrent,
     Reshape,
+    Rnn,
 )
 from ..editing import readers
 from ..rules.shapes import long_axes
@@ -53,6 +54,7 @@ class Matcher:
     def __init__(self, b: Simplifier, graph: Graph, carried: Mapping[Tensor, Tensor]) -> None:
         self.b, self.graph, self.carried = b, graph, carried
         self.matrices = Matrices(b)
+        self._simple_states: dict[Tensor, Hashable] = {}  # each with its recurrent product
 
     def steps(self, y: Tensor) -> Iterator[Step]:
         """The readings of y as a step's new h, or as what is projected to it."""
@@ -69,6 +71,7 @@ class Matcher:
                 for activation, cell in activations(squashed):
                     with contextlib.suppress(NoMatch):
                         yield from self._lstms(e, gate, activation, cell)
+            yield from self._rnns(e)
 
     def _lstms(
         self, hidden: Expression, gate: Expression, activation: Activation, cell: Expression
@@ -174,6 +177,42 @@ class Matcher:
         while x in self.b.producers and isinstance(self.b.producers[x].layer, Movement | Reshape):
             x = self.b.source(x)
         return x
+
+    def _rnns(self, e: Expression) -> Iterator[Step]:
+        """Any gate of any cell has this form, so the result must be seen to recur."""
+        activation, total = next(activations(e))
+        if activation == _NONE and not self._remembered(e.tensor):
+            return
+        form = affine(total)
+        for term in form.terms:
+            h, sources = term.source, [t.source for t in form.terms if t is not term]
+            plain = sources and form.norm is None and not form.products
+            if plain and source_width(h, e.rows) == len(e.columns) and self._recurs(e, term):
+                gate, symmetric = self._gate(form, sources, form, h), term.layer.symmetric
+                layer = Rnn(candidate_gate=gate, activation=activation, symmetric=symmetric)
+                yield Step(layer, e.rows, sources, (h,), (e.tensor,), [t.leaf for t in form.terms])
+
+    def _remembered(self, y: Tensor) -> list[Tensor]:
+        """The carried sources whose next value is y, in all rows or in those that a mask picks."""
+        return [
+            h
+            for h, later in self.carried.items()
+            for value in self.b.arguments(self.b.unreshaped(later), "where") or (later,)
+            if self.b.unreshaped(value) is y
+        ]
+
+    def _recurs(self, e: Expression, term: Term) -> bool:
+        """Whether the result becomes this term's source, or came from it as that source did."""
+        if term.source in self._remembered(e.tensor):
+            return True
+        key, earlier = self.b.identities.key, self._simple_states.get(term.source)
+        after = [node.outputs[0] for node in readers(self.graph, e.tensor) if node]
+        states = [e.tensor, *(y for y in after if self.b.arguments(y, "where"))]
+        later = (key(node.layer) for h in states for node in readers(self.graph, h) if node)
+        if key(term.layer) not in (earlier, *later):
+            return False
+        self._simple_states |= dict.fromkeys(states, key(term.layer))
+        return True
 
     def _gru(self, e: Expression, blend: Blend) -> Step:
         if not blend.coupled:

@@ -13,7 +13,7 @@ from ....arithmetic.functions import Activation
 from ....errors import ModelError, UnsupportedError
 from ....graph import Array, Quantization, Shape, Tensor, compose, dims
 from ....graph.compose import apply
-from ....graph.layers import Gate, Gru, Lstm, Recurrent
+from ....graph.layers import Gate, Gru, Lstm, Recurrent, Rnn
 from ....graph.tensor import FLOAT32, INT8
 from ..scope import Scope
 from ..table import Floats, Texts, choice, operator
@@ -319,22 +319,10 @@ def rnn(
     *,
     options: Options,
 ) -> tuple[Tensor, ...]:
-    """A GRU whose update gate is always 0 and whose reset gate is always 1."""
-    directions, layers = _weights(b, x, w, r, bias, 1, options), []
-    level = min(options.clip, 1.0)  # the reset gate's sum, which the clip must not change
-    functions = options.functions("tanh")
-    for weights, (f,), reverse in zip(directions, functions, options.reversals, strict=True):
-        shared = options.shared(reverse)
-        (candidate,) = weights.gates(["candidate"]).values()
-        shut = candidate.map_parameters(lambda p: Tensor.of(np.zeros(p.sizes, FLOAT32)))
-        layer = Gru(
-            update_gate=shut,
-            reset_gate=shut.replace(bias=shut.bias.array + level),
-            candidate_gate=candidate,
-            candidate_bias=shut.bias,
-            gate_activation=Activation("affine", 1 / level),
-            activation=f,
-            **shared,
-        )
-        layers.append(layer)
+    directions, functions = _weights(b, x, w, r, bias, 1, options), options.functions("tanh")
+    layers = [
+        Rnn(candidate_gate=gate, activation=f, **options.shared(reverse))
+        for weights, (f,), reverse in zip(directions, functions, options.reversals, strict=True)
+        for gate in weights.gates(["candidate"]).values()
+    ]
     return _run(b, layers, x, lengths, (h,))
