@@ -13,7 +13,7 @@ from cellgate.passes import prepare
 from cellgate.passes.cells.checking import agree
 from cellgate.session.runner import Runner
 from tests.passes.graphs import Sketch, kinds, normal, only, prepared, run, shapes
-from tests.passes.spellings import CELLS, INPUTS, GruCell, LstmCell, sequence
+from tests.passes.spellings import CELLS, INPUTS, GruCell, LstmCell, RnnCell, sequence
 from tests.support.cases import assert_same
 
 CELLS_TO_FIND = [
@@ -34,6 +34,8 @@ CELLS_TO_FIND = [
         for order, update in (("zrn", "plain"), ("rzn", "interpolated"), ("nzr", "swapped"))
         for reset_after in (True, False)
     ),
+    RnnCell(),
+    RnnCell("relu"),
 ]
 NEAR_MISSES = [
     LstmCell(fault="one gate is different"),
@@ -43,12 +45,13 @@ NEAR_MISSES = [
     LstmCell(fault="peeps at the old cell", peephole=True),
     LstmCell(norm=1e-2),
     GruCell(fault="leaks"),
+    RnnCell(leak=0.5),
     GruCell(fault="resets the input too"),
 ]
 
 
 def kind(cell):
-    return "lstm" if isinstance(cell, LstmCell) else "gru"
+    return {LstmCell: "lstm", GruCell: "gru", RnnCell: "rnn"}[type(cell)]
 
 
 def both_ways(cell, **options):
@@ -68,14 +71,31 @@ def test_any_spelling_becomes_one_layer(cell, batch, start):
 @pytest.mark.parametrize("cell", NEAR_MISSES)
 def test_a_near_miss_runs_as_plain_layers(cell):
     for graph in both_ways(cell, start="given"):
-        assert not {"lstm", "gru", "scan"} & set(kinds(graph))
+        assert not {"lstm", "gru", "rnn", "scan"} & set(kinds(graph))
 
 
-@pytest.mark.parametrize("cell", [LstmCell(), LstmCell(outputs=3), GruCell(reset_after=False)])
+@pytest.mark.parametrize(
+    "cell", [LstmCell(), LstmCell(outputs=3), GruCell(reset_after=False), RnnCell()]
+)
 def test_a_mask_becomes_the_valid_input(cell):
     for graph in both_ways(cell, masked=True, batch=3, steps=5):
         assert kinds(graph) == {kind(cell): 1}
         assert only(graph, kind(cell)).hold_output
+
+
+@pytest.mark.parametrize("cell", [LstmCell(), LstmCell(products="joined"), GruCell()])
+def test_batches_with_names_of_their_own_are_tied(cell):
+    b = Sketch()
+    x, *state = (b.input(f"x{i}", (None, n)) for i, n in enumerate((INPUTS, *cell.widths)))
+    plain, arrays = b.done(*cell(b, x, *state)), tuple(normal(3, s.shape[1]) for s in (x, *state))
+    assert kinds(graph := prepare(plain)) == {kind(cell): 1}
+    assert_same(run(graph, arrays), run(plain, arrays))
+
+
+def test_batches_that_meet_outside_a_cell_still_broadcast():
+    b = Sketch()
+    graph = prepare(b.done(b.plus(b.input("x", (None, 3)), b.input("y", (None, 3)))))
+    assert run(graph, (normal(1, 3), normal(4, 3)))[0].shape == (4, 3)
 
 
 def test_a_mask_of_finished_rows_and_an_output_that_grows():

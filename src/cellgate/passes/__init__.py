@@ -3,8 +3,10 @@
 import numpy as np
 
 from ..graph import Graph
+from ..graph.layers import Recurrent
 from . import cells
 from .axes import free_axes
+from .batches import with_one_batch
 from .editing import with_unique_names
 from .joining import join_once
 from .loops import without_loops
@@ -15,7 +17,20 @@ from .variables import absorb_variables, carry_split_runs
 @np.errstate(all="ignore")  # weights that overflow become infinite, as they would when run
 def prepare(graph: Graph) -> Graph:
     """What every graph goes through between a reader and a model."""
-    graph = without_loops(join_once(graph))
-    graph = cells.recognise(graph, {v.read: v.written for v in graph.variables})
-    graph = absorb_variables(cells.roll_up(graph))
+    graph = absorb_variables(cells.roll_up(_with_most_cells(join_once(graph))))
     return carry_split_runs(with_unique_names(simplify(free_axes(graph))))
+
+
+def _with_most_cells(graph: Graph) -> Graph:
+    """Batches are tied together only in a model that has spelled-out cells."""
+
+    def with_cells(graph: Graph) -> Graph:
+        graph = without_loops(graph)
+        return cells.recognise(graph, {v.read: v.written for v in graph.variables})
+
+    def count(graph: Graph) -> int:
+        return sum(isinstance(node.layer, Recurrent) for node in graph.nodes)
+
+    tied = with_one_batch(graph)
+    found = tied and with_cells(tied)
+    return found if found and count(found) > count(graph) else with_cells(graph)

@@ -17,7 +17,6 @@ from ...graph import Graph, GraphBuilder, Tensor
 from ...graph.layers import Convert, Elementwise
 from ..shapes import fixed_inputs
 from . import operators, tensors  # noqa: F401  (importing the operators fills the table)
-from .batches import same_batches
 from .definitions import DEFINED
 from .file import parse, text
 from .patterns import DYNAMIC_CONV
@@ -49,18 +48,8 @@ def read(data: bytes, fixed: Mapping[str, Any], folder: Path | None) -> Graph:
 
 
 def _translated(model: onnx.ModelProto, fixed: Mapping[str, Any], source: Source) -> Graph:
-    graph = _with_axes(model, fixed, source, {})
-    if renamed := same_batches(graph):
-        source.nodes = 0
-        return _with_axes(model, fixed, source, renamed)
-    return graph
-
-
-def _with_axes(
-    model: onnx.ModelProto, fixed: Mapping[str, Any], source: Source, renamed: Mapping[str, str]
-) -> Graph:
     scope = Scope(source, Frame(opset_of(model.opset_import, onnx.defs.onnx_opset_version())))
-    values = scope.run(model.graph, _inputs(scope, model.graph, fixed, renamed))
+    values = scope.run(model.graph, _inputs(scope, model.graph, fixed))
     names = [text(y.name) for y in model.graph.output]
     return scope.graph(only_tensors(values, f"one of the outputs {names}"), names)
 
@@ -110,14 +99,17 @@ def _check_nodes(
         return count(functions[name, overload].node, depth)
 
     count(graph.node, 0)
+    if any(".nchwc." in name for name in missing):
+        raise UnsupportedError(
+            "ONNX Runtime has laid out this model's convolutions for one processor: load the file "
+            "that it was made from, or save it at the level ORT_ENABLE_EXTENDED"
+        )
     if missing:
         listed = ", ".join(sorted(missing))
         raise UnsupportedError(f"the model uses ONNX operators that are not supported: {listed}")
 
 
-def _inputs(
-    scope: Scope, graph: onnx.GraphProto, fixed: Mapping[str, Any], renamed: Mapping[str, str]
-) -> dict[str, Tensor]:
+def _inputs(scope: Scope, graph: onnx.GraphProto, fixed: Mapping[str, Any]) -> dict[str, Tensor]:
     """An input that has an initializer is a constant, which `fixed` can still replace."""
     defaults = {text(proto.name) for proto in graph.initializer} - fixed.keys()
     names = {text(value.name) for value in graph.input}
@@ -128,9 +120,7 @@ def _inputs(
             # Axes and the values of inputs are symbols alike, so their names must differ.
             axes = [f"{n} axis" if n in names else n for n in axes]
             axes = [f"{name}[{i}]" if n is None else n for i, n in enumerate(axes)]
-            declared.input(
-                name, [renamed.get(n, n) if isinstance(n, str) else n for n in axes], dtype
-            )
+            declared.input(name, axes, dtype)
     constants = fixed_inputs(declared.inputs, fixed)
     scope.inputs += [x for x in declared.inputs if x not in constants]
     return {x.name: constants.get(x, x) for x in declared.inputs}

@@ -1,0 +1,51 @@
+"""Finds the free axes that are one batch, though a file gives them different names or none.
+
+A recurrent cell that is spelled out only broadcasts its input against its state. Unless the two
+are known to have the same rows, it cannot be recognised.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+from ..graph import Dim, Graph, GraphBuilder, Node, Size, Tensor, dims, rewrite
+from ..graph.layers import Concat, Elementwise, Scan
+from ..graph.tensor import FLOAT32
+
+
+def with_one_batch(graph: Graph) -> Graph | None:
+    """With one name for the rows of matrices that meet; None if that changes nothing."""
+    groups: dict[Size, frozenset[Size]] = {}
+    for met in _meetings(graph):
+        joined = met.union(*(groups.get(n, ()) for n in met))
+        groups |= dict.fromkeys(joined, joined)
+    names = {repr(n): first for n, group in groups.items() if n != (first := min(group, key=repr))}
+    return _renamed(graph, names) if names else None
+
+
+def _meetings(graph: Graph) -> Iterator[frozenset[Size]]:
+    for node in graph.nodes:
+        layer, y = node.layer, node.outputs[0]
+        if isinstance(layer, Scan):
+            yield from _meetings(layer.body)
+        elif y.dtype == FLOAT32 and (
+            isinstance(layer, Elementwise)
+            or (isinstance(layer, Concat) and layer.axis == y.rank - 1)
+        ):
+            rows = (dims.product(x.shape[:-1]) for x in node.operands if x.rank == y.rank)
+            yield frozenset(n for n in rows if isinstance(n, Size) and n.symbol)
+
+
+def _renamed(graph: Graph, names: Mapping[str, Dim]) -> Graph:
+    def rename(n: Dim) -> Dim:
+        return dims.substitute(n, names)
+
+    def rule(b: GraphBuilder, node: Node, inputs: tuple[Tensor | None, ...]) -> Sequence[Tensor]:
+        layer = node.layer.map_dims(rename)
+        if isinstance(layer, Scan):
+            layer = layer.replace(body=_renamed(layer.body, names))
+        return b.add(layer, *inputs, name=node.name)
+
+    new = {x: dataclasses.replace(x, shape=tuple(map(rename, x.shape))) for x in graph.sources}
+    return rewrite(graph, rule, new)
