@@ -299,6 +299,28 @@ def test_other_cells_run_as_loops(K):
     check(functional(K, network, (4, 5)), frames(2, 4, 5))
 
 
+def test_convolutional_lstms(K):
+    def network(x):
+        options = {"return_sequences": True, "return_state": True}
+        y, *state = K.layers.ConvLSTM2D(3, (2, 3), 2, "same", go_backwards=True, **options)(x)
+        last = K.layers.ConvLSTM2D(3, 3, padding="same", dilation_rate=2, activation="relu")
+        return [y, state[1], last(y, initial_state=state), K.layers.ConvLSTM1D(2, 2)(y[:, :, 0])]
+
+    check(functional(K, network, (4, 5, 6, 2)), frames(2, 4, 5, 6, 2))
+
+
+def test_spectra(K):
+    if not hasattr(K, "ops"):
+        pytest.skip("tf-keras has complex tensors in their place")
+
+    def network(x):
+        parts = K.ops.rfft(K.ops.extract_sequences(x, 10, 4), 12)
+        plain = K.ops.stft(x, 16, 4, 16, "hamming", center=False)
+        return [*K.ops.stft(x, 12, 5, 16), *plain, *parts, K.ops.irfft(parts, 11)]
+
+    check(functional(K, network, (40,)), frames(2, 40))
+
+
 def test_names_and_dicts(K):
     a, b = K.Input((3,), name="left"), K.Input((3,), name="right")
     model = K.Model({"right": b, "left": a}, {"sum": a + b, "difference": a - b})
@@ -310,10 +332,10 @@ def test_every_unsupported_layer_is_named(K):
     L = K.layers
 
     def network(x):
-        y = L.Dropout(0.5, name="second")(L.ConvLSTM1D(2, 1)(x), training=True)
+        y = L.Dropout(0.5, name="second")(L.RandomFlip()(x), training=True)
         return L.Discretization([0.0], name="third")(y)
 
-    with pytest.raises(cellgate.UnsupportedError, match=r"(?s)ConvLSTM1D.*second.*training.*third"):
+    with pytest.raises(cellgate.UnsupportedError, match=r"(?s)RandomFlip.*second.*training.*third"):
         cellgate.from_keras(functional(K, network, (4, 3, 2)))
 
 

@@ -16,6 +16,11 @@ hypot logaddexp eq ne lt le gt ge logical_and logical_or logical_xor rsub"""
 ALONG = """sum mean prod amax amin max min argmax argmin var std logsumexp cumsum softmax
 log_softmax sort argsort count_nonzero"""
 
+
+def stft(x, **options):
+    return torch.stft(x, 16, 5, return_complex=True, **options)
+
+
 FAMILIES = {
     "unary": lambda x: [getattr(torch, f)(x) for f in UNARY.split()],
     "positive": lambda x: [getattr(x.sigmoid(), f)() for f in POSITIVE.split()],
@@ -137,6 +142,40 @@ FAMILIES = {
         F.interpolate(x.mT, scale_factor=3, mode="linear"),
         F.interpolate(x.mT, size=4, mode="linear", align_corners=True),
     ],
+    "blocks": lambda x: [
+        F.unfold(x[:, None], (2, 3), (2, 1), (1, 0), (1, 2)),
+        F.unfold(x, (x.size(1), 2)),
+        F.fold(x.mT, (x.size(1) * 2 + 2, 1), (3, 1), 1, 0, (2, 1)),
+        F.fold(x.mT[:, :4], (2, x.size(1)), (2, 2), (1, 2), (0, 1)),
+        F.pixel_shuffle(x.mT[:, :4, None], 2),
+        F.pixel_unshuffle(x[:, :, None].expand(-1, -1, 2, -1), 2),
+    ],
+    "losses": lambda x: [
+        F.mse_loss(x, x.tanh(), reduction="none"),
+        F.l1_loss(x, x[:1].expand_as(x)),
+    ],
+    "complex": lambda x: [
+        (z := torch.complex(x, x[:, :1])).abs(),
+        z.mT[:, 1:].angle(),
+        torch.view_as_real(torch.cat([z * z.conj().flip(1), z / (z + 9j), 2 - z, x * z / 3], 1)),
+        torch.view_as_real(torch.exp(1j * x) * torch.polar(x.abs(), x) + x),
+        (F.pad(z, (1, 0)).sum(1) * torch.tensor([1 + 2j])).imag,
+        torch.view_as_complex(x.unflatten(2, (3, 2))).chunk(3, 2)[1].real,
+    ],
+    "transforms": lambda x: [
+        torch.view_as_real(z := torch.fft.rfft(x)),
+        torch.fft.irfft(z * x[..., :4], 7, norm="ortho"),
+        torch.view_as_real(torch.fft.ifft(torch.fft.fft(x.mT, 9, 1, "forward"), 4, 1)),
+    ],
+    "short time": lambda x: [
+        torch.view_as_real(z := stft(x.flatten(1), window=torch.hann_window(12), win_length=12)),
+        torch.istft(z * z.abs(), 16, 5, 12, torch.hann_window(12), length=6 * x.size(1)),
+        torch.istft(z[0], 16, 5, window=torch.ones(16), center=False, normalized=True),
+        torch.istft(z, 16, 4, window=torch.ones(16)),
+        stft(
+            x[0].ravel(), window=torch.ones(16), center=False, normalized=True, onesided=False
+        ).imag,
+    ],
 }
 
 
@@ -208,3 +247,29 @@ def test_a_scale_at_which_pytorch_has_two_answers_is_refused():
     module = Net(lambda m, x: F.interpolate(x, scale_factor=2.1))
     with pytest.raises(cellgate.UnsupportedError, match=r"scale_factor 2\.1: give size"):
         cellgate.from_torch(module, torch.zeros(1, 1, 4, 5))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (torch.fft.rfft, "returns a complex tensor"),
+        (lambda x: torch.fft.rfft(x).tanh().real, "tanh: not on complex numbers"),
+        (lambda x: [(z := torch.fft.rfft(x)).real.mul_(2), z.abs()], "changed in place"),
+    ],
+)
+def test_what_cannot_be_done_with_complex_numbers_is_refused(function, message):
+    with pytest.raises(cellgate.UnsupportedError, match=message):
+        cellgate.from_torch(Net(lambda _, x: function(x)), torch.ones(2, 4))
+
+
+def test_a_reshape_fixes_only_the_axes_that_it_must():
+    paired = Net(lambda m, x: m.f(x.reshape(x.size(0), x.size(1) // 2, -1)), f=nn.Linear(6, 2))
+    model = check(paired, (torch.randn(1, 4, 3),), (torch.randn(2, 10, 3),), backend="reference")
+    with pytest.raises(cellgate.InputError, match="cannot become"):
+        cellgate.Session(model, backend="reference").run(torch.randn(1, 5, 3))
+    by_step = Net(
+        lambda m, x: m.f((x + torch.ones(3, 1)).permute(3, 0, 1, 2).reshape(-1, 6)),
+        f=nn.Linear(6, 2),
+    )
+    example, other = torch.randn(1, 2, 3, 4), torch.randn(3, 2, 3, 5)
+    check(by_step, (example,), (other,), backend="reference")

@@ -10,7 +10,7 @@ from cellgate.formats.tflite.codes import BUILTIN
 from tests.support.shared import need
 
 MODES = ("BUILTIN_REF", "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "AUTO")
-RESOURCE, VARIANT = 13, 14
+COMPLEX, RESOURCE, VARIANT = 8, 13, 14
 
 
 class Net:

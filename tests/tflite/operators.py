@@ -160,6 +160,8 @@ CASES = [
     ("DEPTH_TO_SPACE", [X(2, 2, 3, 8)], {"block": 2}),
     ("TILE", [X(2, 3), [2, 3]], {}),
     ("GATHER", [X(2, 5, 3), indices(2, 4, stop=5)], {"axis": 1, "batch_dims": 1}),
+    ("STRIDED_SLICE", [X(5, 3), indices(1, stop=4), [9], [1]], {"shrink": 1}),
+    ("UNSORTED_SEGMENT_PROD", [X(4, 3), [1, -1, 0, 1], i32(3)], {}),
     ("GATHER_ND", [X(3, 3, 2), indices(4, 2, stop=3)], {}),
     ("EMBEDDING_LOOKUP", [indices(6, stop=4), Q((4, 3), STEPS)], {}),
     ("ONE_HOT", [indices(2, 3, stop=6), i32(4), f32(2), f32(-1)], {"axis": 1}),

@@ -13,7 +13,7 @@ from tests.support.litert_models import run_litert, to_tflite
 from tests.support.random_layers import random_input, random_layer
 
 from . import control_flow, fused
-from .files import VARIANT, Net, litert
+from .files import COMPLEX, VARIANT, Net, litert
 from .operators import CASES, X, built, f32, i32
 from .saving import agree, run
 
@@ -64,6 +64,31 @@ def test_the_length_of_a_list():
     assert run(cellgate.load(data), [np.zeros((7, 2), np.float32)]) == [7]
 
 
+def spectrum():
+    net = Net()
+    z = net.op("RFFT2D", [net.input((3, 1, 12)), [1, 16]], net.tensor((), COMPLEX))
+    z = net.op("SQUEEZE", [z], net.tensor((), COMPLEX), axes=[1])
+    return net.gives(*(net.op(name, [z]) for name in ("REAL", "IMAG", "COMPLEX_ABS"))).file()
+
+
+def test_a_spectrum():
+    as_litert(spectrum())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"activation": 1},
+        {"time_major": True},
+        {"name": "RNN", "activation": 4},
+        {"weights": "int8"},
+    ],
+    ids=str,
+)
+def test_simple_rnn_operators(options):
+    assert [node.kind for node in as_litert(fused.simple(**options)).layers] == ["rnn"]
+
+
 def test_every_operator_is_tested():
     files = [
         control_flow.loop("list", "list"),
@@ -71,9 +96,11 @@ def test_every_operator_is_tested():
         control_flow.running_total(),
         fused.sequence(),
         fused.bidirectional(),
+        fused.simple(),
+        spectrum(),
     ]
     names = {name for data in files for name in tflite.file.File(data).operator_names()}
-    others = {"LSTM", "FlexTensorListLength", *FLEX}
+    others = {"LSTM", "RNN", "FlexTensorListLength", *FLEX}
     assert names | others | {case[0] for case in CASES} == set(tflite.OPERATORS)
 
 

@@ -35,6 +35,12 @@ def pad(
     return x.composed(rearranging.pad_from_itself, margins, mode)
 
 
+def frames(x: Value, axis: int, size: Dim, step: int, dilation: int = 1) -> Value:
+    """With one axis replaced by two: the windows along it, and the elements of each."""
+    starts = x.positions((x.shape[axis] - (size - 1) * dilation - 1) // step + 1) * step
+    return x.gather(axis, starts.unsqueeze(1) + x.positions(size) * dilation)
+
+
 def _sliding(
     x: Value, extents: Sequence[int], strides: Any, dilations: Any, padding: Any
 ) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,10 +12,16 @@ from ...errors import UnsupportedError
 from ...graph.layers import Recurrent, Scan
 from ...graph.tensor import BOOL, FLOAT32, INT32
 from ..composites import rearranging
-from ..eager import cells
+from ..eager import cells, windows
 from ..eager.nests import flatten
 from ..eager.values import Value, concat, where
 from .calls import Call, is_builtin, kind_of, mask_of, masked
+
+if TYPE_CHECKING:
+    from .walker import Walker
+
+# From the walker of a loop's body, a step's input and the state, to the output and the new state.
+_Step = Callable[["Walker", Value, list[Value]], Any]
 
 _ACTIVATIONS = {
     **{n: Activation(n) for n in ("tanh", "sigmoid", "relu", "relu6", "softsign", "softplus")},
@@ -57,24 +63,54 @@ def _layer(call: Call, cell: Any, **options: Any) -> Recurrent | None:
     return (cells.lstm if kind == "LSTMCell" else cells.plain)(w.T, u.T, *parts, **options)
 
 
-def _looped(call: Call, rnn: Any, cell: Any, x: Value, state: list[Any]) -> list[Value]:
-    """Any other cell, as a loop over its `call`."""
+def _scanned(call: Call, rnn: Any, step: _Step, x: Value, starts: list[Value]) -> list[Value]:
+    """A loop along the second axis: the outputs in the order of the input, and the final state."""
     if call.mask:
-        raise UnsupportedError(f"a mask for {type(cell).__name__}, which is not a standard cell")
-    steps = x.swap_axes(0, 1).flip([0] * rnn.go_backwards)
-    sizes = zip(state, flatten(cell.state_size), strict=True)
-    starts = [part or x.lift(0.0).broadcast_to((steps.shape[1], n)) for part, n in sizes]
-    inner = call.walker.nested()
+        raise UnsupportedError(
+            f"a mask for {type(rnn.cell).__name__}, which is not a standard cell"
+        )
+    steps, inner = x.swap_axes(0, 1).flip([0] * rnn.go_backwards), call.walker.nested()
     *before, frame = (
         Value(inner.builder, inner.builder.input(f"input {i}", shape))
         for i, shape in enumerate([*(part.shape for part in starts), steps.shape[1:]])
     )
-    y, *after = flatten(inner.expand(cell, cell.call, frame, before))
+    y, *after = flatten(step(inner, frame, before))
     results = [part.tensor for part in (*after, y)]
     body = inner.builder.graph(results, [f"output {i}" for i in range(len(results))])
     loop = Scan(body=body, steps=steps.shape[0], carried=len(starts), sequences=1)
     *ends, sequence = starts[0].feed(loop, *starts[1:], steps, name=rnn.name)
     return [sequence.flip([0] * rnn.go_backwards).swap_axes(0, 1), *ends]
+
+
+def _looped(call: Call, rnn: Any, cell: Any, x: Value, state: list[Any]) -> list[Value]:
+    """Any other cell, as a loop over its `call`."""
+    sizes = zip(state, flatten(cell.state_size), strict=True)
+    starts = [part or x.lift(0.0).broadcast_to((x.shape[0], n)) for part, n in sizes]
+    return _scanned(call, rnn, lambda inner, *args: inner.expand(cell, cell.call, *args), x, starts)
+
+
+def _convolutional(call: Call, inputs: Any) -> Any:
+    """ConvLSTM. The inputs of all steps are convolved at once."""
+    rnn, cell, (x, *state) = call.layer, call.layer.cell, flatten(inputs)
+    if cell.data_format != "channels_last" or rnn.stateful:
+        raise UnsupportedError("channels_first or stateful")
+    w, u, bias = map(call.walker.keras.array, (cell.kernel, cell.recurrent_kernel, cell.bias))
+    w, u, images = np.moveaxis(w, -1, 0), np.moveaxis(u, -1, 0), x.cast(FLOAT32).merge(0, 1)
+    sums = windows.conv(images, w, bias, cell.strides, cell.dilation_rate, cell.padding)
+    zeros = x.lift(0.0).broadcast_to((x.shape[0], *sums.shape[1:-1], cell.filters))
+
+    def step(inner: Walker, frame: Value, before: list[Value]) -> list[Value]:
+        total = frame + windows.conv(before[0], u, None, 1, 1, "same")
+        i, f, new, o = (total.take_run(-1, k * cell.filters, cell.filters) for k in range(4))
+        i, f, o = (inner.activate(cell.recurrent_activation, gate) for gate in (i, f, o))
+        c = f * before[1] + i * inner.activate(cell.activation, new)
+        h = o * inner.activate(cell.activation, c)
+        return [h, h, c]
+
+    starts = flatten(call.arguments.get("initial_state") or state or [zeros, zeros])
+    y, *ends = _scanned(call, rnn, step, sums.reshape((*x.shape[:2], *sums.shape[1:])), starts)
+    output = y.flip([1] * rnn.go_backwards) if rnn.return_sequences else ends[0]
+    return _returned(call, [output], ends)
 
 
 def _direction(call: Call, rnn: Any, x: Value, given: list[Value], flip: bool) -> list[Value]:
@@ -166,6 +202,7 @@ def _time_distributed(call: Call, x: Value) -> Value:
 RECURRENT: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("RNN", "LSTM", "GRU", "SimpleRNN"), _rnn),
     **dict.fromkeys(("LSTMCell", "GRUCell", "SimpleRNNCell"), _cell),
+    **dict.fromkeys(("ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D"), _convolutional),
     "Bidirectional": _bidirectional,
     "TimeDistributed": _time_distributed,
 }

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...errors import ModelError
+from ...errors import ModelError, UnsupportedError
 from ...graph import Tensor, compose
 from ...graph.tensor import FLOAT32
-from ..composites import functions, positions, rearranging, resampling
+from ..composites import fourier, functions, positions, rearranging, resampling
 from .read_movement import pad_widths
-from .scope import Call, Translation
+from .scope import Call, Complex, Translation
 
 
 def _in_float(compute: Callable[[Call, Tensor], Tensor]) -> Translation:
@@ -77,7 +77,47 @@ def _cumulative_sum(call: Call, x: Tensor) -> Tensor:
     return rearranging.cumulative_sum(call.builder, x, call.axis(1, x.rank), *flags)
 
 
+def _fourier(call: Call) -> Complex:
+    """Converters write a transform along one axis as one along two."""
+    x, (rows, length) = call.tensor(), call.ints(1, 2)
+    if rows != 1 or x.shape[-2:-1] != (1,):
+        raise UnsupportedError("only a transform along the last axis is supported")
+    return Complex(*fourier.transform(call.builder, [x], length, onesided=True))
+
+
+def _spectrum(call: Call) -> Complex:
+    if not isinstance(value := call.value(0), Complex):
+        raise UnsupportedError("operand 0 needs to be the result of RFFT2D")
+    return value
+
+
+def _magnitude(call: Call) -> Tensor:
+    builder, z = call.builder, _spectrum(call)
+    squares = (compose.apply(builder, "multiply", part, part) for part in (z.real, z.imaginary))
+    return compose.apply(builder, "sqrt", compose.apply(builder, "add", *squares))
+
+
+def _segment_product(call: Call) -> Tensor:
+    """Converters compute the shapes of an einsum with it. A negative segment is none."""
+    builder, x, segments = call.builder, call.tensor(), call.tensor(1)
+    if segments.rank != 1:
+        raise UnsupportedError(f"segments of shape {list(segments.shape)} need to be a vector")
+    count = fourier.bounded(call.ints(2, 1)[0], "the number of segments")
+    own = compose.apply(
+        builder, "equal", positions.counting(builder, count, segments.dtype, 0, 2), segments
+    )
+    factors = compose.apply(
+        builder, "where", compose.unsqueeze(builder, own, *range(2, x.rank + 1)), x, 1
+    )
+    return functions.reduce(builder, "product", factors, [1], False)
+
+
 OPERATORS: dict[str, Translation] = {
+    "RFFT2D": _fourier,
+    "REAL": lambda call: _spectrum(call).real,
+    "IMAG": lambda call: _spectrum(call).imaginary,
+    "COMPLEX_ABS": _magnitude,
+    "UNSORTED_SEGMENT_PROD": _segment_product,
     "ELU": _in_float(lambda call, x: functions.elu(call.builder, x)),
     "GELU": _in_float(lambda call, x: functions.gelu(call.builder, x, call.options["approximate"])),
     "L2_NORMALIZATION": _in_float(

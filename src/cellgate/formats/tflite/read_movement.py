@@ -75,7 +75,10 @@ def _slice(call: Call) -> Tensor:
 
 
 def _strided_slice(call: Call) -> Tensor:
-    builder, x, starts = call.builder, call.tensor(), call.dims(1)
+    builder, x, index = call.builder, call.tensor(), call.tensor(1)
+    if index.shape == (1,) and builder.dims_of(index) is None and _takes_one(call):
+        return call.one(Gather(), x, compose.squeeze(builder, index, 0))
+    starts = call.dims(1)
     stops, steps, count = call.dims(2, len(starts)), call.ints(3, len(starts)), len(starts)
 
     def marked(mask: str, i: int) -> bool:
@@ -105,6 +108,12 @@ def _strided_slice(call: Call) -> Tensor:
             )
         axis += 1
     return compose.unsqueeze(builder, compose.squeeze(builder, x, *dropped), *added)
+
+
+def _takes_one(call: Call) -> bool:
+    """Whether a slice is `x[i]`."""
+    masks = [call.options[mask] & 1 for mask in ("shrink", "begin", "ellipsis", "new_axis")]
+    return masks == [1, 0, 0, 0]
 
 
 def _split(call: Call) -> list[Tensor]:

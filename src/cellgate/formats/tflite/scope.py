@@ -20,6 +20,9 @@ from ..shapes import ShapeBuilder
 from . import schema
 from .file import File, dtype_of, entry, quantization_of
 
+_MOVES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE")
+_FUSED = ("LSTM", "RNN")  # how the names of operators that write to a variable tensor end
+
 
 @dataclass(frozen=True)
 class Handle:
@@ -35,7 +38,13 @@ class EmptyList:
     length: Dim
 
 
-Value: TypeAlias = Tensor | Handle | EmptyList
+@dataclass(frozen=True)
+class Complex:
+    real: Tensor
+    imaginary: Tensor
+
+
+Value: TypeAlias = Tensor | Handle | EmptyList | Complex
 Translation: TypeAlias = Callable[["Call"], Value | Sequence[Value]]
 
 
@@ -120,7 +129,7 @@ class Frame:
         file, operators = self.scope.reading.file, self.subgraph.operators
         return self._uses[index] == 1 or not (
             any(index in operator.outputs for operator in operators)
-            or sum(o.inputs.count(index) for o in operators if "LSTM" in file.name(o)) > 1
+            or sum(o.inputs.count(index) for o in operators if file.name(o).endswith(_FUSED)) > 1
         )
 
     def _variable(self, index: int, declared: schema.Tensor) -> Tensor:
@@ -140,9 +149,11 @@ class Frame:
             self.scope.builder.variables.append(dataclasses.replace(variable, written=written))
 
 
-def tensor(value: Value) -> Tensor:
+def tensor(value: Value | Sequence[Value]) -> Tensor:
     if not isinstance(value, Tensor):
-        raise ModelError("a resource or an empty list stands where a tensor is needed")
+        raise ModelError(
+            "a resource, an empty list or a spectrum stands where a real tensor is needed"
+        )
     if value.quantization and isinstance(value.quantization.scale, tuple):
         raise UnsupportedError(f"tensor {value.name!r} has several scales, but is no weight matrix")
     return value
@@ -158,7 +169,7 @@ class Call:
         self.name, self.options = self.file.name(operator), self.file.options(operator)
 
     def translate(self) -> None:
-        made = self.scope.reading.operators[self.name](self)
+        made = self._made()
         results = made if isinstance(made, Sequence) else [made]
         if len(results) != len(self.operator.outputs):
             raise ModelError(f"it has {len(self.operator.outputs)} outputs, not {len(results)}")
@@ -167,6 +178,18 @@ class Call:
             if isinstance(value, Tensor) and declared.type in schema.TYPES:
                 value = self._as_declared(value, declared)
             self.frame.values[index] = value
+
+    def _made(self) -> Value | Sequence[Value]:
+        """An operator that only moves complex elements moves each part."""
+        translation, values = self.scope.reading.operators[self.name], self.frame.values
+        if self.name not in _MOVES or not isinstance(whole := self.value(0), Complex):
+            return translation(self)
+        parts = []
+        for part in (whole.real, whole.imaginary):
+            values[self.index(0)] = part
+            parts.append(tensor(translation(self)))
+        values[self.index(0)] = whole
+        return Complex(*parts)
 
     def _as_declared(self, y: Tensor, declared: schema.Tensor) -> Tensor:
         dtype, quantization = dtype_of(declared), quantization_of(declared)

@@ -63,11 +63,30 @@ class Axes:
         if isinstance(a, int) or isinstance(b, int):
             self.pin(a - b)
 
-    def divide(self, size: Dim, divisor: Dim) -> None:
-        """Fix axes, last first, until one length is always a multiple of the other."""
-        if size // divisor * divisor != size:
-            last = self._names(size, divisor)[-1]
-            self._settle({last: self.example[last]})
+    def quotient(self, size: Dim, divisor: Dim) -> Dim:
+        """Fixes axes until one length is always a multiple of the other.
+
+        A quotient that stays the same at twice the lengths is taken as that number, as when steps
+        are joined in pairs. The layers refuse the lengths at which it is not.
+        """
+        if size // divisor * divisor == size:
+            return size // divisor
+        usual, names = self.hint(size) // self.hint(divisor), self._names(size, divisor)
+        doubled = {name: 2 * self.example[name] for name in self._names(divisor)}
+        others: dict[str, Dim] = {name: self.example[name] for name in names if name not in doubled}
+        if doubled and dims.substitute(size - usual * divisor, others | doubled) == 0:
+            if not others:
+                return usual
+            self._settle(others)
+            raise Restart
+
+        def leaves_whole_axes(name: str) -> bool:
+            fixed, ones = {name: self.example[name]}, dict.fromkeys(names, 1)
+            return dims.substitute(dims.substitute(size - divisor, fixed), ones) == 0
+
+        chosen = max(reversed(names), key=leaves_whole_axes)
+        self._settle({chosen: self.example[chosen]})
+        raise Restart
 
     def _names(self, *lengths: Dim) -> list[str]:
         used = {symbol.name for dim in lengths for symbol in dims.symbols(dim)}

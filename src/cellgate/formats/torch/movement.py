@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,7 +32,8 @@ def _reshape(x: Value, *given: Any, **named: Any) -> Value:
     if not all(isinstance(n, int | Size) for n in shape):
         raise UnsupportedError("a shape that is not made of lengths")
     if -1 in shape:
-        axes_of(x).divide(x.tensor.size, -dims.product(shape))
+        rest = axes_of(x).quotient(x.tensor.size, -dims.product(shape))
+        shape = [rest if n == -1 else n for n in shape]
     return x.reshape(shape)
 
 
@@ -73,8 +76,18 @@ def _unbind(x: Value, dim: int = 0) -> list[Value]:
 
 def _unfold(x: Value, dimension: int, size: Dim, step: int) -> Value:
     axis = x.axis(dimension)
-    starts = x.positions((x.shape[axis] - size) // step + 1) * step
-    return x.gather(axis, starts.unsqueeze(1) + x.positions(size)).move_axis(axis + 1, -1)
+    return windows.frames(x, axis, size, step).move_axis(axis + 1, -1)
+
+
+def _pixel_shuffle(function: Callable[..., Any], x: Value, factor: int) -> Value:
+    images = x.reshape((-1, *x.shape[-3:])).move_axis(1, -1)
+    y = images.composed(function, factor, True).move_axis(-1, 1)
+    return y.reshape((*x.shape[:-3], *y.shape[1:]))
+
+
+def _broadcast_tensors(tensors: Sequence[Value]) -> list[Value]:
+    shape = functools.reduce(operator.add, tensors).shape
+    return [x.broadcast_to(shape) for x in tensors]
 
 
 def _roll(x: Value, shifts: Any, dims: Any) -> Value:
@@ -203,6 +216,9 @@ MOVEMENT: dict[str, Callable[..., Any]] = {
     "select": lambda x, dim, index: x.take(dim, index),
     "narrow": lambda x, dim, start, length: x.take_range(dim, start).take_run(dim, 0, length),
     "unfold": _unfold,
+    "pixel_shuffle": functools.partial(_pixel_shuffle, rearranging.depth_to_space),
+    "pixel_unshuffle": functools.partial(_pixel_shuffle, rearranging.space_to_depth),
+    "broadcast_tensors": _broadcast_tensors,
     "flip": lambda x, *given, **named: x.flip(_listed(*given, **named)),
     "roll": _roll,
     "diff": _diff,

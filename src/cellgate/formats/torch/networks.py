@@ -10,10 +10,11 @@ from typing import Any, Literal
 import numpy as np
 
 from ...errors import UnsupportedError
-from ...graph import Dim
+from ...graph import Dim, dims
 from ...graph.tensor import BOOL, FLOAT32
 from ..composites import functions as fn
 from ..composites import resampling
+from ..composites.fourier import bounded
 from ..eager import mathematics as mt
 from ..eager import windows
 from ..eager.values import Value, apply, concat, where
@@ -141,6 +142,36 @@ def _upsample(linear: bool, x: Value, output_size: Any, *rest: Any) -> Value:
     return x
 
 
+def _unfold(x: Value, size: Any, dilation: Any, padding: Any, stride: Any) -> Value:
+    options = zip(*(each(option, 2) for option in (size, stride, dilation, padding)), strict=True)
+    first = x.rank - 2
+    for axis, (*window, margin) in zip((first, first + 2), options, strict=True):
+        x = windows.frames(windows.pad(x, {axis: (margin, margin)}), axis, *window)
+    order = [*range(first), first + 1, first + 3, first, first + 2]
+    return x.transpose(order).merge(-2).merge(first - 1, -2)
+
+
+def _fold(x: Value, image: Any, size: Any, dilation: Any, padding: Any, stride: Any) -> Value:
+    """Overlap-add: a transposed convolution that puts each channel at its place in the window."""
+    image, extents = each(image, 2), [axes_of(x).pin(n) for n in each(size, 2)]
+    counts, cuts, taps = [], [], bounded(math.prod(extents), "the size of a block")
+    options = (each(option, 2) for option in (dilation, padding, stride))
+    for n, extent, gap, margin, step in zip(image, extents, *options, strict=True):
+        room = n + 2 * margin - (extent - 1) * gap - 1
+        counts.append(room // step + 1)
+        cuts.append((margin, margin - room % step))
+    channels = axes_of(x).pin(x.shape[-2]) // taps
+    blocks = x.reshape((dims.product(x.shape[:-2]) * channels, taps, *counts)).move_axis(1, -1)
+    places = np.eye(taps, dtype=FLOAT32).reshape(1, *extents, taps)
+    y = windows.conv(blocks, places, None, stride, dilation, cuts, transposed=True)
+    return y.reshape((*x.shape[:-2], channels, *image))
+
+
+def _loss(error: Callable[[Value], Value], x: Value, target: Value, reduction: int) -> Value:
+    y = error(x - target)
+    return y.reduce("mean" if reduction == 1 else "sum") if reduction else y
+
+
 def _batch_norm(x: Value, *arguments: Any) -> Value:
     weight, bias, mean, variance, own_statistics, _, epsilon, _ = arguments
     if not own_statistics:
@@ -220,6 +251,10 @@ NETWORKS: dict[str, Callable[..., Any]] = {
     "outer": lambda a, b: a.unsqueeze(1) * b,
     "bilinear": _bilinear,
     "einsum": _einsum,
+    "im2col": _unfold,
+    "col2im": _fold,
+    "mse_loss": functools.partial(_loss, lambda error: error * error),
+    "l1_loss": functools.partial(_loss, functools.partial(apply, "abs")),
     "scaled_dot_product_attention": _attention,
     "batch_norm": _batch_norm,
     "instance_norm": _instance_norm,

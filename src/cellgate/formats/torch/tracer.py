@@ -28,8 +28,10 @@ from .modules import constant
 from .movement import FACTORIES, MOVEMENT
 from .networks import NETWORKS
 from .recurrent import RECURRENT, Packed
+from .spectra import OF_COMPLEX, TO_COMPLEX, Complex
 
-OPERATORS: dict[str, Callable[..., Any]] = FUNCTIONS | MOVEMENT | FACTORIES | NETWORKS | RECURRENT
+_OF_REAL = FUNCTIONS | MOVEMENT | FACTORIES | NETWORKS | RECURRENT | TO_COMPLEX
+OPERATORS = OF_COMPLEX | _OF_REAL
 
 # Questions whose answers hold for every input.
 _QUESTIONS = {
@@ -67,7 +69,7 @@ class _Unread:
 @dataclass
 class _Traced:
     tensor: torch.Tensor  # keeps its id and its memory from being reused
-    value: Value | Packed | None  # None is a result that was left out
+    value: Value | Complex | Packed | None  # None is a result that was left out
     writes: int  # to its memory, when it had that value
     view_of: tuple[torch.Tensor, Any] | None = None  # a tensor, and the index that gave this
 
@@ -102,6 +104,8 @@ class Tracer(TorchFunctionMode):
         value = self.value(y)
         if isinstance(value, Packed | np.ndarray):
             raise UnsupportedError("it returns an array or the data of a packed sequence")
+        if isinstance(value, Complex):
+            raise UnsupportedError("it returns a complex tensor: return its torch.view_as_real")
         return self._scope.lift(value)
 
     def value(self, x: Any) -> Any:
@@ -118,9 +122,11 @@ class Tracer(TorchFunctionMode):
                 raise UnsupportedError("the indices of a pooling layer")
             return traced.value
         if traced and traced.view_of:
-            return indexing.subscript(*mapped(self.value, traced.view_of))
+            return self._translate("__getitem__", traced.view_of, {})[0]
         if writes:
             raise UnsupportedError("its input was changed in place through another view")
+        if x.is_complex():
+            return Complex(self.value(x.real), self.value(x.imag))
         key = (id(x), 0 if x.is_inference() else x._version)
         if key not in self.constants:
             self.constants[key] = (x, constant(x))
@@ -159,7 +165,7 @@ class Tracer(TorchFunctionMode):
             return id(x) in self._traced or _memory(x) in self._writes
         return isinstance(x, Length | _Unread)
 
-    def _standing_for(self, x: torch.Tensor) -> Value | Packed | None:
+    def _standing_for(self, x: torch.Tensor) -> Value | Complex | Packed | None:
         traced = self._traced.get(id(x))
         return traced.value if traced else None
 
@@ -169,7 +175,7 @@ class Tracer(TorchFunctionMode):
             if x.dim() == 1 and dim == 0:  # len(batch_sizes), as if some row had every step
                 return _Longest(self.builder, value.padded.shape[0])
             self.problems.setdefault(name, _PACKED)
-        shape = value.shape if isinstance(value, Value) else tuple(x.shape)
+        shape = value.shape if isinstance(value, Value | Complex) else tuple(x.shape)
         if name in ("numel", "nelement"):
             return length(self.builder, Tensor(shape, bool).size)
         size = torch.Size([length(self.builder, n) for n in shape])  # type: ignore[misc]
@@ -217,6 +223,11 @@ class Tracer(TorchFunctionMode):
         given, options = mapped(self.value, (args, options))
         if name not in RECURRENT and any(isinstance(x, Packed) for x in flatten((given, options))):
             raise UnsupportedError(_PACKED)
+        table = _OF_REAL
+        if any(isinstance(x, Complex | complex) for x in flatten((given, options))):
+            table = OF_COMPLEX
+        if name not in table:
+            raise UnsupportedError(f"not on {'real' if table is _OF_REAL else 'complex'} numbers")
         if name == "_pad_packed_sequence" and isinstance(args[-1], _Longest):
             self.padded_to_longest.append(given[0])
         if name in FACTORIES:
@@ -224,7 +235,7 @@ class Tracer(TorchFunctionMode):
         elif (dtype := kwargs.get("dtype")) and isinstance(given[0], Value):
             given = (given[0].cast(_dtype(torch.empty(0, dtype=dtype))), *given[1:])
         try:
-            return flatten(OPERATORS[name](*given, **options))
+            return flatten(table[name](*given, **options))
         except (TypeError, AttributeError) as error:
             for x in flatten((args, kwargs)):  # it may do with numbers in place of free lengths
                 if isinstance(x, Length):
@@ -234,7 +245,8 @@ class Tracer(TorchFunctionMode):
     def _checked(self, values: list[Any], tensors: list[torch.Tensor]) -> list[Any]:
         """The values in PyTorch's types, if they have its shapes."""
         if len(values) != len(tensors) or any(
-            isinstance(value, Value) and tuple(map(self.axes.hint, value.shape)) != y.shape
+            isinstance(value, Value | Complex)
+            and tuple(map(self.axes.hint, value.shape)) != y.shape
             for value, y in zip(values, tensors, strict=True)
         ):
             raise UnsupportedError("not with these arguments")
@@ -251,6 +263,8 @@ class Tracer(TorchFunctionMode):
         changed = [(x, value)]
         while (traced := self._traced.get(id(x))) and traced.view_of:
             x, index = traced.view_of
+            if x.is_complex():
+                raise UnsupportedError("a part of a complex tensor is changed in place")
             value = indexing.assigned(self.value(x), mapped(self.value, index), value)
             changed.append((x, value))
         self._writes[_memory(x)] += 1

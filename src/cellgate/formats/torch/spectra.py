@@ -1,0 +1,206 @@
+"""Complex tensors, as pairs of real ones, and the Fourier transforms that make them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...errors import UnsupportedError
+from ...graph import Array, Dim, Shape
+from ..composites import fourier
+from ..eager import mathematics as mt
+from ..eager import windows
+from ..eager.nests import mapped
+from ..eager.values import Value, apply, concat, stack
+from .functions import FUNCTIONS
+from .lengths import axes_of
+from .movement import MOVEMENT
+
+
+@dataclass(frozen=True)
+class Complex:
+    """The parts are values of one shape, or Python numbers."""
+
+    real: Any
+    imag: Any
+
+    @property
+    def shape(self) -> Shape:
+        shape: Shape = self.real.shape
+        return shape
+
+
+def _complex(x: Any) -> Complex:
+    if isinstance(x, Value):
+        return Complex(x, x.lift(0.0).broadcast_to(x.shape))
+    return x if isinstance(x, Complex) else Complex(x.real, x.imag)
+
+
+def _by_part(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that treats the real and the imaginary part alike, and apart."""
+
+    def both(*given: Any, **named: Any) -> Any:
+        def one(part: str) -> Any:
+            args, options = mapped(
+                lambda x: getattr(x, part) if isinstance(x, Complex) else x, (given, named)
+            )
+            return function(*args, **options)
+
+        real, imag = one("real"), one("imag")
+        return Complex(real, imag) if isinstance(real, Value) else list(map(Complex, real, imag))
+
+    return both
+
+
+def _of_several(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda tensors, dim=0: _by_part(function)(list(map(_complex, tensors)), dim)
+
+
+def _of_two(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, other: _by_part(function)(_complex(x), _complex(other))
+
+
+def _pad(x: Complex, pad: Any, mode: str = "constant", value: Any = None) -> Any:
+    return _by_part(MOVEMENT["pad"])(x, pad, mode, _complex(value or 0))
+
+
+def _multiply(x: Any, other: Any) -> Complex:
+    a, b = (other, x) if isinstance(x, Value) else (x, other)
+    if not isinstance(b, Complex | complex):
+        return Complex(a.real * b, a.imag * b)
+    return Complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
+
+
+def _divide(x: Any, other: Any) -> Complex:
+    if not isinstance(other, Complex | complex):
+        return Complex(x.real / other, x.imag / other)
+    power = other.real * other.real + other.imag * other.imag
+    return _multiply(x, Complex(other.real / power, -other.imag / power))
+
+
+def _polar(abs: Value, angle: Value) -> Complex:
+    return Complex(abs * apply("cos", angle), abs * apply("sin", angle))
+
+
+def _joined(real: Value, imag: Value) -> Complex:
+    shape = (real + imag).shape
+    return Complex(real.broadcast_to(shape), imag.broadcast_to(shape))
+
+
+def _transform(
+    inverse: bool, onesided: bool, x: Any, n: Dim | None = None, dim: int = -1, norm: Any = None
+) -> Any:
+    parts = [x.real, x.imag] if isinstance(x, Complex) else [x]
+    axes = axes_of(parts[0])
+    given = axes.pin(parts[0].shape[dim])
+    length = axes.pin(n) if n is not None else 2 * (given - 1) if inverse and onesided else given
+    scale = length ** ({"ortho": 0.5, "forward": 1}.get(norm, 0) * (1 if inverse else -1))
+    rows = [part.move_axis(dim, -1).tensor for part in parts]
+    made = fourier.transform(parts[0].builder, rows, length, inverse, onesided, scale)
+    results = [parts[0].lift(part).move_axis(-1, dim) for part in made]
+    return Complex(*results) if results[1:] else results[0]
+
+
+def _window(window: Value | None, length: int | None, n_fft: int) -> Array:
+    """In the middle of a frame."""
+    values = window.array if window else np.ones(length or n_fft)
+    spare = fourier.bounded(n_fft, "n_fft") - len(values)
+    return np.pad(values, (spare // 2, spare - spare // 2))
+
+
+def _stft(
+    x: Value,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Value | None = None,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+    align_to_window: bool | None = None,
+) -> Any:
+    """The form that `torch.stft` calls once it has padded the signal."""
+    if align_to_window:
+        raise UnsupportedError("align_to_window")
+    weights = _window(window, win_length, n_fft) * n_fft ** (-0.5 * normalized)
+    signal = x.unsqueeze(*range(2 - x.rank)).unsqueeze(2)
+    step, half = hop_length or n_fft // 4, onesided is not False
+    made = fourier.short_time(x.builder, signal.tensor, weights, step, half)
+    parts = [x.lift(part).swap_axes(1, 2).squeeze(*range(2 - x.rank)) for part in made]
+    return Complex(*parts) if return_complex else stack(parts, -1)
+
+
+def _istft(
+    x: Complex,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Value | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: Dim | None = None,
+    return_complex: bool = False,
+) -> Value:
+    if return_complex:
+        raise UnsupportedError("return_complex")
+    shape, half, added = _window(window, win_length, n_fft), n_fft // 2 + 1, range(3 - x.real.rank)
+    parts = [part.unsqueeze(*added).take_run(1, 0, half) for part in (x.real, x.imag)]
+    spectra = concat([part.swap_axes(1, 2) for part in parts], 2)
+    basis = fourier.basis(half, 2, n_fft, True, True).swapaxes(2, 3).reshape(1, n_fft, -1)
+
+    def overlapped(frames: Value, weights: Array) -> Value:
+        margins = [(center * (n_fft // 2), center * (n_fft // 2) * (length is None))]
+        y = windows.conv(frames, weights, None, hop_length or n_fft // 4, 1, margins, 1, True)
+        return y.squeeze(2).take_range(1, None, length)
+
+    signal = overlapped(spectra, basis * shape[:, None] * n_fft ** (0.5 * normalized))
+    ones = spectra.lift(1.0).broadcast_to((1, spectra.shape[1], 1))
+    y = signal / overlapped(ones, shape[None, :, None] ** 2)
+    missing = 0 if length is None else length - y.shape[1]
+    return windows.pad(y, {1: (0, missing)}).squeeze(*added)
+
+
+_TRANSFORMS = {
+    f"fft_{'i' * inverse}{'r' * onesided}fft": functools.partial(_transform, inverse, onesided)
+    for inverse in (False, True)
+    for onesided in (False, True)
+}
+_MOVES = (
+    "view reshape flatten unflatten squeeze unsqueeze permute transpose swapaxes movedim T mT "
+    "expand repeat chunk split unbind select narrow unfold flip roll __getitem__ "
+    "contiguous clone detach cpu"
+)
+
+# Functions of real tensors.
+TO_COMPLEX: dict[str, Callable[..., Any]] = {
+    **_TRANSFORMS,
+    "stft": _stft,
+    "complex": _joined,
+    "polar": _polar,
+    "view_as_complex": lambda x: Complex(x.take(-1, 0), x.take(-1, 1)),
+}
+
+# Functions with a complex argument.
+OF_COMPLEX: dict[str, Callable[..., Any]] = {
+    **_TRANSFORMS,
+    **{name: _by_part(MOVEMENT[name]) for name in _MOVES.split()},
+    **{name: _by_part(FUNCTIONS[name]) for name in ("sum", "mean", "neg")},
+    **{name: _of_several(MOVEMENT[name]) for name in ("cat", "concat", "stack")},
+    **{name: _of_two(FUNCTIONS[name]) for name in ("add", "sub", "rsub")},
+    "pad": _pad,
+    "mul": _multiply,
+    "div": _divide,
+    "real": lambda x: x.real,
+    "imag": lambda x: x.imag,
+    "conj": lambda x: Complex(x.real, -x.imag),
+    "abs": lambda x: mt.ELEMENTWISE["hypot"](x.real, x.imag),
+    "angle": lambda x: apply("atan2", x.imag, x.real),
+    "exp": lambda x: _polar(apply("exp", x.real), x.imag),
+    "view_as_real": lambda x: stack([x.real, x.imag], -1),
+    "istft": _istft,
+}
