@@ -86,3 +86,12 @@ def test_fused_layers_whose_inputs_become_constants(engine):
     sums = compose.take_run(net, net.one(ly.Dense(**weighted(rng, x, (7, 5))), rows), 1, 2, 5)
     squashed = net.one(ly.Elementwise(function="tanh", output=scale(rng, "int8", 2)), sums)
     check(engine, net.model(squashed), values(rng, (3, 5), "int8"))
+
+
+def test_a_free_last_axis_is_checked_against_a_bias(engine):
+    net = cellgate.Builder()
+    options = {"dtype": np.dtype("int8"), "output": cellgate.Quantization(1.0), "multiplier": 0.5}
+    stage = ly.OutputStage(bias=np.zeros(19, np.int32), **options)
+    session = engine(net.model(net.one(stage, net.input("x", (2, None), "int32"))))
+    with pytest.raises(cellgate.InputError, match="bias"):
+        session.run(np.zeros((2, 35), np.int32))

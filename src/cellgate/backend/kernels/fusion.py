@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 
 from ...graph import Graph, Node, Size, Tensor
-from ...graph.layers import Elementwise, MatMul, Reshape
+from ...graph.layers import Elementwise, MatMul, OutputStage, Reshape
 from ...graph.layers.movement import Viewing
 from ...graph.tensor import FLOAT16
 from ...lowering import pointwise
@@ -73,7 +73,13 @@ def _can_join(node: Node, exact: bool) -> bool:
         and (exact or all(isinstance(n, int) for n in node.outputs[0].shape))
         and all(x.dtype != FLOAT16 for x in (*node.operands, *node.outputs))
         and not all(map(_is_number, node.operands))
+        # Only the layer itself checks a free last axis against the length of its bias.
+        and not (isinstance(node.layer, OutputStage) and _ends_free(node.operands[0]))
     )
+
+
+def _ends_free(x: Tensor) -> bool:
+    return any(isinstance(n, Size) for n in x.shape[-1:])
 
 
 def _is_number(x: Tensor) -> bool:
