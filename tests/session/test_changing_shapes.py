@@ -9,6 +9,7 @@ import pytest
 
 import cellgate
 from cellgate import layers as ly
+from cellgate.backend.cpu import pool
 from cellgate.graph import dims
 from cellgate.session.planner import Planner
 from tests.layers.cases import cases
@@ -101,8 +102,15 @@ def test_layers_that_go_through_scratch_memory_in_turns(dtype):
         assert_as_new(model, [(x.array[:a, :b, :c].copy(),) for a, b, c in sizes])
 
 
+@pytest.fixture(params=["free", "held by another run"])
+def any_pool(request):
+    pool.mailboxes()[0, pool._OWNER] = request.param != "free"
+    yield
+    pool.mailboxes()[0, pool._OWNER] = 0
+
+
 @pytest.mark.parametrize("kind", ["float", "int8"])
-def test_recurrent_layers(kind, plannings):
+def test_recurrent_layers(kind, any_pool, plannings):
     layer, rng = random_layer(kind, 131, 67), np.random.default_rng(0)
     sizes = [*rng.integers(1, (150, 4), (20, 2)), *rng.integers(0, (4, 70), (20, 2)), (0, 0)]
     calls = [(random_input(layer, *size), *random_state(layer, size[1])) for size in sizes]
@@ -177,8 +185,8 @@ def test_threads_share_a_session_and_streams_change_chunks():
         stream, chunks = session.stream(), np.split(x, np.sort(rng.integers(0, 300, 20)))
         assert_same([np.concatenate([stream.run(chunk)[0] for chunk in chunks])], [whole])
 
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(work, range(4)))
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
 
 
 def test_memory_is_flat_even_if_no_recording_serves_twice(monkeypatch):

@@ -18,7 +18,7 @@ Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
 _FOLDED_BYTES = 1 << 17  # of constants that one plan computes from lengths
 _RECIPES, _RECIPE_LAYERS = 32, 20_000  # the most that are kept
-# Recording costs two or three plannings, and a replay saves one. So a recording is paid for with credit,
+# A recording costs two plannings, and a replay saves one. So recordings are paid for with credit,
 # which starts at the most that there can be. Each new shape adds a little, and more if replayed.
 _PRICE, _MOST_CREDIT, _PLANNED, _REPLAYED = 32, 512, 1, 16
 

@@ -16,7 +16,7 @@ from .frame import POLL_WORK
 from .isa import InstructionSet
 from .product import Products, aligned_bytes, round_up
 from .recurrent_kernel import RecurrentKernel
-from .recurrent_schedule import Scheduler, abreast, stage_span
+from .recurrent_schedule import Schedule, Scheduler, abreast, stage_span
 
 
 class RecurrentOperation(Operation):
@@ -90,16 +90,16 @@ class RecurrentOperation(Operation):
         layer, x, (y, *ends) = node.layer, node.operands[0], node.outputs
         assert isinstance(layer, Recurrent)
         steps, batch = dims.known(layer.steps(x)), dims.known(layer.batch(x))
-        plan, work = self.scheduler.schedule(steps, batch), self.scheduler.work
-        items, rows = -(-batch // plan.share), plan.chunk * plan.block
-        staged_inputs = self.record_bytes * plan.block
-        input_sums = staged_inputs + rows * self.products[0].row_bytes(layer.input_size)
-        sums = (1 + plan.lead) * rows * self.packed[0].columns + self.kernel.span
-        item_bytes = round_up(input_sums + 4 * sums, self.isa.bytes)
+        plan = self.scheduler.schedule(steps, batch)
+        items, cuts = -(-batch // plan.share), self._cuts(plan, layer)
+        scratch, alone = items * cuts["item_bytes"], None
+        if self.scheduler.threads > 1:
+            alone = self._cuts(self.scheduler.alone(steps, batch), layer)
+            scratch = larger(scratch, alone["item_bytes"])
         *starts, valid = layer.operands(node.inputs)
         args: dict[str, Argument] = {
             **self.fixed,
-            **vars(plan),
+            **cuts,
             "x": x,
             "y": y,
             "valid": valid,
@@ -107,18 +107,28 @@ class RecurrentOperation(Operation):
             "batch": batch,
             "first": steps - 1 if layer.reverse else 0,
             "direction": -1 if layer.reverse else 1,
-            "poll_every": larger(1, POLL_WORK // (rows * work)),
-            "scratch": Scratch(items * item_bytes),
-            "item_bytes": item_bytes,
-            "staged_inputs": staged_inputs,
-            "input_sums": input_sums,
+            "scratch": Scratch(scratch),
         }
         for name, width in (("x", layer.input_size), ("y", layer.output_size), ("valid", 1)):
             strides = (batch * width, width) if layer.time_major else (width, steps * width)
             args[f"{name}_step"], args[f"{name}_row"] = strides
         for name, start, end in zip(layer.state_names, starts, ends, strict=True):
             args[f"{name} in"], args[f"{name} out"] = start, end
-        return [Call(self.kernel, args, items, steps * batch * work, plan.helpers)]
+        work = steps * batch * self.scheduler.work
+        return [Call(self.kernel, args, items, work, plan.helpers, alone)]
+
+    def _cuts(self, plan: Schedule, layer: Recurrent) -> dict[str, int]:
+        """The arguments that follow from a schedule."""
+        rows, staged_inputs = plan.chunk * plan.block, self.record_bytes * plan.block
+        input_sums = staged_inputs + rows * self.products[0].row_bytes(layer.input_size)
+        sums = (1 + plan.lead) * rows * self.packed[0].columns + self.kernel.span
+        return {
+            **vars(plan),
+            "poll_every": larger(1, POLL_WORK // (rows * self.scheduler.work)),
+            "item_bytes": round_up(input_sums + 4 * sums, self.isa.bytes),
+            "staged_inputs": staged_inputs,
+            "input_sums": input_sums,
+        }
 
 
 def _padded(values: Array, span: int) -> Array:
