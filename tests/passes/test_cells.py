@@ -88,7 +88,8 @@ def test_batches_with_names_of_their_own_are_tied(cell):
     b = Sketch()
     x, *state = (b.input(f"x{i}", (None, n)) for i, n in enumerate((INPUTS, *cell.widths)))
     plain, arrays = b.done(*cell(b, x, *state)), tuple(normal(3, s.shape[1]) for s in (x, *state))
-    assert kinds(graph := prepare(plain)) == {kind(cell): 1}
+    graph = prepare(plain)
+    assert kinds(graph) == {kind(cell): 1}
     assert_same(run(graph, arrays), run(plain, arrays))
 
 

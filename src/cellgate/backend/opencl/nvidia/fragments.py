@@ -121,10 +121,12 @@ class Fragments:
         return {prefix + name: getattr(self, name) for name in self.operands.signature()}
 
     @staticmethod
-    def pack(matrix: Matrix, operands: Operands, scale_rows: bool = False) -> Fragments:
+    def pack(
+        matrix: Matrix, operands: Operands, scale_rows: bool = False, spread: int = 0
+    ) -> Fragments:
         """With `scale_rows`, rows that give sums of ordinary size come into float16's range."""
         targets, width, depth = matrix.weights.shape
-        spread, tiles = spread_of(targets), pieces(depth, operands.depth)
+        spread, tiles = spread or spread_of(targets), pieces(depth, operands.depth)
         cells = pieces(width * spread, PADDED_COLUMNS) * PADDED_COLUMNS // spread
         padded = np.zeros((cells, spread, tiles * operands.depth), matrix.weights.dtype)
         padded[:width, :targets, :depth] = matrix.weights.swapaxes(0, 1)

@@ -72,7 +72,7 @@ class InputTerms(Ending):
             place = (
                 args["terms"] + code.cast(row, INT64) * code.cast(args["columns"], INT64) + column
             )
-            four = ", ".join(f"({kind}){term}" for term in [*terms, "0"][:4])
+            four = ", ".join(f"({kind}){term}" for term in [*terms, *"000"][:4])
             code.line(f"*(global {kind}4 *){place.text} = ({kind}4)({four});")
 
         return store
@@ -87,7 +87,7 @@ class TunedRecurrent(Operation):
         self, recurrence: Recurrence, shape: schedule.Shape, inputs: Operands, limits: Limits
     ) -> None:
         self._shape, self._limits = shape, limits
-        self._input = Fragments.pack(recurrence.input, inputs, scale_rows=True)
+        self._input = Fragments.pack(recurrence.input, inputs, scale_rows=True, spread=4)
         self._matrices = list(map(Fragments.pack, recurrence.matrices, shape.operands))
         self._constants, self._packed = Constants.pack(recurrence)
         self._numbers = tuple(
