@@ -26,7 +26,8 @@ class Replay:
 
     def __init__(self, tape: Tape, words: Sequence[int], halves: Sequence[int]) -> None:
         """Raises `OverflowError` if a number on the tape is too large for its place."""
-        if not all(-(2**31) <= half < 2**31 for half in halves):  # which leaves guards
+        distinct = {id(half): half for half in halves}.values()  # a set would fix their values
+        if not all(-(2**31) <= half < 2**31 for half in distinct):  # which leaves guards
             raise OverflowError("a table does not fit int32")
         whole, low = (
             2 * np.array([*map(tape.register, part)], np.intp) for part in (words, halves)
