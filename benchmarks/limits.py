@@ -6,17 +6,22 @@ import functools
 import numpy as np
 
 from cellgate.backend.cpu import compiler, host
-from cellgate.backend.cpu.product import aligned_bytes
+from cellgate.backend.cpu.product import Products, aligned_bytes
+from cellgate.lowering.matrix import Form
 
 _VECTORS = 240_000  # multiplied in one call
 _ACROSS = 4  # vectors of weights in one turn of the loop
+
+
+def _weights_in_a_vector(isa, integer):
+    return isa.lanes * (Products(isa, Form(np.dtype(np.int8))).group if integer else 1)
 
 
 @functools.cache
 def _loop(isa, integer, rows):
     """`loop(results, memory, bytes, passes)` multiplies the weights in memory by `rows` numbers."""
     dtype, lanes = np.dtype(np.int32 if integer else np.float32), isa.lanes
-    size = isa.bytes // isa.operand.itemsize if integer else isa.bytes
+    size = _weights_in_a_vector(isa, integer) * (1 if integer else 4)
 
     def define(code, name):
         signature = {"memory": np.dtype(np.int8), "bytes": None, "passes": None}
@@ -25,11 +30,13 @@ def _loop(isa, integer, rows):
             sums = [code.variable(code.load_vector(place, lanes)) for place in results]
             with code.loop(args["passes"]), code.loop(args["bytes"], step=_ACROSS * size) as start:
                 for i, total in enumerate(sums):
-                    row = code.spread(code.load(code.view(args["memory"], dtype), i % rows), lanes)
+                    group = args["memory"] + 8 * (i % rows)
                     at = args["memory"] + (start + i // rows * size)
                     if integer:
+                        row = code.load_group(code.view(group, isa.operand))
                         total.set(code.dot(total.get(), row, code.load_weights(at, isa.operand)))
                     else:
+                        row = code.spread(code.load(code.view(group, dtype)), lanes)
                         weights = code.load_vector(code.view(at, dtype), lanes)
                         total.set(code.fma(row, weights, total.get()))
             for place, total in zip(results, sums, strict=True):
@@ -41,7 +48,7 @@ def _loop(isa, integer, rows):
 def streaming(integer, weights, rows):
     """A function to time, and how many multiplies it does, on that many weights and rows."""
     isa = host.chosen()
-    per_vector = isa.bytes // isa.operand.itemsize if integer else isa.lanes
+    per_vector = _weights_in_a_vector(isa, integer)
     weights += -weights % (per_vector * _ACROSS)
     memory = aligned_bytes(weights * (1 if integer else 4))
     memory[:] = 48  # as floats, small but not subnormal

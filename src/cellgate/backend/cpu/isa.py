@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from ...graph import DType
 from ...graph.tensor import INT16
 from .code import LlvmCode
+
+# As an operand: int8 values in groups of four magnitudes, then four bytes of 0 or -1 for the signs.
+SIGNS_APART = np.dtype(np.uint16)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +41,10 @@ class InstructionSet:
     def lanes(self) -> int:
         """Of float32 or int32."""
         return self.bytes // 4
+
+    def with_plain_rows(self) -> InstructionSet:
+        """The same, but such that any run of a staged row is a staged row too."""
+        return replace(self, operand=INT16) if self.operand == SIGNS_APART else self
 
     @property
     def feature_list(self) -> str:

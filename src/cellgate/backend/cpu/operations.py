@@ -46,6 +46,7 @@ def _weighted(node: Node, isa: InstructionSet) -> Operation:
     outputs, *_, extent, depth = layer.weights.sizes
     if layer.groups > 1 and (outputs, depth) == (layer.groups, 1) and extent <= _LONGEST_UNROLLED:
         return DepthwiseOperation(node, matrix)
+    isa = isa.with_plain_rows()  # so that windows can be read in place
     # Groups that leave most of a vector unused are taken several at a time.
     fitting = range(2, isa.lanes * layer.groups // outputs + 1)
     count = max((n for n in fitting if layer.groups % n == 0), default=1)

@@ -8,8 +8,9 @@ With u = q + shift the staged value of q, z' = z + shift and C the column sums o
 
     sum (w - wz)(q - z)  =  sum w u  -  z' C  -  wz sum u
 
-The second term is folded into the bias unless z is found anew for each row. Each float sum adds its
-terms in the order of the depth, so a result does not depend on the tile that it falls in.
+The second term is folded into the bias unless z is found anew for each row. With `SIGNS_APART`, `dot`
+takes |u| times ~w for a negative u, which is w u + u, so the sum of the negative u comes off too.
+Each float sum adds its terms in the order of the depth, so it does not depend on the tile.
 """
 
 from __future__ import annotations
@@ -24,12 +25,12 @@ import numpy as np
 from ...arithmetic import dynamic
 from ...arithmetic.lanes import Value
 from ...graph import Array, DType
-from ...graph.tensor import FLOAT32, INT16, INT32, UINT8
+from ...graph.tensor import FLOAT32, INT8, INT16, INT32, UINT8
 from ...lowering.matrix import Form, Matrix
 from ..kernels.code import Buffer, Symbolic
 from .code import LlvmCode
-from .isa import InstructionSet
-from .tile import ROW_SCALE, ROW_SUM, ROW_ZERO, Tile
+from .isa import SIGNS_APART, InstructionSet
+from .tile import ROW_NEGATIVES, ROW_SCALE, ROW_SUM, ROW_ZERO, Tile
 
 THREAD_WORK = 50_000  # the fewest vector instructions that are worth waking a thread for
 _NEAR_BYTES = 96 << 10  # weights that mostly stay in the first-level cache
@@ -80,7 +81,15 @@ class Products:
         return self.isa.lanes * self.isa.tile_vectors
 
     @property
+    def tile_rows(self) -> int:
+        """With signs apart, 16 registers have room for 8 sums."""
+        cramped = self.operand == SIGNS_APART and self.isa.bytes < 64
+        return 8 // self.isa.tile_vectors if cramped else self.isa.tile_rows
+
+    @property
     def group(self) -> int:
+        if self.operand == SIGNS_APART:
+            return 4
         return self.isa.group_bytes // self.operand.itemsize if self.form.integer else 1
 
     @property
@@ -105,7 +114,7 @@ class Products:
     @property
     def has_row_words(self) -> bool:
         """Whether staging needs a whole row at once, as `stage_row` has and `staged` has not."""
-        return bool(self.form.dynamic or self.form.offset_weights)
+        return bool(self.form.dynamic or self.form.offset_weights or self.operand == SIGNS_APART)
 
     def panel_bytes(self, depth: Value) -> Value:
         weight_size = 1 if self.form.integer else 4
@@ -153,31 +162,43 @@ class Products:
         return Packed(data, depth, stride, len(panels), columns)
 
     def staged(self, code: LlvmCode, values: Symbolic) -> Symbolic:
-        """Integers as `dot` takes them."""
-        converted: Symbolic = code.cast(values, self.operand)
+        """Integers as `dot` takes them, but with their signs still in place."""
+        converted: Symbolic = code.cast(
+            values, INT8 if self.operand == SIGNS_APART else self.operand
+        )
         return converted + self._shift % 256 if self._shift else converted
 
     def stage_row(self, code: LlvmCode, source: Buffer, depth: Symbolic, row: Buffer) -> None:
         """Fill `row_bytes(depth)` bytes from `depth` elements, leaving anything in the gap."""
-        form, words = self.form, self.row_words(code, row, depth)
+        form, target = self.form, code.view(row, self.operand)
         if form.dynamic:
             scale = _row_scale(code, source, depth, form.dynamic == "symmetric")
-            code.store(words, ROW_ZERO, code.cast(scale.zero_point, INT32) + self._shift)
-            code.store(code.view(words, FLOAT32), ROW_SCALE, scale.scale)
-        target = code.view(row, self.operand)
-        width = self.isa.lanes if self.has_row_words else self.isa.bytes // target.dtype.itemsize
-        total = code.variable(code.spread(code.literal(0, INT32), width))
+        width = self.isa.lanes if form.dynamic else self.isa.bytes // target.dtype.itemsize
+        total, negatives = (
+            code.variable(code.spread(code.literal(0, INT32), width)) for _ in range(2)
+        )
         for span in code.spans(depth, width):
             values = span.load(source)
             if form.integer:
                 values = self.staged(
                     code, dynamic.quantize(code, values, scale) if form.dynamic else values
                 )
-            span.store(target, values)
+            if self.operand == SIGNS_APART:
+                values = span.keep(values, 0)
+                negatives.set(negatives.get() + code.cast(code.minimum(values, 0), INT32))
+                code.store_vector(target + code.lane(span.index, 0), _signs_apart(code, values))
+            else:
+                span.store(target, values)
             if form.offset_weights:
                 total.set(total.get() + span.keep(code.cast(values, INT32), 0))
+        words = self.row_words(code, row, depth)
+        if form.dynamic:
+            code.store(words, ROW_ZERO, code.cast(scale.zero_point, INT32) + self._shift)
+            code.store(code.view(words, FLOAT32), ROW_SCALE, scale.scale)
         if form.offset_weights:
             code.store(words, ROW_SUM, code.across("sum", total.get()))
+        if self.operand == SIGNS_APART:
+            code.store(words, ROW_NEGATIVES, code.across("sum", negatives.get()))
 
     def row_words(self, code: LlvmCode, row: Buffer, depth: Value) -> Buffer:
         return code.view(code.view(row, UINT8) + (self.row_bytes(depth) - 16), INT32)
@@ -203,7 +224,7 @@ class Products:
         Rows that lie in pieces have `windows`: for each row, at how many `row_stride`s it starts;
         and for each group of the depth, at which element from there.
         """
-        rows, weights, tall = code.view(rows, UINT8), code.view(weights, UINT8), self.isa.tile_rows
+        rows, weights, tall = code.view(rows, UINT8), code.view(weights, UINT8), self.tile_rows
         first, last = map(code.index, panels)
 
         def tile(height: int, row: Symbolic, turn: Symbolic, breadth: int = 1) -> None:
@@ -243,6 +264,13 @@ class Products:
             for height in range(1, tall):
                 with code.when(count - row.get() == height):
                     tile(height, row.get(), panel)
+
+
+def _signs_apart(code: LlvmCode, values: Symbolic) -> Symbolic:
+    magnitudes, signs = (code.bitcast(x, INT32) for x in (code.abs(values), values >> 7))
+    order = (i // 2 + i % 2 * signs.width for i in range(2 * signs.width))
+    staged: Symbolic = code.bitcast(code.shuffle(magnitudes, signs, order), SIGNS_APART)
+    return staged
 
 
 def _row_scale(

@@ -18,6 +18,8 @@ from .product import Products, aligned_bytes, round_up
 from .recurrent_kernel import RecurrentKernel
 from .recurrent_schedule import Schedule, Scheduler, abreast, stage_span
 
+_SHALLOW = 32  # a product under this depth does not repay a pass over each row
+
 
 class RecurrentOperation(Operation):
     def __init__(self, node: Node, isa: InstructionSet, threads: int = 1) -> None:
@@ -26,7 +28,10 @@ class RecurrentOperation(Operation):
         recurrence = lower(layer, node.operands[0])
         cell, matrices = recurrence.cell, (recurrence.input, *recurrence.matrices)
         self.isa = isa
-        self.products = [Products(isa, matrix.form) for matrix in matrices]
+        self.products = tuple(
+            Products(isa.with_plain_rows() if m.weights.shape[-1] < _SHALLOW else isa, m.form)
+            for m in matrices
+        )
         self.packed = [
             products.pack(matrix, round_up(matrix.weights.shape[1], isa.lanes))
             for products, matrix in zip(self.products, matrices, strict=True)
@@ -44,7 +49,7 @@ class RecurrentOperation(Operation):
         self.kernel = RecurrentKernel(
             cell,
             layer.state_names,
-            tuple(matrix.form for matrix in matrices),
+            self.products,
             tuple((name, value.dtype) for name, value in numbers.items()),
             tuple((name, value.dtype) for name, value in arrays.items()),
             tuple(multiplier_kinds(recurrence).items()),

@@ -18,7 +18,6 @@ from ...arithmetic.cell import Cell, Product, Stage, Summary
 from ...arithmetic.lanes import Multiplier
 from ...graph import DType
 from ...graph.tensor import BOOL, INT32, UINT8
-from ...lowering.matrix import Form
 from ..kernels.code import Buffer, Code, Failure, Symbolic
 from ..kernels.kernel import Kernel
 from . import frame
@@ -39,7 +38,7 @@ _SIZES = (
 class RecurrentKernel(Kernel):
     cell: Cell
     states: tuple[str, ...]
-    forms: tuple[Form, ...]  # of the input product, then of each `Product` phase
+    products: tuple[Products, ...]  # of the input, then of each `Product` phase
     numbers: tuple[tuple[str, DType], ...]  # constants, a word of 8 bytes each in "numbers"
     arrays: tuple[tuple[str, DType], ...]  # the other constants
     kinds: tuple[tuple[str, type[Multiplier]], ...]  # of the multipliers
@@ -51,7 +50,7 @@ class RecurrentKernel(Kernel):
     def signature(self) -> dict[str, DType | None]:
         vectors = self.cell.vectors
         buffers = {
-            "x": self.forms[0].source,
+            "x": self.products[0].form.source,
             "y": vectors[self.cell.result].dtype,
             "valid": self.valid or BOOL,
         }
@@ -63,9 +62,9 @@ class RecurrentKernel(Kernel):
             "numbers": UINT8,
             **{f"constant {name}": t for name, t in self.arrays},
         }
-        buffers |= {f"weights {i}": UINT8 for i in range(len(self.forms))}
+        buffers |= {f"weights {i}": UINT8 for i in range(len(self.products))}
         sizes = [*_SIZES, *(f"at {name}" for name in vectors)]
-        for i in range(len(self.forms)):
+        for i in range(len(self.products)):
             sizes += (
                 f"stride {i}",
                 f"panels {i}",
@@ -84,7 +83,7 @@ class _Schedule:
     ) -> None:
         self.kernel, self.cell = kernel, kernel.cell
         self.code, self.args, self.item = code, args, item
-        self.products = [Products(code.isa, form) for form in kernel.forms]
+        self.products = kernel.products
         self.phases = dict(enumerate((p for p in self.cell.phases if isinstance(p, Product)), 1))
         self.scratch = args["scratch"] + item * args["item_bytes"]
         self.constants: dict[str, Buffer | Symbolic] = {
@@ -187,7 +186,7 @@ class _Schedule:
         multiplication = Multiplication(code, self.products[0])
 
         def sums(number: Symbolic) -> Any:
-            first = code.view(self.scratch + args["input_sums"], self.kernel.forms[0].result)
+            first = code.view(self.scratch + args["input_sums"], self.products[0].form.result)
             return first + (number & lead) * (chunk * args["block"] * self.columns(0))
 
         turn = code.variable(code.index(0))
@@ -304,7 +303,7 @@ class _Schedule:
     def row_memory(self, row: Symbolic, inputs: Buffer) -> RowMemory:
         args, own = self.args, inputs + row * self.columns(0)
         sums = {
-            i: self.in_record(row, f"sums {i}", self.kernel.forms[i].result) for i in self.phases
+            i: self.in_record(row, f"sums {i}", self.products[i].form.result) for i in self.phases
         }
         return RowMemory(
             {gate: own + i * args["stride 0"] for i, gate in enumerate(self.cell.gates)},

@@ -9,11 +9,12 @@ from ...graph import DType
 from ...graph.tensor import FLOAT32, INT8, INT32
 from ..kernels.code import Buffer, Symbolic, Variable
 from .code import LlvmCode
+from .isa import SIGNS_APART
 
 if TYPE_CHECKING:
     from .product import Products
 
-ROW_SUM, ROW_ZERO, ROW_SCALE = range(3)  # the words after a staged row
+ROW_SUM, ROW_NEGATIVES, ROW_ZERO, ROW_SCALE = range(4)  # the words after a staged row
 
 
 class Tile:
@@ -74,6 +75,8 @@ class Tile:
         code, form = self.code, self.products.form
         total = code.close_sums([part.get() for part in parts]) if form.integer else parts[0].get()
         words = self.products.row_words(code, row, depth) if self.products.has_row_words else row
+        if self.products.operand == SIGNS_APART:
+            total = total - code.load(words, ROW_NEGATIVES)
         if form.offset_weights:
             total = total - self._header("zeros", INT32, *vector) * code.load(words, ROW_SUM)
         if form.dynamic:

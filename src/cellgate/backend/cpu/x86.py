@@ -10,22 +10,37 @@ from numpy.typing import DTypeLike
 
 from ...arithmetic.activations16 import Activations16
 from ...arithmetic.lanes import Multiplier, NarrowMultiplier, Value
+from ...graph import DType
 from ...graph.tensor import FLOAT32, INT8, INT16, INT32, INT64, UINT8
-from ..kernels.code import Symbolic
+from ..kernels.code import Buffer, Symbolic
 from . import x86_int32
 from .code import LlvmCode
-from .isa import InstructionSet
+from .isa import SIGNS_APART, InstructionSet
 from .x86_activations import X86Activations
 
 
 class X86Code(LlvmCode):
+    def load_group(self, row: Buffer) -> Symbolic:
+        if row.dtype != SIGNS_APART:
+            return super().load_group(row)
+        return self.join([self.load_group(self.view(row, INT32) + i) for i in (0, 1)])
+
+    def load_weights(self, packed: Buffer, operand: DType) -> Symbolic:
+        return super().load_weights(packed, INT8 if operand == SIGNS_APART else operand)
+
     def dot(self, sums: Symbolic, rows: Symbolic, weights: Symbolic) -> Symbolic:
+        size, lanes = self.isa.bytes, sums.width
+        if rows.width > lanes:
+            # vpmaddubsw saturates, but never on magnitudes up to 128.
+            magnitudes, signs = self.split(self.bitcast(rows, INT8), size)
+            name = _BY_SIZE["pmaddubsw"][size]
+            rows = self.call(name, INT16, 2 * lanes, magnitudes, weights ^ signs)
+            weights = self.spread(self.literal(1, INT16), rows.width)
         if weights.dtype == INT8:
-            name = f"llvm.x86.avx512.vpdpbusd.{8 * self.isa.bytes}"
-            return self.call(name, INT32, sums.width, sums, self.bitcast(rows, INT8), weights)
-        # vpmaddubsw would take bytes as they are, but it saturates.
-        name = _BY_SIZE["pmaddwd"][self.isa.bytes]
-        return sums + self.call(name, INT32, sums.width, self.bitcast(rows, INT16), weights)
+            name = f"llvm.x86.avx512.vpdpbusd.{8 * size}"
+            return self.call(name, INT32, lanes, sums, self.bitcast(rows, INT8), weights)
+        name = _BY_SIZE["pmaddwd"][size]
+        return sums + self.call(name, INT32, lanes, self.bitcast(rows, INT16), weights)
 
     def translate(self, table: Value, x: Value) -> Value:
         """Fetches the word of the table that holds the entry, and shifts the entry down."""
@@ -129,6 +144,7 @@ def _widths(*names: str) -> dict[int, str]:
 
 _BY_SIZE = {
     "pmaddwd": _widths("sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"),
+    "pmaddubsw": _widths("ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"),
     "packssdw": _widths("sse2.packssdw.128", "avx2.packssdw", "avx512.packssdw.512"),
     "pmulhrsw": _widths("ssse3.pmul.hr.sw.128", "avx2.pmul.hr.sw", "avx512.pmul.hr.sw.512"),
     "pmulhw": _widths("sse2.pmulh.w", "avx2.pmulh.w", "avx512.pmulh.w.512"),
@@ -152,7 +168,7 @@ _wide = partial(_narrow, bytes=64, masks_from=1, tile_vectors=4, stage_vectors=5
 # Best first.
 SETS = (
     _wide(name="avx512vnni", features=(*_AVX512, "avx512vnni"), operand=UINT8),
-    _wide(name="avx512", features=_AVX512),
+    _wide(name="avx512", features=_AVX512, operand=SIGNS_APART),
     _narrow(name="avxvnni", features=(*_AVX2, "avxvnni"), operand=UINT8),
-    _narrow(name="avx2", features=_AVX2),
+    _narrow(name="avx2", features=_AVX2, operand=SIGNS_APART),
 )
