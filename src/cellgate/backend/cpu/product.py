@@ -8,7 +8,7 @@ With u = q + shift the staged value of q, z' = z + shift and C the column sums o
 
     sum (w - wz)(q - z)  =  sum w u  -  z' C  -  wz sum u
 
-The second term is folded into the bias unless z is found anew for each row. With `SIGNS_APART`, `dot`
+The second term is folded into the bias unless each row has its own z. With `SIGNS_APART`, `dot`
 takes |u| times ~w for a negative u, which is w u + u, so the sum of the negative u comes off too.
 Each float sum adds its terms in the order of the depth, so it does not depend on the tile.
 """
