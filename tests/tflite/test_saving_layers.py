@@ -46,7 +46,7 @@ def test_functions(function, target, dtype):
     output = None if entry.result == "bool" else scale(rng, dtype)
     if not written(ly.Elementwise(function=function, output=output), operands, target):
         assert dtype != "float32" or function in ("asin", "acos", "atan", "atan2", "pow")
-        assert entry.arity > 1 or dtype in ("float32", "int16")
+        assert entry.arity > 1 or dtype == "float32"
 
 
 @each_kind
@@ -119,7 +119,7 @@ def test_rows(target, dtype):
             layer = ly.Softmax(log=log, beta=1 if log else 0.8, output=x.quantization and other)
             assert written(layer, [x], target, steps=2) or (target, dtype) == ("litert", "int16")
     for layer in (ly.ArgMax(axis=1), ly.ArgMax(axis=2, smallest=True, last=True)):
-        assert written(layer, [x], target) or dtype == "int16"
+        assert written(layer, [x], target)
     assert written(ly.TopK(axis=1, count=3), [x], target) or target == "micro"
     if dtype == "float32":
         assert written(ly.CumulativeSum(axis=1), [x], target)
@@ -163,7 +163,7 @@ def test_dense(shape, target, dtype):
     for per_channel in {False, dtype != "uint8"}:
         parts = weighted(rng, x, (17, 21), per_channel=per_channel)
         for layer in (ly.Dense(**parts, bounds=(0, 6)), ly.Dense(**parts).replace(bias=None)):
-            assert written(layer, [x], target) == ((target, dtype) != ("litert", "int16"))
+            assert written(layer, [x], target)
 
 
 @each_target

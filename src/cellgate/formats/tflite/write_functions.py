@@ -145,7 +145,7 @@ def _without_integer_kernel(
 ) -> Tensor:
     """By a table of our own results, or in float where that is what we do too."""
     x = inputs[-1]
-    if len(inputs) == 1 and x.dtype.itemsize == 1:
+    if len(inputs) == 1 and x.dtype.itemsize <= 2:
         return _looked_up(w, layer, x)
     if name not in _IN_FLOAT and y.dtype != BOOL:
         raise w.lacks(f"{name} that is exact for {x.dtype} at these scales")
@@ -155,11 +155,19 @@ def _without_integer_kernel(
 
 
 def _looked_up(w: Emitter, layer: Layer, x: Tensor) -> Tensor:
-    lowest = np.iinfo(x.dtype).min
-    every = Tensor.of(np.arange(lowest, lowest + 256).astype(x.dtype), x.quantization)
-    stored = w.op("CAST", [x], Tensor(x.shape, INT32))
-    places = compose.apply(w, "subtract", stored, lowest) if lowest else stored
-    return w.one(Gather(from_end=False), w.one(layer, every), places)
+    ends = np.iinfo(x.dtype)
+    every = Tensor.of(np.arange(ends.min, ends.max + 1).astype(x.dtype), x.quantization)
+    table, stored = w.one(layer, every), w.op("CAST", [x], Tensor(x.shape, INT32))
+    places = compose.apply(w, "subtract", stored, ends.min) if ends.min else stored
+    if x.dtype != INT16 or w.has("GATHER", INT16):
+        return w.one(Gather(from_end=False), table, places)
+    # Micro looks up only bytes, so there is a table for each half.
+    high, low = (
+        w.convert(w.one(Gather(from_end=False), Tensor.of(half.astype(INT8)), places), INT32)
+        for half in (table.array >> 8, (table.array & 255) - 128)
+    )
+    whole = compose.apply(w, "add", compose.apply(w, "multiply", high, 256), low)
+    return w.op("CAST", [compose.apply(w, "add", whole, 128)], table.like(x.shape))
 
 
 def _convert(w: Emitter, layer: Convert, node: Node) -> Tensor:

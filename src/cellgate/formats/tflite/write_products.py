@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from ...graph import Node, Quantization, Tensor, compose
 from ...graph.layers import UNBOUNDED, Conv, Dense, Layer, MatMul, Pad, Pool, Weighted
 from ...graph.layers.windows import Windowed
 from ...graph.tensor import FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8
+from ...lowering.conversions import single
 from . import schema
 from .emitter import Emitter, Translation, number
 from .write_functions import bounded, clamped
@@ -50,6 +52,8 @@ def _bias(w: Emitter, layer: Weighted, x: Tensor, y: Tensor) -> Tensor:
 def _dense(w: Emitter, layer: Dense, node: Node) -> Tensor:
     x, y, weights = node.operands[0], node.outputs[0], layer.weights
     hybrid = x.dtype == FLOAT32 and is_hybrid(w, weights)
+    if x.dtype == INT16 and not w.has("FULLY_CONNECTED", INT16):
+        return _dense_as_conv(w, layer, x, y)
     if x.dtype == FLOAT32 and not hybrid:
         weights = as_float(w, weights)
     rows = x if 2 <= x.rank <= 4 else compose.reshape(w, x, (-1, x.shape[-1]))
@@ -63,6 +67,41 @@ def _dense(w: Emitter, layer: Dense, node: Node) -> Tensor:
         asymmetric=hybrid and not layer.symmetric,
     )
     return compose.reshape(w, result, y.shape)
+
+
+def _dense_as_conv(w: Emitter, layer: Dense, x: Tensor, y: Tensor) -> Tensor:
+    """LiteRT's int16 convolution rounds as we do, though its dense layer does not."""
+    scales = layer.weights.quantization
+    assert scales
+    if len(scales.scales) == 1:
+        scales = Quantization(_conv_scale(x, layer.weights.scale, y), scales.zero_point)
+    weights = Tensor.of(layer.weights.array[:, None, None], scales)
+    image = compose.reshape(w, x, (1, 1, -1, x.shape[-1]))
+    conv = Conv(
+        weights=weights,
+        bias=layer.bias,
+        bounds=layer.bounds,
+        output=layer.output,
+        strides=(1, 1),
+        dilations=(1, 1),
+        padding=((0, 0), (0, 0)),
+    )
+    return compose.reshape(w, w.one(conv, image), y.shape)
+
+
+def _conv_scale(x: Tensor, scale: float, y: Tensor) -> float:
+    """A dense layer rounds the product of two lone scales to float32, and a convolution does not.
+
+    Only 15 bits of the multiplier count, so the scale or a neighbour of it gives the same one.
+    """
+
+    def multiplier(product: float) -> tuple[int, int]:
+        mantissa, exponent = math.frexp(product / y.scale)
+        return (int(mantissa * 2**31 + 0.5) + 2**15) >> 16, exponent
+
+    nearby = np.nextafter(np.float32(scale), np.float32([scale, 0, np.inf])).tolist()
+    wanted = multiplier(single(x.scale * scale))
+    return float(min(nearby, key=lambda near: multiplier(x.scale * near) != wanted))
 
 
 def _matmul(w: Emitter, layer: MatMul, node: Node) -> Tensor:

@@ -48,6 +48,7 @@ def _arg_max(w: Emitter, layer: ArgMax, node: Node) -> Tensor:
     dtype = INT32 if w.target == "micro" else INT64
     found = Tensor(y.shape[:axis] + y.shape[axis + 1 :], dtype)
     name = "ARG_MIN" if layer.smallest else "ARG_MAX"
+    x = w.convert(x, FLOAT32) if x.quantization and not w.has(name, x.dtype) else x
     w.op(name, [x, ints(axis)], found, type=schema.TYPE_CODES[dtype])
     return compose.reshape(w, found, y.shape)
 
