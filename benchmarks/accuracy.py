@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 
 import cellgate
-from cellgate.quantizer import lstms, pipeline, products, ranges, rounding, static
+from cellgate.quantizer import lstms, products, ranges, rounding, static, tuning
 from cellgate.text import table
 
 from . import accuracy_data as data
@@ -43,8 +43,9 @@ TECHNIQUES = {
     "range search": [(ranges, "response_of", lambda node: None)],
     "margins for unseen tails": [(ranges, "likely_range", lambda s, *_: ranges.hull(s.extremes))],
     "relieving saturated gates": [(static, "relieved", lambda layer, rows: layer)],
-    "limiting the cell's range": [(pipeline, "_CELL_LIMITS", ())],
-    "refitting the dense layer": [(pipeline, "refitted", lambda *_: ())],
+    "limiting the cell's range": [(tuning, "_CELL_LIMITS", ())],
+    "clipping the LSTM's input": [(tuning, "_MANY", np.inf)],
+    "refitting the dense layer": [(tuning, "refitted", lambda *_: ())],
     "splitting channels": [(static, "splittable", lambda *_: False)],
 }
 

@@ -150,7 +150,7 @@ def test_only_the_layer_at_fault_is_left_in_float_and_it_is_named(caplog):
 
 def test_full_integer_reports_a_missed_target(caplog):
     small = cellgate.quantize(fragile(), [np.exp(8 * x - 7) for x in SAMPLES], full_integer=True)
-    assert (types(small, "elementwise"), small.report.reached) == (["int8"], False)
+    assert (types(small, "elementwise"), small.report.reached) == (["int16"], False)
     assert "below the target of 20" in caplog.text
 
 

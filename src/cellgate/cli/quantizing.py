@@ -108,7 +108,7 @@ def _read_samples(paths: list[Path], model: Model, carry: dict[str, str]) -> Any
     inputs = [x for x in model.inputs if x.name not in carry.values()]
     if len(inputs) != 1:
         return read_inputs(paths, inputs)
-    from ..quantizer.samples import Stacks
+    from ..quantizer.unpacking import Stacks
 
     found: list[Array] = []
     for path in paths:

@@ -21,14 +21,10 @@ _PASSIVE = (
 )  # fmt: skip
 _COMPARISONS = ("less", "less_equal", "greater", "greater_equal")
 _ONE_SCALE = ("minimum", "maximum", "where", *_COMPARISONS)
-_IN_MICRO = (
-    "identity", "abs", "add", "subtract", "multiply", "squared_difference", "rsqrt", "sigmoid",
-    "tanh", "minimum", "maximum", "where",
-)  # fmt: skip
-_FUNCTIONS: dict[DType, tuple[str, ...]] = {
-    INT16: _IN_MICRO,
-    INT8: (*_IN_MICRO, "prelu", *_COMPARISONS),
-}
+_SHARED = ("identity", "add", "subtract", "multiply", "sigmoid", "tanh", "sum", "mean")
+_IN_MICRO = (*_SHARED, "abs", "squared_difference", "minimum", "maximum", "where")
+# In int16 these are tables of 128 KB, which are worth it only where float is ruled out.
+_STEEP = ("exp", "log", "sqrt", "rsqrt")
 _FIXED: dict[tuple[DType, str], Quantization] = {
     (INT8, "sigmoid"): Quantization(2**-8, -128),
     (INT8, "softmax"): Quantization(2**-8, -128),
@@ -43,10 +39,10 @@ class Recipe:
     scheme: Scheme
     full_integer: bool
 
-    @property
-    def dtype(self) -> DType:
-        """Of the values between layers."""
-        return INT16 if self.scheme == "int16" else INT8
+
+def channels(x: Tensor) -> int:
+    """A last axis that is free counts as one channel."""
+    return x.shape[-1] if x.shape and isinstance(x.shape[-1], int) else 1
 
 
 def real_operands(node: Node) -> list[Tensor]:
@@ -117,24 +113,38 @@ def fixed_output(node: Node, dtype: DType) -> Storage | None:
 
 def objection(node: Node, recipe: Recipe) -> str | None:
     """Why a node that computes has to stay in float, whatever the samples are."""
-    layer, name = node.layer, function_of(node)
+    layer = node.layer
     if isinstance(layer, Lstm):
         return _lstm_objection(layer, recipe)
-    if isinstance(layer, kinds.Gru):
-        return "a GRU has no full-integer form; scheme 'dynamic' gives it int8 weights"
+    if isinstance(layer, kinds.Recurrent):
+        return "only an LSTM has a full-integer form; scheme 'dynamic' gives it int8 weights"
     if isinstance(layer, kinds.LayerNorm):
         return "layer norm is coarse in integers, so only full_integer converts it"
-    if isinstance(layer, Elementwise):
-        # A function of one int8 value is a table of 256.
-        able = name in _FUNCTIONS[recipe.dtype] or (recipe.dtype, len(node.operands)) == (INT8, 1)
-    elif isinstance(layer, kinds.MatMul):
-        able = recipe.dtype == INT8
-    elif isinstance(layer, Softmax):
-        able = fixed_output(node, recipe.dtype) is not None and 0 < layer.beta < math.inf
+    if recipe.scheme == "int16" and not recipe.full_integer:
+        able, missing = has_int16(node, recipe), "TFLite Micro has no int16"
     else:
-        able = isinstance(layer, Weighted) or is_embedding(node) or name in ("sum", "mean")
-    runtime = "TFLite Micro" if recipe.scheme == "int16" else "LiteRT"
-    return None if able else f"{runtime} has no {recipe.dtype} {name}"
+        able, missing = _has_int8(node), "LiteRT has no int8"
+    return None if able else f"{missing} {function_of(node)}"
+
+
+def has_int16(node: Node, recipe: Recipe) -> bool:
+    """In Micro for scheme int16, and otherwise in LiteRT too. An LSTM needs no objection."""
+    name = function_of(node)
+    if isinstance(node.layer, Weighted | Lstm) or (recipe.full_integer and name in _STEEP):
+        return True
+    if recipe.scheme != "int16":
+        return name in _SHARED
+    return name in _IN_MICRO or is_embedding(node) or (name == "softmax" and _has_int8(node))
+
+
+def _has_int8(node: Node) -> bool:
+    layer = node.layer
+    if isinstance(layer, Softmax):
+        return 0 < layer.beta < math.inf
+    # A function of one int8 value is a table of 256.
+    table = isinstance(layer, Elementwise) and len(node.operands) == 1
+    product = isinstance(layer, Weighted | kinds.MatMul) or is_embedding(node)
+    return table or product or function_of(node) in (*_IN_MICRO, "prelu", *_COMPARISONS)
 
 
 def _lstm_objection(layer: Lstm, recipe: Recipe) -> str | None:

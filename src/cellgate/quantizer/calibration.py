@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -15,8 +14,9 @@ from ..errors import InputError
 from ..graph import Array, Graph, Node, Tensor, dims
 from ..graph.layers import Conv, Lstm, Weighted
 from ..graph.tensor import FLOAT32
+from .abilities import channels
 from .progress import Track
-from .samples import Sample, Samples
+from .samples import Samples, distinct
 from .statistics import Collector, MomentCollector, Moments, Spread, SpreadCollector
 from .stepping import Stepper
 from .watching import Watcher
@@ -27,7 +27,6 @@ T = TypeVar("T")
 # Past this many columns a covariance takes too much memory, and weights are simply rounded.
 _DEEPEST = 4096
 _LSTM_ROWS = 2048
-_REMEMBERED = 4096  # samples whose repeats are noticed
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def calibrate(graph: Graph, samples: Samples, backend: str, track: Track) -> Sta
     operands = [x for lstm in lstms for x in lstm.node.operands if x.data is None]
     watcher = Watcher(graph, [*spreads, *operands], samples, backend)
     given = track(samples, "Calibrating")
-    for sample in given if samples.streaming else _distinct(given):
+    for sample in given if samples.streaming else distinct(given):
         state = watcher.state
         values = watcher(sample)
         for x, collector in spreads.items():
@@ -76,23 +75,6 @@ def calibrate(graph: Graph, samples: Samples, backend: str, track: Track) -> Sta
         if y in found.spreads and not found.spreads[y].finite:
             raise InputError(f"on these samples the float model's output {name!r} is not finite")
     return found
-
-
-def channels(x: Tensor) -> int:
-    """A last axis that is free counts as one channel."""
-    return x.shape[-1] if x.shape and isinstance(x.shape[-1], int) else 1
-
-
-def _distinct(samples: Iterable[Sample]) -> Iterator[Sample]:
-    """Repeats would make little evidence look like much."""
-    seen: set[bytes] = set()
-    for sample in samples:
-        content = b"".join(repr(array.shape).encode() + array.tobytes() for array in sample)
-        digest = hashlib.sha256(content).digest()
-        if digest not in seen:
-            yield sample
-        if len(seen) < _REMEMBERED:
-            seen.add(digest)
 
 
 def _results(collectors: Mapping[K, Collector[T] | None]) -> dict[K, T]:
@@ -114,15 +96,23 @@ class _Product:
         (source,), layer = self.node.operands, self.node.layer
         x = values.get(source, source.data)
         if self.moments is not None and x is not None and values[self.node.outputs[0]].size:
-            self.moments.add(self._windows(layer, x) if isinstance(layer, Conv) else x)
+            context = state.get(f"{self.node.name}.context")
+            self.moments.add(self._windows(layer, x, context) if isinstance(layer, Conv) else x)
 
-    def _windows(self, layer: Conv, x: Array) -> Array:
-        """[windows, groups, taps, channels of a group]. An image gives only some of its many."""
+    def _windows(self, layer: Conv, x: Array, context: Array | None) -> Array:
+        """[windows, groups, taps, channels of a group]. An image gives only some of its many.
+
+        `context` is what a stream has kept of the steps before x.
+        """
         axes = zip(self.node.operands[0].shape, x.shape, strict=True)
         known = {repr(dim): n for dim, n in axes}
         widths = [[dims.substitute(n, known) for n in pair] for pair in layer.padding]
         # Padding that depends on other inputs' lengths is a small part of the whole: leave it out.
         widths = [[n if isinstance(n, int) else 0 for n in pair] for pair in widths]
+        if context is not None:
+            space = self.node.operands[0].shape[1:-1]
+            axis = next(i for i, n in enumerate(space) if not isinstance(n, int))
+            x, widths[axis] = np.concatenate([context, x], axis + 1), [0, 0]
         spans = [(n - 1) * d + 1 for n, d in zip(layer.extents, layer.dilations, strict=True)]
         for pair, n, span in zip(widths, x.shape[1:-1], spans, strict=True):
             pair[1] = dims.maximum(pair[1], span - n - pair[0])

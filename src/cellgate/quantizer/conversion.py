@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from ..graph import Graph, GraphBuilder, Node, Tensor, Variable
 from ..graph.layers import Layer, Lstm, MatMul, Weighted
-from ..graph.tensor import FLOAT32
+from ..graph.tensor import FLOAT32, INT8, INT16
 from .abilities import (
     dequantizes,
     fixed_output,
@@ -38,7 +38,7 @@ class Conversion:
         carry: Mapping[str, str],
         memory: Memory,
     ) -> None:
-        self._statistics, self._dtype, self._memory = statistics, choice.dtype, memory
+        self._statistics, self._choice, self._memory = statistics, choice, memory
         self._integer, self._bytewise = choice.integer, choice.bytewise
         inputs = {x.name: x for x in graph.inputs}
         fed = [inputs.get(carry.get(name, "")) for name in graph.output_names]
@@ -83,15 +83,16 @@ class Conversion:
             self._converted[x, storage] = self._builder.one(storage.converter, x, name=name)
         return self._converted[x, storage]
 
-    def _values(self, old: Tensor) -> Tensor:
-        """The tensor in the scheme's type, at any scale."""
-        x = self.new.get(old, old)
+    def _values(self, old: Tensor, node: Node) -> Tensor:
+        """The tensor in the type that the node computes in, at any scale."""
+        x, dtype = self.new.get(old, old), self._choice.dtype_of(node)
         if x.data is not None:
-            ends = float(x.array.min(initial=0)), float(x.array.max(initial=0))
-            return self._stored(old, Storage.spanning(*ends, self._dtype))
+            return self._stored(old, Storage.holding(x.array, dtype))
         present = Storage.of(x).signed()
-        usable = present.dtype == self._dtype and not self._layout.holds_cells(old)
-        return self._stored(old, present if usable else self._layout.as_values(old))
+        if (present.dtype, dtype) == (INT8, INT16):
+            present = present.widened()
+        usable = present.dtype == dtype and not self._layout.holds_cells(old)
+        return self._stored(old, present if usable else self._layout.as_values(old, node))
 
     def _added(self, node: Node) -> Sequence[Tensor]:
         if dequantizes(node):  # each reader converts to what it needs
@@ -123,7 +124,7 @@ class Conversion:
             return layer, operands(lambda x: self._stored(x, storage))
         if isinstance(layer, Lstm):
             return self._lstm(node, layer)
-        given = operands(self._values)
+        given = operands(lambda x: self._values(x, node))
         if isinstance(layer, MatMul):
             return layer, given
         if isinstance(layer, Weighted):
@@ -131,7 +132,7 @@ class Conversion:
             source, moments = Storage.of(given[0]), self._statistics.moments.get(node.name)
             weighted = layer
             layer = self._recall(node, source, lambda: integer_product(weighted, source, moments))
-        result = fixed_output(node, self._dtype) or self._layout.storage(y).signed()
+        result = fixed_output(node, self._choice.dtype_of(node)) or self._layout.storage(y).signed()
         return layer.replace(output=result.quantization), given
 
     def _one_scale(self, node: Node) -> Storage:
@@ -145,8 +146,8 @@ class Conversion:
                 return storage
         if y.dtype == FLOAT32:
             storage = self._layout.storage(y)
-            return storage if is_passive(node) else self._layout.as_values(y)
-        return self._layout.as_values(varying[0]) if varying else REAL
+            return storage if is_passive(node) else self._layout.as_values(y, node)
+        return self._layout.as_values(varying[0], node) if varying else REAL
 
     def _lstm(self, node: Node, layer: Lstm) -> tuple[Layer, Sequence[Tensor | None]]:
         moments, seen = self._statistics.moments.get(node.name), self._statistics.lstms[node.name]
@@ -154,7 +155,7 @@ class Conversion:
             x, state, cell = self._stored(node.operands[0], BYTE_STATE), BYTE_STATE, BYTE_CELL
             made = self._recall(node, BYTE_STATE, lambda: byte_lstm(layer, BYTE_STATE, moments))
         else:
-            x = self._values(node.operands[0])
+            x = self._values(node.operands[0], node)
             state, cell = (self._layout.storage(y).signed() for y in node.outputs[1:])
             scales = Storage.of(x), state, cell
             made = self._recall(node, scales, lambda: signed_lstm(layer, *scales, moments, seen))

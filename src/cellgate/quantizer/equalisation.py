@@ -3,7 +3,7 @@
 An int8 tensor has one scale, so a channel with a small range gets few steps. Storing
 (x - centre) / unit instead, with a centre and a unit for each channel, costs nothing if the layer
 before makes that directly and the layers after have their weights' columns multiplied back.
-Where x is in float anyway, as an input is, a subtraction and a multiplication are put in.
+Where x is finer than int8 anyway, as an input can be, a subtraction and a product are put in.
 """
 
 from __future__ import annotations
@@ -24,8 +24,9 @@ from .calibration import Statistics
 from .channels import Reader, Units, choose_units
 from .products import bias_of, groups_of
 from .statistics import Moments
+from .storage import Storage
 
-# By how much the predicted noise must fall: when it is free, and when it takes float layers.
+# By how much the predicted noise must fall: when it is free, and when it takes more layers.
 _WORTHWHILE, _WORTH_LAYERS = 1.1, 2.0
 
 
@@ -34,6 +35,15 @@ class Equaliser:
     tensors: Sequence[Tensor]  # one tensor, then its rearrangements
     readers: Sequence[Node]  # the only layers that use them
     units: Units
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Where layers may be put in to equalise a tensor, and in what arithmetic."""
+
+    readers: Set[str]  # the layers that may have them in front
+    coarse: Set[str]  # the layers whose results are rounded too much to gain by it
+    in_int16: bool  # or else in float
 
 
 def find_equalisers(graph: Graph, statistics: Statistics, recipe: Recipe) -> list[Equaliser]:
@@ -52,7 +62,7 @@ def find_equalisers(graph: Graph, statistics: Statistics, recipe: Recipe) -> lis
         maker = graph.producers.get(x)
         centred = all(_allows_centre(node) for t in tensors for node in graph.consumers[t])
         centred = centred and not (maker and _absorbs(maker) and _bounded(maker))
-        units = choose_units(spread, models, centred, 2**15 if recipe.dtype == INT16 else 255)
+        units = choose_units(spread, models, centred, 2**15 if recipe.scheme == "int16" else 255)
         if units.gain > _WORTHWHILE:
             found.append(Equaliser(tensors, readers, units))
     return found
@@ -63,7 +73,7 @@ def equalise(
     statistics: Statistics,
     equalisers: Sequence[Equaliser],
     integer: Set[str],
-    add_layers: bool,
+    scaling: Scaling,
 ) -> tuple[Graph, Statistics]:
     """Apply those that help the `integer` layers. The graph's tensors stay the same objects."""
     layers = {node.name: node.layer for node in graph.nodes}
@@ -73,15 +83,24 @@ def equalise(
     for equaliser in equalisers:
         x, (centre, unit, gain) = equaliser.tensors[0], equaliser.units
         maker, changed = graph.producers.get(x), list(equaliser.tensors)
-        if integer.isdisjoint(node.name for node in equaliser.readers):
+        readers = integer & {node.name for node in equaliser.readers}
+        if not readers:
             continue
         if maker and _absorbs(maker):
             layers[maker.name] = _making(layers[maker.name], centre, unit)
-        elif add_layers and gain > _WORTH_LAYERS and is_unrounded(graph, x, integer):
+        elif (
+            gain > _WORTH_LAYERS
+            and readers & scaling.readers
+            and is_unrounded(graph, x, scaling.coarse)
+        ):
+            if scaling.in_int16:  # so that the readers undo what is really done
+                centre, factors = _as_int16(centre), _as_int16(1 / unit)
+                unit = 1 / np.maximum(factors, factors.max() / np.iinfo(INT16).max)
             start, name, y = len(builder.nodes), maker.name if maker else x.name, x
             if centre.any():
                 layer = Elementwise(function="subtract")
                 y = builder.one(layer, y, _constant(centre), name=f"{name} centred")
+                spreads[y] = spreads[x].rescaled(centre, np.ones_like(unit))
             layer = Elementwise(function="multiply")
             changed[0] = builder.one(layer, y, _constant(1 / unit), name=f"{name} equalised")
             spreads[changed[0]], inserted[x] = spreads[x], builder.nodes[start:]
@@ -163,6 +182,10 @@ def is_unrounded(graph: Graph, x: Tensor, integer: Set[str]) -> bool:
 
 def _constant(values: Array) -> Tensor:
     return Tensor.of(values.astype(np.float32))
+
+
+def _as_int16(values: Array) -> Array:
+    return Storage.holding(values, INT16).constant(values).real()
 
 
 def _making(layer: Layer, centre: Array, unit: Array) -> Layer:

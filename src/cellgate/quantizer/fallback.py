@@ -1,4 +1,4 @@
-"""Finds few layers to leave in float, so that the rest can be quantized well enough."""
+"""Finds few layers to leave in float or int16, so that the rest can be quantized well enough."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from .progress import Track
 
-# The worst output's SNR in dB with these layers in integers: on all samples, or roughly on a few.
+# The worst output's grade in dB with these layers not spared: on all samples, or roughly on a few.
 Measure: TypeAlias = Callable[[frozenset[str]], float]
 
 
@@ -39,10 +39,12 @@ def layers_to_spare(
         range(len(ranking)), True, key=lambda n: measure(every - set(ranking[:n])) >= target
     )
     spared = set(ranking[:count])
+    residue = _noise(estimate(frozenset()))  # of what cannot be spared
     for name in track(ranking[: count - 1][::-1], "Taking layers back"):
         slack = _noise(target) - _noise(measure(every - spared))
         # A layer's own noise overstates its cost when its neighbours already round its tensors.
-        if _noise(alone[name]) < 4 * slack and measure(every - (spared - {name})) >= target:
+        own = _noise(alone[name]) - residue
+        if own < 4 * slack and measure(every - (spared - {name})) >= target:
             spared.remove(name)
     return spared
 

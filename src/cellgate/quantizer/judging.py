@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-
-import numpy as np
 
 from ..graph import Array, Graph, Tensor
 from ..graph.layers import Lstm
 from ..graph.tensor import FLOAT32
 from .abilities import origins
-from .samples import Sample, Samples
+from .fidelity import Errors, Fidelity
+from .samples import Samples
+from .unpacking import Sample
 from .watching import Watcher
 
 _KEPT_BYTES = 64 << 20  # of the float model's results
@@ -23,39 +22,24 @@ _PLANNED_LAYERS = 1600
 _FEWEST = 8
 
 
-def decibels(signal: float, noise: float) -> float:
-    """The ratio of two powers. A noise that is not finite drowns any signal."""
-    if noise == 0:
-        return math.inf
-    return 10 * math.log10(signal / noise) if 0 < signal / noise < math.inf else -math.inf
-
-
-def worst(snr: Mapping[str, float]) -> float:
-    return min(snr.values(), default=math.inf)
-
-
-def power(values: Array) -> float:
-    flat = values.astype(np.float64).ravel()
-    return float(flat @ flat)
-
-
 @dataclass(frozen=True)
 class Trial:
     """A quantized graph, and its counterpart of each tensor of the float one that has changed."""
 
     graph: Graph
     new: Mapping[Tensor, Tensor]
+    added: Sequence[str] = ()  # layers that even out channels, which the float graph lacks
 
 
 class Judge:
     """Holds the float graph's results on the kept samples."""
 
     def __init__(self, graph: Graph, samples: Samples, backend: str) -> None:
-        self._samples, self._backend = samples, backend
+        self.graph, self.samples, self._backend = graph, samples, backend
         self._judged = dict(_judged(graph, samples))
         shapes = max(_PLANNED_LAYERS // max(len(graph.nodes), 1), _FEWEST)
         chosen = _of_few_shapes(samples.kept, shapes, samples.streaming)
-        watcher, room = Watcher(graph, self._judged.values(), samples, backend), _KEPT_BYTES
+        watcher, room = self.watcher(graph, self._judged.values()), _KEPT_BYTES
         self._cases: list[tuple[Sample, dict[Tensor, Array]]] = []
         for sample in chosen:
             exact = watcher(sample)
@@ -66,20 +50,39 @@ class Judge:
         self._few = min(len(few), max(len(chosen) // _FEWEST, _FEWEST))
 
     @property
-    def samples(self) -> list[Sample]:
+    def chosen(self) -> list[Sample]:
         return [sample for sample, _ in self._cases]
 
-    def snr(self, trial: Trial, roughly: bool = False) -> dict[str, float]:
-        """In dB for each output. A rough figure comes from a few of the samples."""
+    @property
+    def sequences(self) -> int:
+        """How many the samples hold, counting each row of a batch and each chunk of a stream."""
+        return sum(len(self.samples.rows(sample)) for sample in self.chosen)
+
+    def on(self, others: Samples) -> Judge:
+        if not others.count:
+            others.read()
+        return Judge(self.graph, others, self._backend)
+
+    def watcher(self, graph: Graph, watched: Iterable[Tensor]) -> Watcher:
+        return Watcher(graph, watched, self.samples, self._backend)
+
+    def __call__(self, trial: Trial, roughly: bool = False) -> dict[str, Fidelity]:
+        """For each output. A rough figure comes from a few of the samples."""
+        totals = self.totals()
+        self.add(totals, trial, roughly)
+        return {name: errors.result() for name, errors in totals.items()}
+
+    def totals(self) -> dict[str, Errors]:
+        return {name: Errors(self.graph, y) for name, y in self._judged.items()}
+
+    def add(self, totals: Mapping[str, Errors], trial: Trial, roughly: bool = False) -> None:
         twins = {y: trial.new.get(y, y) for y in self._judged.values()}
-        watcher = Watcher(trial.graph, twins.values(), self._samples, self._backend)
-        signal, noise = dict.fromkeys(twins, 0.0), dict.fromkeys(twins, 0.0)
+        watcher = self.watcher(trial.graph, twins.values())
         for sample, exact in self._cases[: self._few if roughly else None]:
             found = watcher(sample)
-            for y, values in exact.items():
-                signal[y] += power(values)
-                noise[y] += power(found[twins[y]] - values)
-        return {name: decibels(signal[y], noise[y]) for name, y in self._judged.items()}
+            for name, y in self._judged.items():
+                if y in exact:
+                    totals[name].add(exact[y], found[twins[y]])
 
 
 def _of_few_shapes(samples: Sequence[Sample], limit: int, in_order: bool) -> list[Sample]:

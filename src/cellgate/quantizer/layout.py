@@ -15,9 +15,10 @@ from enum import Enum, auto
 from ..graph import DType, Graph, Node, Tensor
 from ..graph.layers import Concat, Lstm, Pool
 from ..graph.layers.lstm import UINT8_CELL, UINT8_STATE
-from ..graph.tensor import FLOAT32, INT16, UINT8
+from ..graph.tensor import FLOAT32, INT8, INT16, UINT8
 from . import ranges
 from .abilities import (
+    channels,
     dequantizes,
     has_one_scale,
     is_embedding,
@@ -25,7 +26,7 @@ from .abilities import (
     quantizes,
     real_operands,
 )
-from .calibration import Statistics, channels
+from .calibration import Statistics
 from .ranges import Reading
 from .statistics import Spread
 from .storage import REAL, Storage
@@ -38,22 +39,29 @@ _RESTING_CELL = 8.0
 
 
 class Content(Enum):
-    VALUES = auto()
+    VALUES = auto()  # in eight bits
+    WIDE = auto()  # values in sixteen
     CELLS = auto()
     FLOATS = auto()  # which is also how a mixture is kept
 
 
 def _common(contents: Iterable[Content | None]) -> Content | None:
     found = {content for content in contents if content}
+    if found == {Content.VALUES, Content.WIDE}:
+        return Content.WIDE
     return Content.FLOATS if len(found) > 1 else next(iter(found), None)
 
 
 @dataclass(frozen=True)
 class Choice:
-    dtype: DType  # of the values between layers
     integer: Set[str]  # the layers that compute in integers
     bytewise: Set[str]  # the uint8 LSTMs among them
+    wide: Set[str]  # those among them that are in int16
     cell_limit: float  # the widest range that a cell is given
+    input_share: float | None  # of what was seen of an int8 LSTM's input, or None to clip nothing
+
+    def dtype_of(self, node: Node) -> DType:
+        return INT16 if node.name in self.wide else INT8
 
 
 class Layout:
@@ -66,9 +74,9 @@ class Layout:
         choice: Choice,
         loops: Mapping[Tensor, Tensor],
     ) -> None:
-        self._graph, self._statistics, self._dtype = graph, statistics, choice.dtype
+        self._graph, self._statistics, self._input_share = graph, statistics, choice.input_share
         self._integer, self._bytewise = choice.integer, choice.bytewise
-        self._cell_limit = choice.cell_limit
+        self._wide, self._cell_limit = choice.wide, choice.cell_limit
         self._contents = self._find_contents()
         self._groups: dict[Tensor, list[Tensor]] = {}
         for a, b in (*self._links(), *loops.items()):
@@ -89,10 +97,14 @@ class Layout:
     def holds_cells(self, x: Tensor) -> bool:
         return self._contents.get(x) == Content.CELLS
 
-    def as_values(self, x: Tensor) -> Storage:
-        """How it enters a layer that computes in integers, whatever it is kept as."""
-        kept = self._contents.get(x) == Content.VALUES
-        return self._chosen(self._group(x) if kept else (x,), Content.VALUES).signed()
+    def as_values(self, x: Tensor, node: Node) -> Storage:
+        """How it enters that layer, which computes in integers, whatever it is kept as."""
+        content = self._values(node)
+        kept = self._contents.get(x) == content
+        return self._chosen(self._group(x) if kept else (x,), content).signed()
+
+    def _values(self, node: Node) -> Content:
+        return Content.WIDE if node.name in self._wide else Content.VALUES
 
     def _find_contents(self) -> dict[Tensor, Content | None]:
         """What a tensor's makers put in it; for inputs and constants, what its readers want."""
@@ -106,11 +118,11 @@ class Layout:
             for x in graph.sources
         }
         for node in graph.nodes:
-            made = [Content.VALUES if node.name in self._integer else Content.FLOATS] * 3
+            made = [self._values(node) if node.name in self._integer else Content.FLOATS] * 3
             if isinstance(node.layer, Lstm) and node.name in self._integer:
                 made[2] = Content.CELLS
             elif dequantizes(node):
-                made[0] = Content.VALUES
+                made[0] = Content.WIDE if node.operands[0].dtype == INT16 else Content.VALUES
             elif is_passive(node):
                 given = _common(found.get(x) for x in real_operands(node))
                 made[0] = given or wanted.get(node.outputs[0]) or Content.FLOATS
@@ -131,7 +143,7 @@ class Layout:
                 yield x, Content.FLOATS
             else:
                 cell = isinstance(node.layer, Lstm) and position == 2
-                yield x, Content.CELLS if cell else Content.VALUES
+                yield x, Content.CELLS if cell else self._values(node)
 
     def _links(self) -> Iterator[tuple[Tensor, Tensor]]:
         for node in self._graph.nodes:
@@ -148,7 +160,8 @@ class Layout:
     def _dwarfed(self, x: Tensor, node: Node) -> bool:
         """A small part of a concatenation keeps its own finer scale until it is joined."""
         spreads = self._statistics.spreads
-        if not isinstance(node.layer, Concat) or self._contents.get(x) != Content.VALUES:
+        values = self._contents.get(x) in (Content.VALUES, Content.WIDE)
+        if not isinstance(node.layer, Concat) or not values:
             return False
         (low, high), (bottom, top) = (
             spreads.get(t, spreads[x]).extremes for t in (x, *node.outputs)
@@ -173,10 +186,13 @@ class Layout:
         readings = [reading for x in group for reading in self._readings(x)]
         low, high = ranges.hull(*(reading.spread.extremes for reading in readings))
         reach, users = max(-low, high), [node.name for x in group for node in self._lstms[x]]
-        if not self._bytewise.isdisjoint(users) and reach <= 1:
+        dtype = INT16 if content == Content.WIDE else INT8
+        if dtype == INT8 and not self._bytewise.isdisjoint(users) and reach <= 1:
             return BYTE_STATE
-        if self._dtype == INT16:
+        if dtype == INT16:
             low, high = low * _HEADROOM, high * _HEADROOM
+        elif self._input_share and users and not makers and self._may_clip(group):
+            low, high = low * self._input_share, high * self._input_share
         else:
             low, high = ranges.best_range(readings)
         if any(self._statistics.lstms[node.name].resting for node in makers):
@@ -186,7 +202,18 @@ class Layout:
             low, high = max(low, -1), min(high, 1)  # which h cannot leave
         # LiteRT's projection clip ignores the zero point.
         clipped = any(layer.projection and layer.projection_clip for layer in states)
-        return Storage.spanning(low, high, self._dtype, symmetric=clipped)
+        return Storage.spanning(low, high, dtype, symmetric=clipped)
+
+    def _may_clip(self, group: tuple[Tensor, ...]) -> bool:
+        """Whether only LSTMs see it, and the samples can show all that it holds."""
+        graph = self._graph
+        makers = filter(None, map(graph.producers.get, group))
+        readers = (node for x in group for node in graph.consumers[x])
+        return (
+            set(group).isdisjoint(graph.results)
+            and not any(map(is_embedding, makers))
+            and all(is_passive(node) or isinstance(node.layer, Lstm) for node in readers)
+        )
 
     def _cell_peak(self, node: Node) -> float:
         assert isinstance(node.layer, Lstm)

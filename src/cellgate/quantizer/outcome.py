@@ -2,35 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from .abilities import Scheme
-from .judging import worst
+from .fidelity import Fidelity, worst
+
+_CHANCE = 3.0  # dB by which samples held out may fall short, since fewer were left to calibrate on
 
 
 @dataclass(frozen=True)
 class Report:
     scheme: Scheme
     samples: int  # how many were given
-    snr: Mapping[str, float]  # in dB for each output, on those samples; empty without any
+    outputs: Mapping[str, Fidelity]  # on those samples; empty without any
+    held_out: Mapping[str, Fidelity]  # by cross-validation; empty where none was done
     target: float  # the least SNR that was asked for
     float_layers: Mapping[str, str]  # why, for each layer that is left in float
     notes: Mapping[str, str]  # anything else worth knowing, by layer
 
     @property
+    def snr(self) -> dict[str, float]:
+        """In dB for each output, on the samples."""
+        return {name: output.snr for name, output in self.outputs.items()}
+
+    @property
     def reached(self) -> bool:
-        return worst(self.snr) >= self.target
+        return worst(self.outputs.values()) >= self.target and not self._overfitted
+
+    @property
+    def _overfitted(self) -> bool:
+        least = min(self.target, worst(self.outputs.values()))
+        return worst(self.held_out.values()) < least - _CHANCE
 
     def __str__(self) -> str:
         """Names are quoted, so that none can pass for a terminal's control codes."""
         given = f" with {self.samples:,} sample{'s' * (self.samples > 1)}" if self.samples else ""
         lines = [f"Quantized to {self.scheme}{given}"]
-        for name, snr in self.snr.items():
-            short = f", below the target of {self.target:g}" if snr < self.target else ""
-            lines.append(f"  output {name!r}: SNR {snr:.1f} dB{short}")
-        for reason in dict.fromkeys(self.float_layers.values()):
-            names = [repr(name) for name, why in self.float_layers.items() if why == reason]
-            lines.append(f"  in float ({reason}): {', '.join(names)}")
-        lines += [f"  {name!r}: {note}" for name, note in self.notes.items()]
+        for name, output in self.outputs.items():
+            short = f", below the target of {self.target:g}" * (output.grade < self.target)
+            unseen = f"; on samples held out, {self.held_out[name]}" if self.held_out else ""
+            lines.append(f"  output {name!r}: SNR {output}{short}{unseen}")
+        if self._overfitted:
+            lines.append("  the scales do not hold on other inputs: give more samples")
+        lines += [f"  in float ({why}): {names}" for why, names in _grouped(self.float_layers)]
+        lines += [f"  {names}: {note}" for note, names in _grouped(self.notes)]
         return "\n".join(lines)
+
+
+def _grouped(texts: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each text, and the names of the layers that it is about."""
+    for text in dict.fromkeys(texts.values()):
+        yield text, ", ".join(repr(name) for name, own in texts.items() if own == text)

@@ -2,39 +2,38 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from ..graph import Graph
 from ..graph.layers import Recurrent
 from . import dynamic
 from .abilities import Recipe
 from .fallback import Measure, layers_to_spare
-from .judging import Judge, Trial, worst
+from .fidelity import FLOOR, Fidelity, worst
+from .judging import Judge, Trial
 from .outcome import Report
 from .preparing import with_usual_lengths, without_constant_divisors, without_layer_norms
-from .progress import Track
-from .refitting import refitted
+from .progress import Track, silently
 from .samples import Samples
-from .static import Static, Tuning
-from .storage import LARGEST_CELL
+from .static import Static, Tuning, objections
+from .tuning import Tuner, recurrent_layers
 
-_FLOOR, _AIM, _AIM_IF_MIXED = 20, 30, 40  # dB
+_AIM, _AIM_IF_MIXED = 30, 40  # dB
 _SLACK, _SLACK_IF_MIXED = 1.5, 3.0  # dB that other layers may add to the noise of the LSTMs
-_AMPLE = 35.0  # dB; above this, costlier means to accuracy are not tried
-_CELL_LIMITS = (8.0, 16.0, 4.0)
-_CLEAR_GAIN = 0.3  # dB; less may be luck
+_FOLDS = 3
+_PLENTY = 1000  # samples; with so many, those held out would fare like the rest
 
 
 @dataclass(frozen=True)
 class _Options:
     make: Callable[[Set[str]], Trial]  # the graph with these layers in integers
     candidates: Sequence[str]
-    unable: Mapping[str, str]
-    notes: Mapping[str, str]
+    unable: Mapping[str, str] = field(default_factory=dict)
+    notes: Mapping[str, str] = field(default_factory=dict)
+    remake: Callable[[Set[str], Samples], Trial] | None = None  # as `make`, from other samples
 
 
 def quantize(
@@ -49,40 +48,40 @@ def quantize(
         options = _dynamic(graph)
         if samples is None:
             result = options.make(set(options.candidates)).graph
-            return result, Report(recipe.scheme, 0, {}, _AIM, {}, _integer_already(graph))
+            return result, Report(recipe.scheme, 0, {}, {}, _AIM, {}, _integer_already(graph))
         samples.read()
         judge = Judge(graph, samples, backend)
     elif samples is None:
         raise InputError(f"scheme {recipe.scheme!r} needs samples; only 'dynamic' needs none")
     else:
-        options, judge = _static(graph, samples, recipe, backend, track)
+        options, judge = _static(graph, samples, recipe, target, backend, track)
 
     @functools.cache
-    def snr(integer: frozenset[str], roughly: bool = False) -> dict[str, float]:
-        return judge.snr(options.make(integer), roughly)
+    def judged(integer: frozenset[str], roughly: bool = False) -> dict[str, Fidelity]:
+        return judge(options.make(integer), roughly)
 
-    recurrent = _recurrent(graph, options.candidates)
-    if target is None and recipe.full_integer:
-        target = _FLOOR
-    elif target is None:
-        target = _default_target(lambda names: worst(snr(names)), options.candidates, recurrent)
-    spared: set[str] = set()
+    def measure(integer: frozenset[str]) -> float:
+        return worst(judged(integer).values())
+
+    def estimate(integer: frozenset[str]) -> float:
+        return worst(judged(integer, roughly=True).values())
+
+    names, spared = options.candidates, set[str]()
+    recurrent = recurrent_layers(graph, set(names))
+    if target is None:
+        target = FLOOR if recipe.full_integer else _default_target(measure, names, recurrent)
     if not recipe.full_integer:
-        spared = layers_to_spare(
-            options.candidates,
-            recurrent,
-            target,
-            lambda integer: worst(snr(integer)),
-            lambda integer: worst(snr(integer, roughly=True)),
-            track,
-        )
-    integer = frozenset(options.candidates) - spared
-    reasons = dict(options.unable)
-    reasons |= {name: f"to reach {target:g} dB" for name in options.candidates if name in spared}
+        spared = layers_to_spare(names, recurrent, target, measure, estimate, track)
+    integer = frozenset(names) - spared
+    trial = options.make(integer)
+    reasons = {**options.unable, **{n: f"to reach {target:g} dB" for n in names if n in spared}}
     notes = {name: note for name, note in options.notes.items() if name in integer}
+    arithmetic = "int16" if recipe.full_integer else "float"
+    notes |= dict.fromkeys(trial.added, f"added in {arithmetic}, to even out channels")
     notes |= _integer_already(graph)
-    report = Report(recipe.scheme, samples.count, snr(integer), target, reasons, notes)
-    return with_usual_lengths(options.make(integer).graph, samples), report
+    held_out = _held_out(options, integer, judge, track)
+    report = Report(recipe.scheme, samples.count, judged(integer), held_out, target, reasons, notes)
+    return with_usual_lengths(trial.graph, samples), report
 
 
 def _integer_already(graph: Graph) -> dict[str, str]:
@@ -103,56 +102,65 @@ def _default_target(measure: Measure, every: Sequence[str], recurrent: frozenset
     if whole >= _AIM:
         return _AIM
     attainable = measure(recurrent)
-    target = round(max(min(attainable - _SLACK, _AIM), _FLOOR))
+    target = round(max(min(attainable - _SLACK, _AIM), FLOOR))
     if whole >= target:
         return target
     return round(max(min(attainable - _SLACK_IF_MIXED, _AIM_IF_MIXED), target))
+
+
+def _held_out(
+    options: _Options, integer: Set[str], judge: Judge, track: Track
+) -> dict[str, Fidelity]:
+    """Cross-validation: each part of the samples is judged with scales taken from the rest."""
+    if not (options.remake and integer) or judge.samples.count >= _PLENTY:
+        return {}
+    totals, folds = judge.totals(), list(judge.samples.folds(_FOLDS))
+    for rest, part in track(folds, "Checking on samples held out"):
+        judge.on(part).add(totals, options.remake(integer, rest))
+    return {name: errors.result() for name, errors in totals.items() if folds}
 
 
 def _dynamic(graph: Graph) -> _Options:
     return _Options(
         lambda integer: Trial(dynamic.with_int8_weights(graph, integer), {}),
         [node.name for node in graph.nodes if dynamic.is_candidate(node)],
-        {},
-        {},
     )
 
 
 def _static(
-    graph: Graph, samples: Samples, recipe: Recipe, backend: str, track: Track
+    graph: Graph, samples: Samples, recipe: Recipe, target: float | None, backend: str, track: Track
 ) -> tuple[_Options, Judge]:
     graph = without_constant_divisors(without_layer_norms(graph) if recipe.full_integer else graph)
+    _check_none_left(recipe, objections(graph, recipe))
     static = Static(graph, samples, recipe, backend, track)
-    judge, lstms = Judge(graph, samples, backend), _recurrent(graph, static.candidates)
-    tuning = _tuned(static, judge, lstms)
-    trial = static(lstms, tuning)
-    if worst(judge.snr(trial, roughly=True)) < _AMPLE:
-        nodes = refitted(graph, trial, judge.samples, samples, backend)
-        tuning = dataclasses.replace(tuning, refitted=nodes)
+    _check_none_left(recipe, static.unable)
+    unable = {} if recipe.full_integer else static.doubts | static.unable
+    candidates = [name for name in static.candidates if name not in unable]
+    judge = Judge(graph, samples, backend)
+    tuner = Tuner(static, judge, set(candidates), recipe)
+    if recipe.full_integer and recipe.scheme != "int16":
+        tuning = tuner.widened(tuner.tuned(Tuning()), _AIM if target is None else target, track)
+    else:
+        tuning = tuner.plain_if_enough(tuner.tuned(Tuning(scaled=True)), target)
+
+    def remake(integer: Set[str], others: Samples) -> Trial:
+        again = Static(graph, others, recipe, backend, silently)
+        integer = integer & set(again.candidates)
+        if not tuning.refitted:
+            return again(integer, tuning)
+        return again(integer, Tuner(again, judge.on(others), integer, recipe).refit(tuning))
+
+    wide = tuning.wide - recurrent_layers(graph, tuning.wide)
+    notes = {name: "int16, since int8 is too coarse" for name in candidates if name in wide}
+    if recipe.scheme == "int16":
+        narrow = (name for name in candidates if name not in static.widenable)
+        notes = dict.fromkeys(narrow, "int8, since TFLite Micro has no int16 form")
+    notes |= static.doubts | static.notes
     make = functools.partial(static, tuning=tuning)
-    return _Options(make, static.candidates, static.unable, static.notes), judge
+    return _Options(make, candidates, unable, notes, remake), judge
 
 
-def _recurrent(graph: Graph, among: Sequence[str]) -> frozenset[str]:
-    return frozenset(n.name for n in graph.nodes if isinstance(n.layer, Recurrent)) & set(among)
-
-
-def _tuned(static: Static, judge: Judge, recurrent: Set[str]) -> Tuning:
-    """Judged with only the LSTMs in integers, so that other layers' noise hides nothing."""
-
-    @functools.cache
-    def snr(tuning: Tuning) -> float:
-        return worst(judge.snr(static(recurrent, tuning)))
-
-    # A few cells that count up for ever would leave too few bits for those that change slowly.
-    # Since tanh is flat out there, clipping them often costs less.
-    clipped = [Tuning(limit) for limit in _CELL_LIMITS if limit < static.cell_peak]
-    # Where no range holds them anyway, it is the widest that has to prove itself.
-    unbounded = static.cell_peak > LARGEST_CELL
-    best, *others = [*clipped, Tuning()] if unbounded else [Tuning(), *clipped]
-    for other in others:
-        best = other if snr(other) > snr(best) + _CLEAR_GAIN else best
-    if static.splittable and snr(best) < _AMPLE:
-        split = dataclasses.replace(best, split=static.splittable)
-        best = split if snr(split) > snr(best) + _CLEAR_GAIN else best
-    return best
+def _check_none_left(recipe: Recipe, unable: Mapping[str, str]) -> None:
+    if recipe.full_integer and unable:
+        lines = (f"layer {name!r}: {why}" for name, why in unable.items())
+        raise UnsupportedError("\n".join(["these layers cannot be in integers:", *lines]))

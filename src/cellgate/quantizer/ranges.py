@@ -66,6 +66,9 @@ def likely_range(spread: Spread, share: float = _INNER_MARGIN) -> tuple[float, f
     margin m leaves a clipping error of power 2b² exp(-m/b) / n, while rounding has span² / (12 *
     255²). Their sum is least at m = b ln(12 * 255² * b / (n * span)). A hard limit, such as a
     pixel's, shows as b = 0.
+
+    Values that come in runs, as a slow sensor's do, are less evidence than their number suggests.
+    So the tail is also judged by the peaks of whole runs, and the wider margin is taken.
     """
     low, high = hull(spread.extremes)
     values = spread.drawn.ravel()
@@ -74,12 +77,20 @@ def likely_range(spread: Spread, share: float = _INNER_MARGIN) -> tuple[float, f
         return low, high
     n = spread.count * math.sqrt(len(spread.low))  # the values of a row are not independent
 
-    def margin(values: Array) -> float:
-        tail = np.partition(values, -count - 1)[-count - 1 :]
-        decay = float(np.mean(tail[1:] - tail[0]))
-        return share * decay * math.log(max(12 * 255**2 * decay / (n * (high - low)), 1))
+    def beyond(decay: float, n: float) -> float:
+        return decay * math.log(max(12 * 255**2 * decay / (n * (high - low)), 1))
 
-    return low and low - margin(-values), high and high + margin(values)
+    def margin(values: Array, peaks: Array) -> float:
+        tail = np.partition(values, -count - 1)[-count - 1 :]
+        single = share * beyond(float(np.mean(tail[1:] - tail[0])), n)
+        median, *above = np.sort(peaks)[(len(peaks) - 1) // 2 :].tolist()
+        if not above:
+            return single
+        passing = max(float(np.mean(values > median)), len(above) / n)
+        return max(single, _INNER_MARGIN * beyond(np.mean(above) - median, len(above) / passing))
+
+    lows, highs = -spread.lows.min(1), spread.highs.max(1)
+    return low and low - margin(-values, lows), high and high + margin(values, highs)
 
 
 def best_range(readings: Sequence[Reading]) -> tuple[float, float]:

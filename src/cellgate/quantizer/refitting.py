@@ -8,27 +8,23 @@ the weights that read it.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
 
 import numpy as np
 
 from ..graph import Graph, Node, Tensor
 from ..graph.layers import Dense, Lstm
 from .abilities import origins
-from .judging import Trial
+from .judging import Judge, Trial
 from .products import bias_of
-from .samples import Sample, Samples
 from .statistics import MomentCollector, Moments
-from .watching import Watcher
 
 _RIDGE = 0.3  # of the mean variance
 _WIDEST = 1024
 
 
-def refitted(
-    graph: Graph, trial: Trial, chosen: Iterable[Sample], samples: Samples, backend: str
-) -> tuple[Node, ...]:
+def refitted(trial: Trial, judge: Judge) -> tuple[Node, ...]:
     """New dense nodes for the float graph, given a trial that has its LSTMs in integers."""
+    graph = judge.graph
     collectors = {
         node: MomentCollector(1, 2 * width)
         for node in graph.nodes
@@ -39,9 +35,9 @@ def refitted(
     if not collectors:
         return ()
     inputs = [node.operands[0] for node in collectors]
-    exact = Watcher(graph, inputs, samples, backend)
-    rounded = Watcher(trial.graph, [trial.new[x] for x in inputs], samples, backend)
-    for sample in chosen:
+    exact = judge.watcher(graph, inputs)
+    rounded = judge.watcher(trial.graph, [trial.new[x] for x in inputs])
+    for sample in judge.chosen:
         wanted, found = exact(sample), rounded(sample)
         for x, collector in zip(inputs, collectors.values(), strict=True):
             if x in wanted:

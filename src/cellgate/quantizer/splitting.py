@@ -53,7 +53,7 @@ def split_inputs(
         gather = Gather(axis=x.rank - 1, from_end=False)
         wide = builder.one(gather, x, Tensor.of(sources), name=f"{node.name} copies")
         offsets[wide] = np.concatenate([(np.arange(k) + 0.5) / k - 0.5 for k in copies])
-        spreads[wide] = _taken(spreads[x], sources)
+        spreads[wide] = spreads[x].taken(sources)
         if node.name in moments:
             columns = np.concatenate([sources, len(copies) + np.arange(layer.output_size)])
             moments[node.name] = _columns(moments[node.name], columns)
@@ -66,14 +66,18 @@ def split_inputs(
 
 
 def staggered(
-    equaliser: Equaliser, statistics: Statistics, offsets: Mapping[Tensor, Array]
+    equaliser: Equaliser,
+    statistics: Statistics,
+    offsets: Mapping[Tensor, Array],
+    input_share: float | None,
 ) -> Equaliser:
     """If it is for a widened tensor, with each copy's centre moved by its share of a step."""
     x, (centre, unit, _) = equaliser.tensors[0], equaliser.units
     if x not in offsets:
         return equaliser
-    low, high = ranges.likely_range(statistics.spreads[x].rescaled(centre, unit))
-    centre = centre + offsets[x] * unit * (high - low) / 255
+    spread = statistics.spreads[x].rescaled(centre, unit)
+    low, high = ranges.hull(spread.extremes) if input_share else ranges.likely_range(spread)
+    centre = centre + offsets[x] * unit * (high - low) * (input_share or 1) / 255
     return dataclasses.replace(equaliser, units=Units(centre, unit, math.inf))
 
 
@@ -85,10 +89,6 @@ def _copies(layer: Lstm, spread: Spread) -> Array:
         copies[np.argmax(products / copies)] += 1
     worthwhile = (products / copies).max() * _LEAST_RELIEF < products.max()
     return copies if worthwhile else np.ones_like(copies)
-
-
-def _taken(spread: Spread, sources: Array) -> Spread:
-    return Spread(spread.low[sources], spread.high[sources], spread.drawn[:, sources], spread.count)
 
 
 def _columns(moments: Moments, columns: Array) -> Moments:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import UnsupportedError
-from ..graph import Graph, Node
-from ..graph.layers import Lstm
-from .abilities import Recipe, compares, computes, objection, real_operands
+from ..graph import Array, Graph, Node, Tensor
+from ..graph.layers import Elementwise, Lstm
+from .abilities import Recipe, compares, computes, has_int16, objection, real_operands
 from .calibration import Statistics, calibrate
 from .conversion import Conversion, Memory
-from .equalisation import Equaliser, equalise, find_equalisers
+from .equalisation import Equaliser, Scaling, equalise, find_equalisers
 from .judging import Trial
 from .layout import Choice
 from .lstms import byte_misfit
@@ -33,70 +33,93 @@ class Tuning:
     """Settings whose worth only a trial can tell."""
 
     cell_limit: float = LARGEST_CELL  # no cell's range is wider
+    input_share: float | None = None  # of the range seen, to which LSTMs' inputs are clipped
     split: frozenset[str] = frozenset()  # the LSTMs that get copies of some input channels
+    scaled: bool = False  # whether layers may be put in to even out the channels of an input
+    wide: frozenset[str] = frozenset()  # the layers in int16, and LSTMs with an input scaled in it
     refitted: tuple[Node, ...] = ()  # layers that make up for the errors of the integer LSTMs
 
 
+class _Variant(NamedTuple):
+    """The graph with some inputs split."""
+
+    graph: Graph
+    statistics: Statistics
+    equalisers: list[Equaliser]
+    offsets: dict[Tensor, Array]
+
+
 class Static:
-    """`candidates` may be in integers. `unable` says why the others that compute may not."""
+    """`candidates` have integer scales, though `doubts` say why some may be poor ones.
+
+    `unable` says why the other layers that compute have none.
+    """
 
     def __init__(
         self, graph: Graph, samples: Samples, recipe: Recipe, backend: str, track: Track
     ) -> None:
         self._graph, self._recipe, self._carry = graph, recipe, samples.carry
-        nodes = [n for n in graph.nodes if computes(n) or (recipe.full_integer and compares(n))]
-        self.unable = {node.name: why for node in nodes if (why := objection(node, recipe))}
-        self._check_none_left()
         self._statistics = statistics = calibrate(graph, samples, backend, track)
+        nodes = _convertible(graph, recipe)
+        self.unable = objections(graph, recipe)
         self.unable |= {node.name: why for node in nodes if (why := _unknown(node, statistics))}
-        self._check_none_left()
-        doubts = {node.name: why for node in nodes if (why := _doubt(node, statistics, samples))}
-        self.notes = doubts if recipe.full_integer else {}
-        if not recipe.full_integer:
-            self.unable = doubts | self.unable
-        self.candidates = [node.name for node in nodes if node.name not in self.unable]
+        nodes = [node for node in nodes if node.name not in self.unable]
+        self.candidates = [node.name for node in nodes]
+        self.widenable = [node.name for node in nodes if has_int16(node, recipe)]
+        self.doubts = {n.name: why for n in nodes if (why := _doubt(n, statistics, samples))}
+        self.notes: dict[str, str] = {}
 
         self._bytewise: set[str] = set()
         self._relieved: dict[str, Node] = {}
         for node in nodes:
-            if isinstance(node.layer, Lstm) and node.name not in self.unable:
+            if isinstance(node.layer, Lstm):
                 self._prepare_lstm(node, node.layer)
         self.cell_peak = max((statistics.lstms[n].cell_peak for n in self._relieved), default=0)
         self.splittable = frozenset(
             name
             for name, node in self._relieved.items()
-            if (recipe.scheme, recipe.full_integer) == ("int8", False)
-            and splittable(graph, node, statistics, set(self.candidates))
+            if splittable(graph, node, statistics, set(self.candidates))
         )
-        self._variants: dict[frozenset[str], tuple[Graph, Statistics, list[Equaliser]]] = {}
+        self._variants: dict[frozenset[str], _Variant] = {}
         self._memory: Memory = {}
 
     def __call__(self, integer: Set[str], tuning: Tuning) -> Trial:
         """With these layers in integers."""
-        recipe, split = self._recipe, tuning.split.intersection(integer)
+        recipe = self._recipe
+        # Among int8 layers, an LSTM is wide only in the scaling of its input.
+        wide = tuning.wide.difference(self._relieved, self._bytewise)
+        wide = integer & (set(self.widenable) if recipe.scheme == "int16" else wide)
+        scaled = tuning.wide.union(integer if tuning.scaled else ())
+        split = tuning.split.intersection(integer, scaled)
         if split not in self._variants:
             self._variants[split] = self._variant(split)
-        graph, statistics, equalisers = self._variants[split]
+        graph, statistics, equalisers, offsets = self._variants[split]
+        equalisers = [staggered(e, statistics, offsets, tuning.input_share) for e in equalisers]
         if all(name in integer for name in self._relieved):
             graph = _with_nodes(graph, tuning.refitted)
         # Relief is an approximation, which a layer in float can do without.
         graph = _with_nodes(graph, [n for n in self._graph.nodes if n.name not in integer])
-        graph, statistics = equalise(
-            graph, statistics, equalisers, integer, not recipe.full_integer
-        )
-        choice = Choice(recipe.dtype, integer, self._bytewise & integer, tuning.cell_limit)
+        scaling = Scaling(scaled, integer - wide, in_int16=recipe.full_integer)
+        graph, statistics = equalise(graph, statistics, equalisers, integer, scaling)
+        own = {node.name for node in self._graph.nodes}
+        added = [n.name for n in graph.nodes if isinstance(n.layer, Elementwise)]
+        added = [name for name in added if name not in own]
+        if scaling.in_int16:
+            integer, wide = {*integer, *added}, {*wide, *added}
+        bytewise = self._bytewise & integer
+        choice = Choice(integer, bytewise, wide, tuning.cell_limit, tuning.input_share)
         made = Conversion(graph, statistics, choice, self._carry, self._memory)
-        return Trial(made.graph, made.new)
+        return Trial(made.graph, made.new, added)
 
-    def _variant(self, split: Set[str]) -> tuple[Graph, Statistics, list[Equaliser]]:
+    def _variant(self, split: Set[str]) -> _Variant:
         graph = _with_nodes(self._graph, self._relieved.values())
         graph, statistics, offsets = split_inputs(graph, self._statistics, split)
         equalisers = [
-            staggered(found, statistics, offsets)
+            found
             for found in find_equalisers(graph, statistics, self._recipe)
             if self._bytewise.isdisjoint(node.name for node in found.readers)
         ]
-        return graph, statistics, equalisers
+        return _Variant(graph, statistics, equalisers, offsets)
 
     def _prepare_lstm(self, node: Node, layer: Lstm) -> None:
         seen = self._statistics.lstms[node.name]
@@ -107,10 +130,14 @@ class Static:
             self.notes[node.name] = f"int8, because {why}"
         self._relieved[node.name] = dataclasses.replace(node, layer=relieved(layer, seen.rows))
 
-    def _check_none_left(self) -> None:
-        if self._recipe.full_integer and self.unable:
-            lines = (f"layer {name!r}: {why}" for name, why in self.unable.items())
-            raise UnsupportedError("\n".join(["these layers cannot be in integers:", *lines]))
+
+def objections(graph: Graph, recipe: Recipe) -> dict[str, str]:
+    """Why some layers stay in float, whatever the samples are."""
+    return {n.name: why for n in _convertible(graph, recipe) if (why := objection(n, recipe))}
+
+
+def _convertible(graph: Graph, recipe: Recipe) -> list[Node]:
+    return [n for n in graph.nodes if computes(n) or (recipe.full_integer and compares(n))]
 
 
 def _with_nodes(graph: Graph, nodes: Iterable[Node]) -> Graph:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -13,6 +14,7 @@ from ..graph import Array
 
 T = TypeVar("T")
 _BLOCK = 1 << 16  # values that are gathered before any arithmetic is done on them
+_RUNS = 16  # at most, and at least half as many
 _DRAWN = 1 << 15  # values that stand for a tensor's distribution
 
 
@@ -20,19 +22,29 @@ _DRAWN = 1 << 15  # values that stand for a tensor's distribution
 class Spread:
     """The distribution of a tensor's rows; channels lie along the last axis."""
 
-    low: Array  # [channels]
-    high: Array  # [channels]
+    lows: Array  # [runs, channels]: the least value in each of a few runs of consecutive rows
+    highs: Array  # [runs, channels]
     drawn: Array  # [rows, channels], drawn evenly from all
     count: int  # of all rows
 
     @staticmethod
     def between(low: float, high: float) -> Spread:
         """Of values that are known to reach these ends, and never to pass them."""
-        return Spread(np.array([low]), np.array([high]), np.zeros((1, 1)), 1)
+        return Spread(np.array([[low]]), np.array([[high]]), np.zeros((1, 1)), 1)
+
+    @property
+    def low(self) -> Array:
+        """[channels]"""
+        return np.asarray(self.lows.min(0))
+
+    @property
+    def high(self) -> Array:
+        """[channels]"""
+        return np.asarray(self.highs.max(0))
 
     @property
     def extremes(self) -> tuple[float, float]:
-        return float(self.low.min()), float(self.high.max())
+        return float(self.lows.min()), float(self.highs.max())
 
     @property
     def finite(self) -> bool:
@@ -40,8 +52,12 @@ class Spread:
 
     def rescaled(self, centre: Array, unit: Array) -> Spread:
         """That of (x - centre) / unit."""
-        low, high, drawn = ((x - centre) / unit for x in (self.low, self.high, self.drawn))
-        return Spread(low, high, drawn, self.count)
+        lows, highs, drawn = ((x - centre) / unit for x in (self.lows, self.highs, self.drawn))
+        return Spread(lows, highs, drawn, self.count)
+
+    def taken(self, channels: Array) -> Spread:
+        lows, highs, drawn = (x[:, channels] for x in (self.lows, self.highs, self.drawn))
+        return Spread(lows, highs, drawn, self.count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,20 +119,28 @@ class Collector(ABC, Generic[T]):
 class SpreadCollector(Collector[Spread]):
     def __init__(self, channels: int, rows: int = 16) -> None:
         super().__init__(channels)
-        self._low, self._high = np.full(channels, np.inf), np.full(channels, -np.inf)
+        # Of the values and of their negatives, for each run of `_run` rows.
+        self._peaks, self._run = np.full((_RUNS, 2, channels), -np.inf), 1
         self._room, self._random = max(_DRAWN // max(channels, 1), rows), np.random.default_rng(0)
         self._drawn, self._tickets = np.empty((0, channels), np.float32), np.empty(0)
 
     def _absorb(self, rows: Array) -> None:
-        self._low = np.minimum(self._low, rows.min(0))
-        self._high = np.maximum(self._high, rows.max(0))
+        while self.count + len(rows) > _RUNS * self._run:
+            merged = np.maximum(self._peaks[::2], self._peaks[1::2])
+            self._peaks = np.concatenate([merged, np.full_like(merged, -np.inf)])
+            self._run *= 2
+        first, done = divmod(self.count, self._run)
+        for i, run in enumerate(np.split(rows, range(self._run - done, len(rows), self._run))):
+            peaks = self._peaks[first + i]
+            np.maximum(peaks, [run.max(0), -run.min(0)], out=peaks)
         # Every row draws a ticket, and those with the lowest so far stay.
         tickets = np.concatenate([self._tickets, self._random.random(len(rows))])
         best = np.argpartition(tickets, min(self._room, len(tickets)) - 1)[: self._room]
         self._drawn, self._tickets = np.concatenate([self._drawn, rows])[best], tickets[best]
 
     def _result(self) -> Spread:
-        return Spread(self._low, self._high, self._drawn, self.count)
+        peaks = self._peaks[: math.ceil(self.count / self._run)]
+        return Spread(-peaks[:, 1], peaks[:, 0], self._drawn, self.count)
 
 
 class MomentCollector(Collector[Moments]):

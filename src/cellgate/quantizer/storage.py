@@ -37,6 +37,10 @@ class Storage:
         return Storage(dtype, Quantization(step, round(np.iinfo(dtype).min - low / step)))
 
     @staticmethod
+    def holding(values: Array, dtype: DType) -> Storage:
+        return Storage.spanning(float(values.min(initial=0)), float(values.max(initial=0)), dtype)
+
+    @staticmethod
     def for_cell(peak: float) -> Storage:
         exponent = math.ceil(math.log2(max(peak, 1.0))) - 15
         return Storage(INT16, Quantization(2.0 ** min(exponent, _CELL_EXPONENTS[1])))
@@ -61,6 +65,10 @@ class Storage:
         if self.dtype != UINT8:
             return self
         return Storage(INT8, Quantization(self.scale.step, self.scale.zero_point - 128))
+
+    def widened(self) -> Storage:
+        """The int16 that holds every 8-bit value exactly, whatever the zero point."""
+        return Storage(INT16, Quantization(self.scale.step / 128))
 
     def constant(self, values: Array, name: str = "") -> Tensor:
         if self.quantization is None:

@@ -8,9 +8,10 @@ from collections.abc import Iterable
 
 from ..graph import Array, Graph, Tensor, binding, dims
 from ..graph.layers import Choose
-from ..session.runner import Runner
+from ..session.runner import Runner, WatchingRunner
 from ..session.stream import Stream
-from .samples import Sample, Samples
+from .samples import Samples
+from .unpacking import Sample
 
 
 class Watcher:
@@ -62,7 +63,7 @@ class Watcher:
                 *self._graph.output_names,
             ),
         )
-        runner = Runner(graph, backend=self._backend)
+        runner = WatchingRunner(graph, len(watched), self._backend)
         return runner.stream(self._samples.carry) if self._samples.streaming else runner
 
 

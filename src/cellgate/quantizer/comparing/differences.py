@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...graph import Array, Tensor
-from ..calibration import channels
-from ..judging import decibels, power
+from ...graph import Array, Graph, Tensor
+from ..abilities import channels
+from ..fidelity import Errors, decibels
 from ..storage import Storage
 
 _DRIFT_POINTS = 64
@@ -23,6 +23,7 @@ class Difference:
     kind: str  # of the layer, or "output", or "state" for an output that is carried
     dtype: str  # in the second model
     snr: float  # dB; infinite where nothing differs
+    variation: float  # dB; the SNR of what varies, without each channel's mean
     largest_error: float
     saturation: float  # the share of the first model's values that the second's type cannot hold
     agreement: float | None = None  # for indices and bools: the share that are equal
@@ -51,10 +52,11 @@ class Drift:
 
 
 class Tally:
-    """`units` are a gain and an offset for each channel, which bring `after` back to `before`."""
+    """`before` is the graph's. `units`, a gain and an offset by channel, bring `after` back."""
 
     def __init__(
         self,
+        graph: Graph,
         name: str,
         kind: str,
         before: Tensor,
@@ -62,9 +64,9 @@ class Tally:
         units: tuple[Array, Array] | None = None,
     ) -> None:
         self.name, self.kind, self.before, self.after = name, kind, before, after
-        self.drift, self._units = Drift(), units
+        self.drift, self._errors, self._units = Drift(), Errors(graph, before), units
         self.count = self._equal = self._outside = 0
-        self._signal = self._noise = self._largest = 0.0
+        self._largest = 0.0
         self._sums = np.zeros((4, channels(before)))  # of exact, found, found² and exact * found
         self._limits = (-math.inf, math.inf)
         if after.quantization:
@@ -77,34 +79,37 @@ class Tally:
         )
         gain, offset = self._units or (1.0, 0.0)
         low, high = (limit * gain + offset for limit in self._limits)
-        error = found * gain + offset - exact
+        restored = found * gain + offset
+        error = restored - exact
         self.count += exact.size
         self._equal += exact.size - int(np.count_nonzero(error))
         self._outside += int(np.count_nonzero((exact < low) | (exact > high)))
-        self._signal += power(exact)
-        self._noise += power(error)
+        self._errors.add(exact, restored)
         self._largest = float(np.abs(error).max(initial=self._largest))
         self._sums += [x.sum(0) for x in (exact, found, found * found, exact * found)]
 
     def fitted_units(self) -> tuple[Array, Array] | None:
         """The least-squares units, if it is plain that the channels have been rescaled."""
         rows = self.count // self._sums.shape[1]
-        if rows < _FIT_ROWS or self._noise <= 1e-8 * self._signal:
+        signal, noise = self._errors.powers
+        if rows < _FIT_ROWS or noise <= 1e-8 * signal:
             return None
         exact, found, squares, products = self._sums / rows
         variance, covariance = squares - found**2, products - exact * found
         varies = (variance > 1e-9 * squares) & (covariance > 0)
         gain = np.divide(covariance, variance, out=np.ones_like(variance), where=varies)
-        left = self._signal - rows * np.sum(exact**2 + varies * gain * covariance)
-        return (gain, exact - gain * found) if left * _FIT_GAIN < self._noise else None
+        left = signal - rows * np.sum(exact**2 + varies * gain * covariance)
+        return (gain, exact - gain * found) if left * _FIT_GAIN < noise else None
 
     def result(self) -> Difference:
         discrete = self.before.dtype.kind != "f" and not self.before.quantization
+        fidelity = self._errors.result()
         return Difference(
             self.name,
             self.kind,
             str(self.after.dtype),
-            decibels(self._signal, self._noise),
+            fidelity.snr,
+            fidelity.variation,
             self._largest,
             self._outside / self.count,
             self._equal / self.count if discrete else None,

@@ -15,7 +15,8 @@ from ...session.runner import Runner
 from ..abilities import is_passive
 from ..progress import Track
 from ..ranges import response_of
-from ..samples import Sample, Samples
+from ..samples import Samples
+from ..unpacking import Sample
 from ..watching import Watcher
 from .differences import Tally
 from .result import Comparison
@@ -30,15 +31,16 @@ def compare(
     after = _aligned(before, after)
     named = zip(before.output_names, before.outputs, after.outputs, strict=True)
     outputs = [
-        Tally(name, "state" if name in samples.carry else "output", a, b) for name, a, b in named
+        Tally(before, name, "state" if name in samples.carry else "output", a, b)
+        for name, a, b in named
     ]
-    layers = [tally for pair in _pairs(before, after) for tally in _tallies(*pair)]
+    layers = [tally for pair in _pairs(before, after) for tally in _tallies(before, *pair)]
     _run(before, after, [*outputs, *layers], track(samples, "Comparing"), samples, backend)
     if missing := [tally.name for tally in outputs if not tally.count]:
         raise InputError(f"the two models give output {missing[0]!r} different shapes, or none")
 
     again = {
-        tally: Tally(tally.name, tally.kind, tally.before, tally.after, units)
+        tally: Tally(before, tally.name, tally.kind, tally.before, tally.after, units)
         for tally in layers
         if isinstance(before.producers[tally.before].layer, Weighted)
         and tally.before not in before.outputs
@@ -96,10 +98,10 @@ def _pairs(before: Graph, after: Graph) -> list[tuple[Node, Node]]:
     return [(node, twins[node]) for node in first.values() if node in twins]
 
 
-def _tallies(before: Node, after: Node) -> Iterator[Tally]:
-    yield Tally(before.name, before.kind, before.outputs[0], after.outputs[0])
+def _tallies(graph: Graph, before: Node, after: Node) -> Iterator[Tally]:
+    yield Tally(graph, before.name, before.kind, before.outputs[0], after.outputs[0])
     if isinstance(before.layer, Lstm):
-        yield Tally(before.name, "last cell", before.outputs[2], after.outputs[2])
+        yield Tally(graph, before.name, "last cell", before.outputs[2], after.outputs[2])
 
 
 def _run(
@@ -119,8 +121,9 @@ def _run(
             exact, found = exacts.get(tally.before), founds.get(tally.after)
             if exact is None or found is None or exact.size != found.size or not exact.size:
                 continue
-            if tally.kind in ("lstm", "gru"):
-                exact = _by_step(before.producers[tally.before], exact)
+            maker = before.producers.get(tally.before)
+            if maker and isinstance(maker.layer, Recurrent) and tally.kind == maker.kind:
+                exact = _by_step(maker, exact)
                 found = _by_step(after.producers[tally.after], found).reshape(exact.shape)
                 tally.drift.add(elapsed[tally], exact, found)
                 elapsed[tally] += len(exact) * samples.streaming

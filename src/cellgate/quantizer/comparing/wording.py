@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ..fidelity import Fidelity
 from .differences import Difference
 
 HEADS = ("name", "kind", "type", "SNR", "largest error", "saturated", "drift")
@@ -18,6 +19,8 @@ def snr(value: float) -> str:
 def cells(row: Difference) -> tuple[str, ...]:
     """One for each of `HEADS`."""
     quality = snr(row.snr) if row.agreement is None else f"{row.agreement:.2%} equal"
+    if row.kind == "output" and row.agreement is None and math.isfinite(row.snr):
+        quality = str(Fidelity(row.snr, row.variation))
     drift = ""
     if len(row.drift) > 1:
         (_, first), (step, last) = row.drift[0], row.drift[-1]

@@ -1,0 +1,81 @@
+"""How close an output is to the float model's.
+
+The SNR alone can flatter. A forecast of 1013 ± 5 hPa that is stuck at 1013 has 46 dB, and a channel
+of small numbers counts for nothing beside one of large numbers. So the noise is also set against
+the *variation*: what is left of each channel once its mean is taken off, all channels counting
+alike.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..graph import Array, Graph, Tensor
+from .abilities import channels, function_of, origins
+
+FLOOR = 20  # dB; below this a model is taken to be wrong
+_FEWEST_ROWS = 10  # from which to tell one channel's variance
+_BOUNDED = ("softmax", "sigmoid", "tanh", "lstm", "gru")  # within ±1: no offset hides much
+_CONSTANT = 1e-11  # a variance, over the mean square, that float32's own rounding may cause
+
+
+def decibels(signal: float, noise: float) -> float:
+    """The ratio of two powers. A noise that is not finite drowns any signal."""
+    if noise == 0:
+        return math.inf
+    return 10 * math.log10(signal / noise) if 0 < signal / noise < math.inf else -math.inf
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    snr: float  # dB
+    variation: float  # dB; the same for what varies
+
+    @property
+    def grade(self) -> float:
+        """The highest target that is met. The variation has to come halfway from the floor."""
+        return min(self.snr, max(self.variation, 2 * self.variation - FLOOR))
+
+    def __str__(self) -> str:
+        varying = f", but {self.variation:.1f} dB about its mean" * (self.grade < self.snr)
+        return f"{self.snr:.1f} dB{varying}"
+
+
+def worst(outputs: Iterable[Fidelity]) -> float:
+    return min((output.grade for output in outputs), default=math.inf)
+
+
+class Errors:
+    """Running totals for each channel of one of a graph's tensors."""
+
+    def __init__(self, graph: Graph, y: Tensor) -> None:
+        self._rows, self._sums = 0, np.zeros((3, channels(y)))  # of exact, exact² and error²
+        makers = map(graph.producers.get, origins(graph, y))
+        self._bounded = all(maker and function_of(maker) in _BOUNDED for maker in makers)
+
+    def add(self, exact: Array, found: Array) -> None:
+        rows = exact.astype(np.float64).reshape(-1, self._sums.shape[1])
+        errors = found.reshape(rows.shape) - rows
+        self._rows += len(rows)
+        self._sums += np.stack([rows, rows * rows, errors * errors]).sum(1)
+
+    @property
+    def powers(self) -> tuple[float, float]:
+        """The sums of squares of the signal, and of the noise."""
+        _, signal, noise = self._sums.sum(1).tolist()
+        return signal, noise
+
+    def result(self) -> Fidelity:
+        means, powers, noises = self._sums / max(self._rows, 1)
+        snr, variances = decibels(*self.powers), powers - means**2
+        varies = variances > _CONSTANT * powers
+        if self._bounded or not varies.any():
+            return Fidelity(snr, snr)
+        variances, noises = variances[varies], noises[varies]
+        if self._rows < _FEWEST_ROWS:
+            return Fidelity(snr, decibels(variances.sum(), noises.sum()))
+        return Fidelity(snr, decibels(1, np.mean(noises / variances)))

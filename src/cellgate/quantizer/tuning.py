@@ -1,0 +1,92 @@
+"""Settles by trials what the statistics cannot tell."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Set
+from dataclasses import replace
+
+from ..graph import Graph
+from ..graph.layers import Recurrent
+from .abilities import Recipe
+from .fallback import layers_to_spare
+from .fidelity import worst
+from .judging import Judge
+from .progress import Track
+from .refitting import refitted
+from .static import Static, Tuning
+from .storage import LARGEST_CELL
+
+_AMPLE, _AMPLE_IN_INT16 = 35.0, 50.0  # dB; above this, costlier means to accuracy are not tried
+_CELL_LIMITS = (8.0, 16.0, 4.0)
+# New inputs will be clipped more than the samples are, so the trial clips harder than the result.
+_TRIED_SHARE, _TAKEN_SHARE = 0.7, 0.85
+_MANY = 100  # sequences, which show what clipping costs
+_CLEAR_GAIN = 0.3  # dB; less may be luck
+_WIDE_GAIN, _WIDE_SLACK = 3.0, 1.0  # dB that int16 has to gain, and may give up for fewer layers
+
+
+def recurrent_layers(graph: Graph, among: Set[str]) -> frozenset[str]:
+    return frozenset(n.name for n in graph.nodes if isinstance(n.layer, Recurrent)) & among
+
+
+class Tuner:
+    """`integer` are the layers that may be in integers."""
+
+    def __init__(self, static: Static, judge: Judge, integer: Set[str], recipe: Recipe) -> None:
+        self._static, self._judge = static, judge
+        self._every, self._lstms = frozenset(integer), recurrent_layers(judge.graph, integer)
+        self._ample = _AMPLE_IN_INT16 if recipe.scheme == "int16" else _AMPLE
+        self._grade = functools.cache(self._measured)
+
+    def tuned(self, start: Tuning) -> Tuning:
+        """Judged with only the LSTMs in integers, so that other layers' noise hides nothing."""
+        static, grade = self._static, functools.partial(self._grade, self._lstms)
+
+        def better(old: Tuning, new: Tuning) -> Tuning:
+            return new if grade(new) > grade(old) + _CLEAR_GAIN else old
+
+        # A few cells that count up for ever would leave too few bits for those that change slowly.
+        # Since tanh is flat out there, clipping them often costs less.
+        clipped = [replace(start, cell_limit=n) for n in _CELL_LIMITS if n < static.cell_peak]
+        # Where no range holds them anyway, it is the widest that has to prove itself.
+        unbounded = static.cell_peak > LARGEST_CELL
+        best = functools.reduce(better, [*clipped, start] if unbounded else [start, *clipped])
+        if static.splittable and (start.scaled or start.wide) and grade(best) < self._ample:
+            best = better(best, replace(best, split=static.splittable))
+        # Gates saturate, so a rare large input may be worth less than a finer step for the rest.
+        if self._judge.sequences >= _MANY and grade(best) < _AMPLE:
+            gains = better(best, replace(best, input_share=_TRIED_SHARE)) is not best
+            best = replace(best, input_share=_TAKEN_SHARE) if gains else best
+        return self.refit(best) if grade(best, roughly=True) < self._ample else best
+
+    def refit(self, tuning: Tuning) -> Tuning:
+        trial = self._static(self._lstms, replace(tuning, refitted=()))
+        return replace(tuning, refitted=refitted(trial, self._judge))
+
+    def plain_if_enough(self, tuning: Tuning, target: float | None) -> Tuning:
+        """Without added layers, if the model is close enough to float as it is."""
+        plain, enough = replace(tuning, scaled=False), max(self._ample, target or 0)
+        unwanted = self._static(self._every, tuning).added
+        return plain if unwanted and self._grade(self._every, plain) >= enough else tuning
+
+    def widened(self, narrow: Tuning, aim: float, track: Track) -> Tuning:
+        """With as few layers in int16 as come near the aim, or none if they would gain little."""
+        names, every = self._static.widenable, self._every
+        if not names or (before := self._grade(every, narrow)) >= aim:
+            return narrow
+        best = self.tuned(Tuning(wide=frozenset(names)))
+        attainable = self._grade(every, best)
+        if attainable < min(before + _WIDE_GAIN, aim):
+            return narrow
+
+        def measure(unchanged: frozenset[str], roughly: bool = False) -> float:
+            return self._grade(every, replace(best, wide=best.wide - unchanged), roughly)
+
+        target = aim if attainable >= aim else attainable - _WIDE_SLACK
+        estimate = functools.partial(measure, roughly=True)
+        wide = layers_to_spare(names, frozenset(), target, measure, estimate, track)
+        return replace(best, wide=frozenset(wide))
+
+    def _measured(self, integer: frozenset[str], tuning: Tuning, roughly: bool = False) -> float:
+        return worst(self._judge(self._static(integer, tuning), roughly).values())
