@@ -64,7 +64,8 @@ def calls():
 
 def long_sequences():
     session, x = session_and_input(40, 64, 20_000)
-    session.run(x[:200])
+    for steps in (200, 201):  # the second is recorded
+        session.run(x[:steps])
     tracemalloc.start()
     (y,) = session.run(x)
     extra = tracemalloc.get_traced_memory()[1] - y.nbytes
