@@ -167,6 +167,13 @@ def pools(rng, dtype):
         for function in ("max", "mean"):
             layer = ly.Pool(function=function, window=window, bounds=(-1, 3), **options)
             yield layer, operand(rng, (2, *space, 19), dtype)
+    # Long enough for neighbouring windows to go together, between the padded ones.
+    options = {"strides": (1, 2), "dilations": (1, 2), "padding": ((1, 0), (3, 4))}
+    for function in ("max", "mean"):
+        yield (
+            ly.Pool(function=function, window=(2, 3), **options),
+            operand(rng, (2, 3, 41, 19), dtype),
+        )
 
 
 def _parts(rng, x, shape, kind):
@@ -182,6 +189,9 @@ def dense(rng, kind):
         (7, 13, 17),
         (131, 5, 40),
         (2, 300, 64),
+        (53, 37, 1),
+        (50, 83, 3),
+        (3, 64, 8),
     ]:
         x = operand(rng, (count, inputs), kind if kind in QUANTIZED else "float32")
         yield ly.Dense(**_parts(rng, x, (outputs, inputs), kind), symmetric=outputs == 17), x
@@ -205,6 +215,13 @@ def convolutions(rng, kind):
         x = operand(rng, (2, *space, 24), kind if kind in QUANTIZED else "float32")
         window = {"strides": (1, 1), "dilations": (1, 1), "padding": (padding,) * 2}
         yield ly.Conv(**_parts(rng, x, (21, 3, 3, 24 // groups), kind), groups=groups, **window), x
+    # Dilated for Winograd's form; few enough outputs to sum along the window; enough to be dynamic.
+    for outputs, extents, dilations in [
+        (17, (3, 3), (2, 3)), (2, (2, 3), (2, 1)), (1, (3, 2), (1, 2)), (49, (2, 3), (1, 1)),
+    ]:  # fmt: skip
+        x = operand(rng, (2, 11, 17, 19), kind if kind in QUANTIZED else "float32")
+        window = {"strides": (1, 1), "dilations": dilations, "padding": ((2, 1), (0, 3))}
+        yield ly.Conv(**_parts(rng, x, (outputs, *extents, 19), kind), **window), x
 
 
 def matrix_products(rng):

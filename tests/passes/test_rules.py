@@ -7,7 +7,7 @@ import pytest
 
 import cellgate
 from cellgate.graph import Quantization, Tensor
-from cellgate.graph.layers import Conv, Convert, Dense, Gather, MatMul, Pad
+from cellgate.graph.layers import Conv, Convert, Dense, Gather, MatMul, Pad, Pool
 from cellgate.passes import prepare
 from tests.passes.graphs import Sketch, gru, kinds, normal, only, prepared, run
 
@@ -36,6 +36,17 @@ def test_upsampling_between_convolutions_stays_channels_last():
     b = Sketch()
     x = b.one(Gather(axis=3), conv(b, b.input("x", (1, 3, 6, 7))), Tensor.of(np.arange(10) // 2))
     assert kinds(prepared(b.done(conv(b, x)))) == {"transpose": 2, "conv": 2, "gather": 1}
+
+
+@pytest.mark.parametrize(
+    ("slope", "padding", "last"), [(0.1, 0, "elementwise"), (-0.1, 0, "pool"), (0.1, 2, "pool")]
+)
+def test_an_increasing_function_follows_its_max_pool(slope, padding, last):
+    b = Sketch()
+    y = b.prelu(b.tanh(b.input("x", (2, 9, 3))), np.float32([slope, 1, 2]))
+    options = {"strides": (2,), "dilations": (1,), "padding": ((0, padding),)}
+    graph = prepared(b.done(b.one(Pool(function="max", window=(3,), **options), y)))
+    assert graph.nodes[-1].kind == last
 
 
 def test_one_query_does_not_transpose_its_keys():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ..arithmetic import conversions
@@ -13,20 +15,30 @@ from . import estimates
 from .conversions import IDENTITY, by_micro, clamped, levels, multiplier, output_stage, single
 from .matrix import Matrix, matrix
 
+_SHORTEST_DYNAMIC = 32  # elements in a window
+_FEWEST_DYNAMIC = 48  # outputs; twice that for 3 by 3 windows, which take fewer multiplies in float
+
 
 def weights(node: Node) -> Matrix:
     """One target. A convolution's row is its window: taps in row-major order, then channels.
 
-    With int16 inputs the sums need 64 bits, and the bias is left to `finish`. Grouped convolutions
-    of floats are never dynamic: their rows are too short to gain by it.
+    With int16 inputs the sums need 64 bits, and the bias is left to `finish`. Convolutions of
+    floats are not dynamic if they have groups, few outputs or short windows: quantizing each
+    window would cost more than it saves.
     """
     layer, x = node.layer, node.operands[0]
     assert isinstance(layer, Weighted)
     w = layer.weights
-    if x.dtype == FLOAT32 and isinstance(layer, Conv) and layer.groups > 1:
+    if x.dtype == FLOAT32 and isinstance(layer, Conv) and not _worth_quantizing(layer):
         w = Tensor.of(w.real())
     bias = None if x.dtype == INT16 else layer.bias
     return matrix(x.dtype, [w], [bias], source_zero=x.zero_point, symmetric=layer.symmetric)
+
+
+def _worth_quantizing(layer: Conv) -> bool:
+    fewest = _FEWEST_DYNAMIC * (1 + (layer.extents == (3, 3)))
+    outputs, *window = layer.weights.sizes
+    return layer.groups == 1 and outputs >= fewest and math.prod(window) >= _SHORTEST_DYNAMIC
 
 
 def finish(node: Node) -> Formula:

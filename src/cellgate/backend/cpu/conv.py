@@ -138,22 +138,27 @@ class DirectConv(_Convolution):
         self._channels = range(0, self._width, Products(isa, matrix.form).group)
 
     def calls(self, node: Node) -> list[Call]:
-        layer, (y,), product = node.layer, node.outputs, self._products[0]
-        assert isinstance(layer, Conv)
+        (y,), product = node.outputs, self._products[0]
         calls, x = padded(node, self._unfolding, y.sizes[1:-1])
         *lines, length, channels = x.sizes
         sizes = math.prod(lines), length * channels
         staging, rows, pitch = product.stage(x, *sizes, product.staged(*sizes))
-        strides = (*row_major((*lines, pitch))[:-1], channels)
-        steps = [n * step for n, step in zip((1, *layer.strides), strides, strict=True)]
-        axes = walk.collapsed(y.sizes[:-1], [steps]) or [walk.Axis(1, (0,))]
-        taps = [0]
-        for extent, gap, stride in zip(layer.extents, layer.dilations, strides[1:], strict=True):
-            taps = [tap + i * gap * stride for tap in taps for i in range(extent)]
+        axes, taps = window_places(node, x, pitch)
         for group, product in enumerate(self._products):
             own = table([tap + (group * self._width + i) for tap in taps for i in self._channels])
             staging.append(product.multiply(rows, axes, y, group * product.outputs, places=own))
         return calls + staging
+
+
+def window_places(node: Node, x: Tensor, pitch: int) -> tuple[list[walk.Axis], list[int]]:
+    """Where each window starts in the padded input, whose lines are `pitch` apart, and each tap."""
+    layer, (*lines, _, channels) = node.layer, x.sizes
+    assert isinstance(layer, Conv)
+    strides, taps = (*row_major((*lines, pitch))[:-1], channels), [0]
+    steps = [n * step for n, step in zip((1, *layer.strides), strides, strict=True)]
+    for extent, gap, stride in zip(layer.extents, layer.dilations, strides[1:], strict=True):
+        taps = [tap + i * gap * stride for tap in taps for i in range(extent)]
+    return walk.collapsed(node.outputs[0].sizes[:-1], [steps]) or [walk.Axis(1, (0,))], taps
 
 
 def padded(node: Node, unfolding: Unfolding, positions: Sequence[int]) -> tuple[list[Call], Tensor]:

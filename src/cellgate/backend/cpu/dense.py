@@ -27,6 +27,14 @@ from .product import Packed, Products, round_up
 _BLOCK_PANELS = 8  # of one item
 _TILE_COST = {1: 1.25, 2: 1.08}  # of a multiply in a tile that is so few vectors wide
 
+# The arguments that say where rows start: in `lines` of `line` rows, `step` elements apart.
+ROWS: dict[str, DType | None] = {
+    "line": None,
+    "step": None,
+    "count": None,
+    **walk.signature("lines"),
+}
+
 
 def products_for(isa: InstructionSet, matrix: Matrix) -> Products:
     """With the tile whose panels waste the least on this many outputs."""
@@ -60,18 +68,18 @@ class Staging(Kernel):
 class Multiplying(Kernel):
     """An item is a block of rows by a block of panels. A last panel that is not full goes alone.
 
-    Rows lie in `lines` of `line` rows, `step` elements apart, and `places` says where each group
-    of the depth lies in a row. Each block of panels has its rows `block step` further on.
+    `places` says where each group of the depth lies in a row. Each block of panels has its rows
+    `block step` further on.
     """
 
     products: Products
     result: DType
 
     def signature(self) -> dict[str, DType | None]:
-        names = ("line", "step", "count", "depth", "outputs", "y row", "backward")
+        names = ("depth", "outputs", "y row", "backward")
         sizes = dict.fromkeys((*names, "blocks", "block panels", "block step"))
         last = {"bounds": FLOAT32} if self.result == FLOAT32 else {"bias": INT32}
-        rows = {"rows": self.products.operand, "places": INT32, **walk.signature("lines")}
+        rows = {"rows": self.products.operand, "places": INT32, **ROWS}
         return {**rows, "weights": UINT8, "y": self.result, **last, **sizes}
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
@@ -107,7 +115,7 @@ class Multiplying(Kernel):
             (first, last),
             finish,
             backward,
-            windows=(_row_starts(code, args, top, count), args["places"]),
+            windows=(row_starts(code, args, top, count), args["places"]),
         )
         with code.when(ragged), code.loop(count) as row:
             for span in code.spans(args["outputs"] - full * across):
@@ -116,7 +124,20 @@ class Multiplying(Kernel):
                 )
 
 
-def _row_starts(code: LlvmCode, args: Mapping[str, Any], top: Symbolic, count: Symbolic) -> Buffer:
+def row_arguments(rows: Sequence[walk.Axis]) -> dict[str, Argument]:
+    """`ROWS`, for a row at each position of these axes."""
+    *lines, line = rows
+    count = math.prod(axis.length for axis in rows)
+    return {
+        "line": line.length,
+        "step": line.strides[0],
+        "count": count,
+        **walk.arguments("lines", lines),
+    }
+
+
+def row_starts(code: LlvmCode, args: Mapping[str, Any], top: Symbolic, count: Symbolic) -> Buffer:
+    """Those of up to a block of rows."""
     starts, done = code.stack(code.index_type, code.isa.block_rows), code.variable(code.index(0))
     with code.repeat(lambda: done.get() < count):
         first, length = done.get(), args["line"]
@@ -202,7 +223,7 @@ class Product:
         self, x: Argument, rows: Sequence[walk.Axis], y: Tensor, start: int, **changes: Argument
     ) -> Call:
         """Of staged rows that start at each position of these axes; `changes` are the kernel's."""
-        products, packed, (*lines, line) = self._products, self._weights.packed, rows
+        products, packed = self._products, self._weights.packed
         count = math.prod(axis.length for axis in rows)
         full, rest = divmod(self.outputs, products.panel_columns)
         panels = _BLOCK_PANELS if self._targets == 1 else full // self._targets
@@ -210,9 +231,6 @@ class Product:
         args: dict[str, Argument] = {
             "rows": x,
             "places": self._places,
-            "line": line.length,
-            "step": line.strides[0],
-            "count": count,
             "weights": packed.data,
             "depth": self.depth,
             "outputs": self.outputs,
@@ -221,7 +239,7 @@ class Product:
             "blocks": blocks,
             "block panels": panels,
             "block step": self.depth * (self._targets > 1),
-            **walk.arguments("lines", lines),
+            **row_arguments(rows),
             **self._constants,
             **changes,
         }

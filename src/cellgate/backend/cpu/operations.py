@@ -5,14 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from ...graph import Node
-from ...graph.layers import Conv, PlannedConstant, Recurrent, Transpose
+from ...graph.layers import Conv, PlannedConstant, Pool, Recurrent, Transpose, Weighted
 from ...graph.tensor import INT16
 from ...lowering import weighted
 from ...lowering.matrix import Matrix
 from ..kernels import operations
+from ..kernels.folding import Pools
 from ..kernels.kernel import Operation
 from ..kernels.products import Products
-from . import product, winograd
+from . import product, thin, winograd
 from .conv import DirectConv, UnfoldedConv, merged
 from .counting import Counts
 from .dense import DenseOperation
@@ -32,6 +33,8 @@ def operation(node: Node, isa: InstructionSet, threads: int = 1) -> Operation:
         return Transposes(node)
     if isinstance(node.layer, PlannedConstant):
         return Counts(node)
+    if isinstance(node.layer, Pool) and isa.pointer_bits == 64:  # others have no room for the code
+        return Pools(node, together=4)
     return operations.operation(node, lambda part: _weighted(part, isa))
 
 
@@ -39,6 +42,9 @@ def _weighted(node: Node, isa: InstructionSet) -> Operation:
     layer, matrix = node.layer, weighted.weights(node)
     if not _sums_fit(matrix):
         return Products(node)
+    assert isinstance(layer, Weighted)
+    if thin.suits(layer, matrix, isa):
+        return thin.ThinProduct(node, matrix, isa)
     if not isinstance(layer, Conv) or _is_dense(layer):
         return DenseOperation(node, matrix, isa)
     if winograd.suits(node, matrix, isa):

@@ -64,13 +64,16 @@ def _both_ways(change: Callable[..., Sequence[Value]], grid: Iterable[Any]) -> l
 class Transforming(Kernel):
     """An item is a tile, counted from `skipped`; lanes are channels.
 
-    It goes from the input to a row of `terms`, or `back` from one to the output.
+    It goes from the input to a row of `terms`, or `back` from one to the output. Its pixels are
+    the layer's dilations apart: `down` and `across`.
     """
 
     back: bool
 
     def signature(self) -> dict[str, DType | None]:
-        sizes = dict.fromkeys(("skipped", "row", "term", "height", "width", "channels"))
+        sizes = dict.fromkeys(
+            ("skipped", "row", "term", "height", "width", "channels", "down", "across")
+        )
         buffers = dict.fromkeys(("image", "terms", *["bounds"] * self.back), FLOAT32)
         return {**buffers, **sizes, **walk.signature("tiles")}
 
@@ -78,14 +81,15 @@ class Transforming(Kernel):
         batch, top, left = walk.offsets(code, args, "tiles", args["skipped"] + item, 3)
         height, width, channels = args["height"], args["width"], args["channels"]
         corner = args["image"] + ((batch * height + top) * width + left) * channels
-        pixels = [[corner + (i * width + j) * channels for j in range(4)] for i in range(4)]
+        down, across = ([i * args[gap] for i in range(4)] for gap in ("down", "across"))
+        pixels = [[corner + (i * width + j) * channels for j in across] for i in down]
         terms = [args["terms"] + (item * args["row"] + i * args["term"]) for i in range(_TERMS)]
         clamp = bounded(code, args)
         for span in code.spans(channels):
             if self.back:
                 products = (map(span.load, terms[i : i + 4]) for i in range(0, _TERMS, 4))
                 for n, value in enumerate(_both_ways(_of_products, products)):
-                    with code.when((top + n // 2 < height) & (left + n % 2 < width)):
+                    with code.when((top + down[n // 2] < height) & (left + across[n % 2] < width)):
                         span.store(pixels[n // 2][n % 2], clamp(value))
             else:
                 values = _both_ways(_of_inputs, (map(span.load, row) for row in pixels))
@@ -97,12 +101,14 @@ def suits(node: Node, matrix: Matrix, isa: InstructionSet) -> bool:
     """Not on microcontrollers, which cannot spare the room for 16 weights in place of 9."""
     layer, (_, *space, _) = node.layer, typical_shape(node.outputs[0])
     assert isinstance(layer, Conv)
-    tiles = math.prod(-(-n // 2) for n in space)
+    tiles = math.prod(
+        -(-n // (2 * gap)) * gap for n, gap in zip(space, layer.dilations, strict=True)
+    )
     return (
         not matrix.form.integer
         and isa.pointer_bits == 64
         and layer.extents == (3, 3)
-        and {layer.groups, *layer.strides, *layer.dilations} == {1}
+        and {layer.groups, *layer.strides} == {1}
         and min(layer.weights.sizes[0], layer.weights.sizes[-1]) >= _FEWEST_CHANNELS
         and _FEWEST_TILES <= tiles < math.prod(space) / 2
     )
@@ -118,14 +124,21 @@ class WinogradConv(Operation):
             weights = np.stack(_both_ways(_of_weights, grid))
         self._product = Product(node, dataclasses.replace(matrix, weights=weights, bias=bias), isa)
         self._isa, self._bounds = isa, bounds_of(node.layer)
-        self._padding = Unfolding(FLOAT32, 2)
+        self._padding, self._dilations = Unfolding(FLOAT32, 2), node.layer.dilations
         self.kernels = [self._padding, *map(Transforming, (False, True)), *self._product.kernels]
 
     def calls(self, node: Node) -> list[Call]:
         (y,), product, isa = node.outputs, self._product, self._isa
-        grid = (y.sizes[0], *(-(-n // 2) for n in y.sizes[1:3]))
-        calls, x = padded(node, self._padding, [2 * n for n in grid[1:]])
-        tiles = walk.arguments("tiles", walk.collapsed(grid, np.diag([1, 2, 2]).tolist()))
+        (batch, *space, _), (down, across) = y.sizes, self._dilations
+        rows, columns = (-(-n // (2 * gap)) for n, gap in zip(space, self._dilations, strict=True))
+        calls, x = padded(node, self._padding, [2 * down * rows, 2 * across * columns])
+        grid = (batch, rows, down, columns, across)
+        corners = [(1, 0, 0, 0, 0), (0, 2 * down, 1, 0, 0), (0, 0, 0, 2 * across, 1)]
+        tiles = {
+            **walk.arguments("tiles", walk.collapsed(grid, corners)),
+            "down": down,
+            "across": across,
+        }
         # A vector more keeps neighbouring rows out of each other's places in the cache.
         widths = _TERMS * product.depth + isa.lanes, product.outputs + isa.lanes
         count = math.prod(grid)
@@ -142,10 +155,11 @@ class WinogradConv(Operation):
             return Call(Transforming(image is y), args, items, 4 * items * channels)
 
         for skipped, length in runs(count, step):
-            rows = walk.Axis(length, widths[:1])
             calls += [
-                transform(x, inputs, skipped, rows.length),
-                product.multiply(inputs, [rows], sums, 0, bounds=_NO_BOUNDS),
-                transform(y, sums, skipped, rows.length),
+                transform(x, inputs, skipped, length),
+                product.multiply(
+                    inputs, [walk.Axis(length, widths[:1])], sums, 0, bounds=_NO_BOUNDS
+                ),
+                transform(y, sums, skipped, length),
             ]
         return calls

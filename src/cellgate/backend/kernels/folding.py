@@ -124,9 +124,10 @@ class Reduction(_Folds):
 
 @dataclass(frozen=True)
 class Pooling(_Folding):
-    """An item is a segment; lanes are channels."""
+    """An item is a segment; lanes are channels. Whole windows share their loops, `together`."""
 
     rank: int
+    together: int
 
     def signature(self) -> dict[str, DType | None]:
         return super().signature() | windows.signature(self.rank)
@@ -134,19 +135,36 @@ class Pooling(_Folding):
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         fold, channels = numbers.loaded(code, args, self.fold), args["columns"]
         outer, line, first, stop = windows.Segment.at(code, args, self.rank, item)
-        with code.loop(stop, first) as at:
-            window, y = outer.further(at), args["y"] + (line + at) * channels
+        stride, extent = (args[f"{name} {self.rank - 1}"] for name in ("stride", "extent"))
+
+        def pool(at: Symbolic, window: windows.Window, count: int) -> None:
             for span in code.spans(channels):
-                total = Total(code, fold.combine, np.dtype(fold.dtype))
+                totals = [Total(code, fold.combine, np.dtype(fold.dtype)) for _ in range(count)]
                 with window.taps() as (_, place):
-                    total.add(fold.read(code, span.load(args["x"] + place * channels)))
-                span.store(y, fold.finish(code, total.lanes, code.cast(window.size, INT64)))
+                    for i, total in enumerate(totals):
+                        x = span.load(args["x"] + (place + i * stride) * channels)
+                        total.add(fold.read(code, x))
+                for i, total in enumerate(totals):
+                    y = fold.finish(code, total.lanes, code.cast(window.size, INT64))
+                    span.store(args["y"] + (line + at + i) * channels, y)
+
+        with code.loop(stop, first, self.together) as at:
+            window, end = outer.further(at), at + self.together
+            if self.together == 1:
+                pool(at, window, 1)
+                return
+            last = outer.further(end - 1).reaches[-1]
+            whole = (end <= stop) & (window.reaches[-1].first == 0) & (last.stop == extent)
+            with code.when(whole):
+                pool(at, window, self.together)
+            with code.when(~whole), code.loop(code.minimum(end, stop), at) as single:
+                pool(single, outer.further(single), 1)
 
 
 class Pools(_Folds):
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, together: int = 1) -> None:
         super().__init__(node)
-        self.kernels = (Pooling(*self._parts, windows.rank_of(node)),)
+        self.kernels = (Pooling(*self._parts, windows.rank_of(node), together),)
 
     def calls(self, node: Node) -> list[Call]:
         assert isinstance(node.layer, Pool)

@@ -26,6 +26,8 @@ from ...graph.tensor import FLOAT32
 from ..editing import channel_values
 from .simplifier import Rules, Simplifier
 
+_INCREASING = ("tanh", "sigmoid", "softplus")
+
 
 def _constant_matrix(b: Simplifier, layer: MatMul, x: Tensor, matrix: Tensor) -> Tensor | None:
     if x.dtype != FLOAT32 or matrix.data is None or matrix.rank != 2 or not matrix.size:
@@ -133,6 +135,22 @@ def _hard_swish(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor | 
     return None
 
 
+def _pooled_first(b: Simplifier, layer: Pool, y: Tensor) -> Tensor | None:
+    """An increasing function has fewer elements to work on after a max pool than before it."""
+    inner = b.made_by(y, Elementwise)
+    if not inner or layer.function != "max" or y.dtype != FLOAT32 or not b.sole(y):
+        return None
+    x, *rest = b.producers[y].operands
+    slopes = channel_values(rest[0]) if inner.function == "prelu" else None
+    rising = inner.function in _INCREASING or (slopes is not None and (slopes > 0).all())
+    if not rising or x.shape != y.shape or layer.bounds != UNBOUNDED or max(layer.strides) == 1:
+        return None
+    if any(pair != (0, 0) for pair in layer.padding):  # a window could then be empty
+        return None
+    operands = [] if slopes is None else [Tensor.of(slopes)]
+    return b.one(inner, b.again(layer, x), *operands, name=b.producers[y].name)
+
+
 def _padded_conv(b: Simplifier, layer: Conv, x: Tensor) -> Tensor | None:
     padded, order = b.untransposed(x)
     if not (pad := b.made_by(padded, Pad)) or layer.padding_rule != "fixed":
@@ -153,5 +171,6 @@ RULES: Rules = (
     (Elementwise, _clamp),
     (Elementwise, _scale_and_shift),
     (Elementwise, _hard_swish),
+    (Pool, _pooled_first),
     (Conv, _padded_conv),
 )

@@ -16,7 +16,6 @@ from ..table import operator
 from .quantized import dequantize
 from .windows import Sliding, conv
 
-_SHORTEST_ROW = 32  # of a convolution's weights; below it, quantizing the input does not pay
 _ROUNDED_AGAIN = 0.1  # the largest share of a matrix's rows; it adds little to the matrix's error
 
 
@@ -54,8 +53,6 @@ def dynamic_conv(
     if stored.ndim < 3 or not stored.size:
         raise ModelError(f"weights {list(stored.shape)} have no window")
     rows = dynamic_weights(stored.reshape(len(stored), -1), scales, zeros)
-    if group > 1 or rows.sizes[1] < _SHORTEST_ROW:
-        rows = Tensor.of(rows.real())
     kernel = Tensor.of(rows.array.reshape(stored.shape), rows.quantization)
     return conv(b, x, kernel, bias, group=group, options=options)
 
