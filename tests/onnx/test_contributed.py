@@ -26,6 +26,9 @@ def check(nodes, x, atol=1e-5):
         "FusedMatMul<alpha = 0.5, transA = 1, transB = 1>(x, w)",
         "FusedMatMul<transBatchA = 1, transBatchB = 1, transB = 1>(x, x)",
         "Gelu(x)",
+        "BiasGelu(x, bias)",
+        "FastGelu(x, bias)",
+        "SkipLayerNormalization<epsilon = 0.01>(x, x, bias, steps, bias)",
         "QuickGelu<alpha = 1.25>(x)",
     ],
 )
@@ -57,6 +60,14 @@ def test_dynamic_convolution_with_its_bias_among_the_integers():
     )  # fmt: skip
     assert_like_onnx_runtime(data, 0.02, x=normal(2, 3, 9))
     assert kinds(data) == ["transpose", "conv", "transpose"]
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_a_product_of_levels_that_are_made_beside_it(own):
+    made = "q, s, z = DynamicQuantizeLinear(x)" if own else "q = QuantizeLinear(x, scale, zero)"
+    given = "s, steps, z" if own else "scale, steps, zero"
+    call = f"com.microsoft.MatMulIntegerToFloat(q, ints, {given}, zeros, bias)"
+    check(f"{made}\ny = {call}", normal(1, 4), 0.03)
 
 
 def test_dynamic_product():

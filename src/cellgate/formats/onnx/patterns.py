@@ -34,6 +34,8 @@ def fuse_dynamic_products(nodes: Sequence[NodeProto]) -> list[NodeProto]:
 
 
 def _fused(node: NodeProto, makers: _Makers) -> NodeProto | None:
+    if node.op_type == "MatMulIntegerToFloat" and len(node.input) >= 5:
+        return _of_shared_input(node, makers)
     if node.op_type != "Mul" or len(node.input) != 2:
         return None
     cast, scales = makers.of(node.input[0], 1, "Cast"), makers.of(node.input[1], 2, "Mul")
@@ -51,15 +53,28 @@ def _fused(node: NodeProto, makers: _Makers) -> NodeProto | None:
     if list(quantize.output) != [product.input[0], scales.input[0], product.input[2]]:
         return None
     x, weights = quantize.input[0], [product.input[1], scales.input[1], product.input[3]]
-    if not all(isinstance(name, str) for name in (x, *weights, *bias, *node.output, product.name)):
+    return _node(product.op_type, product, [x, *weights, *bias], node)
+
+
+def _of_shared_input(node: NodeProto, makers: _Makers) -> NodeProto | None:
+    """What ONNX Runtime's optimizer leaves where several products quantize the same input."""
+    levels, weights, scale, weight_scale, zero, *rest = node.input
+    quantize = makers.of(levels, 1, "DynamicQuantizeLinear")
+    if not quantize or list(quantize.output) != [levels, scale, zero]:
+        return None
+    return _node("MatMulInteger", node, [*quantize.input, weights, weight_scale, *rest], node)
+
+
+def _node(kind: str, product: NodeProto, inputs: list[str], last: NodeProto) -> NodeProto | None:
+    if not all(isinstance(name, str) for name in (*inputs, *last.output, product.name)):
         return None  # not UTF-8, which protobuf reads but does not write
-    domain, _, name = _FUSED[product.op_type].rpartition(".")
+    domain, _, name = _FUSED[kind].rpartition(".")
     return NodeProto(
         name=product.name,
         domain=domain,
         op_type=name,
-        input=[x, *weights, *bias],
-        output=node.output,
+        input=inputs,
+        output=last.output,
         attribute=product.attribute,
     )
 

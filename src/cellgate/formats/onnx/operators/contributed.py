@@ -105,6 +105,49 @@ def quick_gelu(b: Scope, x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return fn.swish(b, x, alpha)
 
 
+@operator("com.microsoft.BiasGelu")
+def bias_gelu(b: Scope, x: Tensor, bias: Tensor) -> Tensor:
+    return fn.gelu(b, fn.affine(b, x, 1, bias))
+
+
+@operator("com.microsoft.FastGelu")
+def fast_gelu(b: Scope, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return fn.gelu(b, fn.affine(b, x, 1, bias or 0), True)
+
+
+@operator("com.microsoft.SkipLayerNormalization")
+def skip_layer_norm(
+    b: Scope,
+    x: Tensor,
+    skip: Tensor,
+    weights: Tensor,
+    shift: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> Tensor:
+    total = fn.affine(b, fn.affine(b, x, 1, bias or 0), 1, skip)
+    return fn.affine(b, fn.standardize(b, total, [x.rank - 1], epsilon), weights, shift or 0)
+
+
+@operator("com.microsoft.MatMulIntegerToFloat")
+def integer_matmul(
+    b: Scope,
+    left: Tensor,
+    right: Tensor,
+    left_scale: Tensor,
+    right_scale: Tensor,
+    left_zero: Tensor | None = None,
+    right_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    reals = (
+        dequantize(b, left, left_scale, left_zero),
+        dequantize(b, right, right_scale, right_zero, axis=-1),
+    )
+    return fn.affine(b, products.matmul(b, *reals), 1, bias or 0)
+
+
 def _quantized_like(b: Scope, y: Tensor, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     return quantize(b, y, scale, zero or Tensor.of(x.dtype.type(0)))
 
