@@ -20,8 +20,9 @@ def cl(device):
 
 @pytest.fixture
 def queue(device, cl):
-    """In a context of the user's own."""
-    return cl.CommandQueue(cl.Context([device.handle]))
+    """In a context of the user's own, which Intel's driver needs us to hold."""
+    context = cl.Context([device.handle])
+    yield cl.CommandQueue(context)
 
 
 def fetched(arrays):

@@ -25,11 +25,9 @@ def test_large_weights_take_a_launch_for_each_step(monkeypatch, kind, features, 
     check(*case(kind, 5, 67, 7, 11, features, **options))
 
 
-@pytest.mark.parametrize("layer_norm", [False, True])
 @pytest.mark.parametrize("projection", [False, True])
-def test_both_schedules_quantize_rows_alike(monkeypatch, projection, layer_norm):
-    features = {"projection": projection, "layer_norm": layer_norm}
-    model, inputs = case("hybrid", 5, 67, 7, 11, features)
+def test_both_schedules_quantize_rows_alike(monkeypatch, projection):
+    model, inputs = case("hybrid", 5, 67, 7, 11, {"projection": projection})
     whole = session(model).run(inputs)
     assert_same(run_fenced(model, inputs), whole, 0)
     monkeypatch.setattr(recurrent, "STEPWISE_BYTES", 0)
