@@ -277,6 +277,17 @@ def test_variables_become_the_layers_own_state_unless_something_else_reads_them(
         assert_same(rows.run(frame), [np.concatenate(expected)])
 
 
+def test_variables_that_reach_no_output_are_dropped():
+    b = Sketch()
+    seed, first, second = (Tensor((1, 3), "float32") for _ in range(3))
+    x, zeros = b.input("x", (1, 3)), np.zeros((1, 3), "f4")
+    changes = [("seed", seed, b.plus(seed, 1.0)), ("first", first, x), ("second", second, first)]
+    b.variables += [Variable(*change, zeros) for change in changes]
+    graph = prepare(b.done(b.tanh(second)))
+    assert [variable.name for variable in graph.variables] == ["first", "second"]
+    assert kinds(graph) == {"elementwise": 1}
+
+
 def test_the_numerical_check_tells_close_from_equal():
     b = Sketch()
     x = b.input("x", (None, 4))

@@ -15,11 +15,24 @@ from .identity import Identities
 from .rules import simplify
 
 
+def _without_dead_variables(graph: Graph) -> Graph:
+    """Those that reach no output, as the seeds of Keras's dropout layers do not."""
+    live: tuple[Variable, ...] = ()
+    while True:
+        trimmed = dataclasses.replace(graph, variables=live).pruned()
+        read = {*trimmed.results, *(x for node in trimmed.nodes for x in node.operands)}
+        needed = tuple(v for v in graph.variables if v.read in read)
+        if needed == live:
+            return trimmed
+        live = needed
+
+
 def absorb_variables(graph: Graph) -> Graph:
     """A variable that only holds a layer's state becomes that layer's own.
 
     Streams carry a layer's state whenever it starts from a constant, so nothing is lost.
     """
+    graph = _without_dead_variables(graph)
     b = Editor(graph)
     absorbed = [v for v in graph.variables if _is_state(b, graph, v)]
     if not absorbed:
