@@ -38,7 +38,7 @@ def test_recurrent_layers_run_at_any_batch_and_length(layer):
     assert shapes(model) == [(None, None, 5)]
     kinds = [node.kind for node in model.layers]
     count = layer.num_layers * (1 + layer.bidirectional)
-    assert kinds.count("lstm" if isinstance(layer, nn.LSTM) else "gru") == count
+    assert kinds.count(type(layer).__name__.lower()) == count
 
     one, many, unbatched = randn(1, 1, 5), randn(4, 2, 5), randn(6, 5)
     check(layer, (one, layer(one)[1]), (many, layer(many)[1]))
@@ -183,9 +183,9 @@ def test_lengths_may_become_a_list_only_to_be_packed():
 
 
 def test_every_unsupported_function_is_named():
-    module = Net(lambda _, x: torch.fft.rfft(x).abs().sum() + x.median() + x[x > 0].sum().item())
+    module = Net(lambda _, x: x.lgamma().sum() + x.digamma() + x[x > 0].sum().item())
     with pytest.raises(
-        cellgate.UnsupportedError, match=r"(?s)rfft.*median.*mask.*item.*accelerate"
+        cellgate.UnsupportedError, match=r"(?s)lgamma.*digamma.*mask.*item.*accelerate"
     ):
         cellgate.from_torch(module, (randn(2, 6),))
 
@@ -258,3 +258,60 @@ def test_a_spelled_out_cell_whose_steps_stay_apart():
     module = Net(forward, own=nn.Linear(5, 24), recurrent=nn.Linear(6, 24))
     model = check(module, (randn(2, 7, 5),), (randn(3, 7, 5),), backend="reference")
     assert model.graph.variables
+
+
+def test_layers_on_the_data_of_a_packed_sequence():
+    def forward(m, tokens, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(tokens, lengths, True, enforce_sorted=False)
+        x = m.drop(m.embed(packed.data))
+        y = m.lstm(packed._replace(data=(x / x.abs()).log1p().exp() + x))[0]
+        scores = m.out(torch.cat([m.norm(y.data + x), x.relu()], -1)).log_softmax(1)
+        return nn.utils.rnn.pad_packed_sequence(y._replace(data=scores), True)[0]
+
+    torch.manual_seed(0)
+    parts = {
+        "embed": nn.Embedding(9, 4, padding_idx=0),
+        "drop": nn.Dropout(),
+        "out": nn.Linear(8, 3),
+    }
+    module = Net(forward, lstm=nn.LSTM(4, 2, bidirectional=True), norm=nn.LayerNorm(4), **parts)
+    example = torch.tensor([[1, 2, -99], [4, 5, 6]]), torch.tensor([2, 3])
+    other = torch.tensor([[1, 2, 3, 4], [5, 99, 99, 99], [6, 7, 8, 99]]), torch.tensor([4, 1, 3])
+    check(module, example, other)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x.softmax(0), lambda x: x - x.mean(0), lambda x: x.flip(0)]
+)
+def test_what_mixes_the_rows_of_packed_data_is_refused(change):
+    def forward(m, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths)
+        return m.lstm(packed._replace(data=change(packed.data)))[1]
+
+    with pytest.raises(cellgate.UnsupportedError, match="data of a packed sequence"):
+        cellgate.from_torch(
+            Net(forward, lstm=nn.LSTM(4, 2)), (torch.ones(3, 2, 4), torch.tensor([3, 2]))
+        )
+
+
+def test_a_result_that_is_filled_in_step_by_step_becomes_one_layer():
+    def forward(m, x):
+        y, state = x.new_zeros(x.size(0), x.size(1), 4), None
+        for t in range(x.size(1)):
+            state = m.cell(x[:, t], state)
+            y[:, t] = state[0]
+        return y
+
+    module = Net(forward, cell=nn.LSTMCell(3, 4))
+    model = check(module, (torch.randn(1, 5, 3),), (torch.randn(2, 9, 3),))
+    assert [layer.kind for layer in model.layers] == ["lstm"]
+
+
+def test_a_slight_dependence_on_the_length_keeps_it_fixed():
+    module = Net(
+        lambda m, x: m.gru(x)[0][:, len(x[0]) // 8 * 8 - 1] + 30, gru=nn.GRU(3, 4, batch_first=True)
+    )
+    torch.manual_seed(0)
+    session = cellgate.Session(cellgate.from_torch(module, torch.randn(1, 8, 3)))
+    with pytest.raises(cellgate.InputError):
+        session.run(torch.randn(1, 11, 3))

@@ -21,6 +21,12 @@ def stft(x, **options):
     return torch.stft(x, 16, 5, return_complex=True, **options)
 
 
+def written(x, index, values):
+    y = x.clone()
+    y[index] = values
+    return y
+
+
 FAMILIES = {
     "unary": lambda x: [getattr(torch, f)(x) for f in UNARY.split()],
     "positive": lambda x: [getattr(x.sigmoid(), f)() for f in POSITIVE.split()],
@@ -141,6 +147,25 @@ FAMILIES = {
         F.interpolate(x, scale_factor=1.1, mode="linear"),
         F.interpolate(x.mT, scale_factor=3, mode="linear"),
         F.interpolate(x.mT, size=4, mode="linear", align_corners=True),
+    ],
+    "statistics": lambda x: [
+        *(f(x, 1, keepdim=True) for f in (torch.std_mean, torch.var_mean, torch.median)),
+        *(f(x.log(), 1).nan_to_num() for f in (torch.nansum, torch.nanmean)),
+        *(x.aminmax(dim=2), x.median(), x.log().median(2).values, x.kthvalue(2, 2), x.cumprod(1)),
+    ],
+    "distances": lambda x: [
+        *(torch.cdist(x, x[:, :3] + 1), F.pairwise_distance(x, x * 2, 1), torch.inner(x, x[0])),
+        *(torch.tensordot(x, x[0, :6], 1), torch.linalg.vecdot(x, x, dim=1)),
+    ],
+    "rarer": lambda x: [
+        *(torch.xlogy(x.relu(), x.abs()), x.relu().sinc(), x.relu().heaviside(x), x.deg2rad()),
+        *(x.fliplr(), x.roll(4), x.tensor_split(3, 1), x.tensor_split([1, 4], 2)),
+        F.channel_shuffle(x.mT, 2),
+    ],
+    "scattered writes": lambda x: [
+        written(x, (..., slice(1, None, 2)), x[..., :3].cos()),
+        written(x, (slice(None), [0, -2]), 1.0),
+        written(x, (torch.arange(x.size(0)), x[:, :, 0].argmax(1)), x[:, 0]),
     ],
     "blocks": lambda x: [
         F.unfold(x[:, None], (2, 3), (2, 1), (1, 0), (1, 2)),
@@ -267,6 +292,8 @@ def test_a_reshape_fixes_only_the_axes_that_it_must():
     model = check(paired, (torch.randn(1, 4, 3),), (torch.randn(2, 10, 3),), backend="reference")
     with pytest.raises(cellgate.InputError, match="cannot become"):
         cellgate.Session(model, backend="reference").run(torch.randn(1, 5, 3))
+    pooled = Net(lambda _, x: x.unflatten(1, (-1, 2)).mean(2))
+    check(pooled, (torch.randn(1, 4, 3),), (torch.randn(2, 10, 3),), backend="reference")
     by_step = Net(
         lambda m, x: m.f((x + torch.ones(3, 1)).permute(3, 0, 1, 2).reshape(-1, 6)),
         f=nn.Linear(6, 2),

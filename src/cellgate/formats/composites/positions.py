@@ -10,7 +10,7 @@ from ...graph import Dim, GraphBuilder, Tensor, compose, dims
 from ...graph.compose import apply, axis_of
 from ...graph.layers import Gather, GatherElements, Lengths, Range
 from ...graph.tensor import INT64
-from .functions import cast
+from .functions import cast, reduce
 
 
 def number(b: GraphBuilder, n: Dim, dtype: DTypeLike = INT64) -> Tensor:
@@ -78,6 +78,16 @@ def gather_nd(b: GraphBuilder, data: Tensor, indices: Tensor, batch_axes: int = 
     shape = (*data.shape[:batch_axes], dims.product(addressed), *data.shape[end:])
     layer = Gather(axis=batch_axes, batch_axes=batch_axes)
     return b.one(layer, compose.reshape(b, data, shape), flat_index(b, indices, addressed))
+
+
+def cumulative_product(
+    b: GraphBuilder, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    """Each result is a product of its own, so this takes the axis's length squared."""
+    places = [counting(b, x.shape[axis], INT64, axis + i, x.rank + 1) for i in (1, 0)]
+    counts = apply(b, "less" if exclusive else "less_equal", *places[:: -1 if reverse else 1])
+    factors = apply(b, "where", counts, compose.unsqueeze(b, x, axis), 1)
+    return reduce(b, "product", factors, [axis + 1], keep=False)
 
 
 def reverse_sequence(

@@ -6,7 +6,9 @@ from typing import Any
 
 from ...errors import UnsupportedError
 from ...graph import Size, dims
+from ...graph.layers import ScatterElements
 from ...graph.tensor import BOOL
+from .. import pins
 from .values import Value, concat, where
 
 
@@ -29,12 +31,15 @@ def subscript(x: Value, index: Any) -> Value:
     axis, arrays = 0, {}
     for entry in _entries(x, index):
         if isinstance(entry, int | Size):
+            pins.note_index(x.builder, x.tensor, axis, entry)
             x = x.take(axis, entry)
             continue
         if entry is None:
             x = x.unsqueeze(axis)
         elif isinstance(entry, slice):
-            x = x.take_range(axis, entry.start, entry.stop, entry.step or 1)
+            ends = entry.start, entry.stop, entry.step or 1
+            pins.note_range(x.builder, x.tensor, axis, *ends)
+            x = x.take_range(axis, *ends)
         else:
             arrays[axis] = entry
         axis += 1
@@ -61,6 +66,8 @@ def assigned(x: Value, index: Any, new: Any) -> Value:
     part = x.lift(new).cast(x.dtype)
     if isinstance(index, Value) and index.dtype == BOOL and part.rank == 0:
         return where(index.unsqueeze(*range(index.rank, x.rank)), part, x)
+    shape = subscript(x, index).shape
+    part = part.squeeze(*range(part.rank - len(shape))).broadcast_to(shape)
     runs = []
     for n, entry in zip(x.shape, (e for e in _entries(x, index) if e is not None), strict=True):
         if isinstance(entry, int | Size):
@@ -68,10 +75,10 @@ def assigned(x: Value, index: Any, new: Any) -> Value:
             runs.append((start, start + 1))
         elif isinstance(entry, slice) and entry.step in (None, 1):
             runs.append((entry.start or 0, n if entry.stop is None else entry.stop))
-        else:
-            raise UnsupportedError("only whole numbers and slices of step 1 can be assigned to")
-    shape = subscript(x, index).shape
-    part = part.squeeze(*range(part.rank - len(shape))).broadcast_to(shape)
+        else:  # not one block, so element by element
+            places = subscript(x.positions(x.tensor.size).reshape(x.shape), index)
+            flat, *changes = (value.reshape([value.tensor.size]) for value in (x, places, part))
+            return flat.through(ScatterElements(axis=0), *changes).reshape(x.shape)
 
     def replaced(old: Value, axis: int) -> Value:
         if axis == old.rank:

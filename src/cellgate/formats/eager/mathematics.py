@@ -15,6 +15,7 @@ from ...graph.tensor import BOOL, FLOAT32, INT64
 from ..composites import einsum as sums
 from ..composites import functions as fn
 from ..composites import products, rearranging
+from .nests import flatten
 from .values import Axes, Value, apply, promoted, where
 
 
@@ -180,6 +181,15 @@ def einsum(equation: str, *operands: Value) -> Value:
     return first.lift(
         sums.einsum(first.builder, equation, *(x.tensor for x in promoted(*operands)))
     )
+
+
+def tensordot(x1: Value, x2: Value, axes: Any = 2) -> Value:
+    ours, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(flatten, axes)
+    left, right = list("abcdefgh"[: x1.rank]), list("ijklmnop"[: x2.rank])
+    for a, b in zip(ours, theirs, strict=True):
+        right[b] = left[a]
+    kept = "".join(letter for letter in left + right if (letter in left) != (letter in right))
+    return einsum(f"{''.join(left)},{''.join(right)}->{kept}", x1, x2)
 
 
 def layer_norm(

@@ -155,15 +155,6 @@ def _matmul(x1: Value, x2: Value, transpose_a: bool = False, transpose_b: bool =
     )
 
 
-def _tensordot(x1: Value, x2: Value, axes: Any = 2) -> Value:
-    ours, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(flatten, axes)
-    left, right = list("abcdefgh"[: x1.rank]), list("ijklmnop"[: x2.rank])
-    for a, b in zip(ours, theirs, strict=True):
-        right[b] = left[a]
-    kept = "".join(letter for letter in left + right if (letter in left) != (letter in right))
-    return mt.einsum(f"{''.join(left)},{''.join(right)}->{kept}", x1, x2)
-
-
 def _einsum(*operands: Value, subscripts: str) -> Value:
     return mt.einsum(subscripts, *operands)
 
@@ -236,8 +227,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "where": lambda condition, x1, x2: where(condition, x1, x2),
     "cast": lambda x, dtype: x.cast(dtype_of(dtype)),
     "matmul": _matmul,
-    "dot": lambda x1, x2: _tensordot(x1, x2, (-1, -min(2, x2.rank))),
-    "tensordot": _tensordot,
+    "dot": lambda x1, x2: mt.tensordot(x1, x2, (-1, -min(2, x2.rank))),
+    "tensordot": mt.tensordot,
     "einsum": _einsum,
     "get_item": _subscript,
     "reshape": lambda x, newshape: x.reshape(_lengths(newshape)),

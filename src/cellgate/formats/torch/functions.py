@@ -12,12 +12,14 @@ import numpy as np
 from ...errors import UnsupportedError
 from ...graph import layers as ly
 from ...graph.layers.reductions import Reduction
-from ...graph.tensor import BOOL, FLOAT32
+from ...graph.tensor import BOOL, FLOAT32, INT64
 from ..composites import functions as fn
+from ..composites import positions
 from ..eager import mathematics as mt
 from ..eager.values import Axes, Value, apply, where
 from .lengths import axes_of
 
+_EXTREMES: tuple[Reduction, ...] = ("min", "max")
 _SYNONYMS = {
     "negative": "neg",
     "multiply": "mul",
@@ -143,6 +145,46 @@ def _sort(x: Value, dim: int = -1, descending: bool = False, stable: bool = Fals
     return _top(x, x.shape[dim], dim, descending)
 
 
+def _with_mean(spread: Callable[..., Value]) -> Callable[..., tuple[Value, Value]]:
+    def both(x: Value, dim: Any = None, *rest: Any, **options: Any) -> tuple[Value, Value]:
+        y = spread(x, dim, *rest, **options)
+        return y, x.reduce("mean", None if isinstance(dim, bool) else _axes(dim)).reshape(y.shape)
+
+    return both
+
+
+def _deviation(*args: Any, **options: Any) -> Value:
+    return apply("sqrt", _variance(*args, **options))
+
+
+def _nansum(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    return where(apply("equal", x, x), x, 0.0).reduce("sum", _axes(dim), keepdim)
+
+
+def _nanmean(x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+    return _nansum(x, dim, keepdim) / apply("equal", x, x).reduce("sum", _axes(dim), keepdim)
+
+
+def _kthvalue(x: Value, k: Any, dim: int = -1, keepdim: bool = False) -> list[Value]:
+    ranked = [y.take_run(dim, k - 1, 1) for y in _top(x, k, dim, largest=False)]
+    return ranked if keepdim else [y.squeeze(dim) for y in ranked]
+
+
+def _median(x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower of two middle values, or NaN if there is any."""
+    if dim is None:
+        return _median(x.reshape([-1]), 0)[0]
+    value, index = _kthvalue(x, (x.shape[dim] + 1) // 2, dim, keepdim)
+    top = x.reduce("max", dim, keepdim)
+    return where(apply("equal", top, top), value, top), index
+
+
+def _distance(
+    x1: Value, x2: Value, p: float = 2, eps: float = 1e-6, keepdim: bool = False
+) -> Value:
+    return mt.norm(x1 - x2 + eps, p, -1, keepdim)
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     # `torch.equal` compares whole tensors, and gives a Python bool.
     **{name: _with_other(f) for name, f in mt.ELEMENTWISE.items() if name != "equal"},
@@ -161,7 +203,14 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pow": lambda x, exponent: mt.power(x, exponent),
     "round": _round,
     "frac": lambda x: x - apply("trunc", x),
-    "logit": _logit,
+    **dict.fromkeys(("logit", "special_logit"), _logit),
+    "xlogy": lambda x, other: where(
+        apply("equal", x, 0), other * 0.0, x * apply("log", x.lift(other))
+    ),
+    "sinc": lambda x: where(apply("equal", x, 0), 1.0, apply("sin", x * math.pi) / (x * math.pi)),
+    "heaviside": lambda x, values: where(apply("equal", x, 0), values, apply("greater", x, 0)),
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "rad2deg": lambda x: x * (180 / math.pi),
     "nan_to_num": _nan_to_num,
     "clamp_min": lambda x, min: x.clip(min),
     "clamp_max": lambda x, max: x.clip(None, max),
@@ -199,7 +248,20 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "argmax": lambda x, dim=None, keepdim=False: mt.arg_extreme(x, dim, keepdim, False),
     "argmin": lambda x, dim=None, keepdim=False: mt.arg_extreme(x, dim, keepdim, True),
     "var": _variance,
-    "std": lambda *args, **options: apply("sqrt", _variance(*args, **options)),
+    "std": _deviation,
+    "var_mean": _with_mean(_variance),
+    "std_mean": _with_mean(_deviation),
+    "aminmax": lambda x, dim=None, keepdim=False: [x.reduce(f, dim, keepdim) for f in _EXTREMES],
+    "nansum": _nansum,
+    "nanmean": _nanmean,
+    "median": _median,
+    "kthvalue": _kthvalue,
+    "pairwise_distance": _distance,
+    "cdist": lambda x1, x2, p, _: _distance(x1.unsqueeze(-2), x2.unsqueeze(-3), p, 0),
+    "linalg_vecdot": lambda x, y, dim=-1: (x * y).reduce("sum", dim),
+    "cumprod": lambda x, dim: x.cast(np.result_type(x.dtype, INT64)).composed(
+        positions.cumulative_product, x.axis(dim)
+    ),
     "logsumexp": lambda x, dim, keepdim=False: mt.log_sum_exp(x, _axes(dim), keepdim),
     "linalg_vector_norm": _vector_norm,
     "linalg_norm": _norm,

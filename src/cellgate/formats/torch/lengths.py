@@ -64,10 +64,10 @@ class Axes:
             self.pin(a - b)
 
     def quotient(self, size: Dim, divisor: Dim) -> Dim:
-        """Fixes axes until one length is always a multiple of the other.
+        """What -1 stands for in a shape. The layers refuse the lengths at which it does not fit.
 
-        A quotient that stays the same at twice the lengths is taken as that number, as when steps
-        are joined in pairs. The layers refuse the lengths at which it is not.
+        One that stays the same at twice the lengths is taken as that number, as when steps are
+        joined in pairs. An axis that the divisor uses up is fixed.
         """
         if size // divisor * divisor == size:
             return size // divisor
@@ -84,9 +84,10 @@ class Axes:
             fixed, ones = {name: self.example[name]}, dict.fromkeys(names, 1)
             return dims.substitute(dims.substitute(size - divisor, fixed), ones) == 0
 
-        chosen = max(reversed(names), key=leaves_whole_axes)
-        self._settle({chosen: self.example[chosen]})
-        raise Restart
+        for name in filter(leaves_whole_axes, reversed(names)):
+            self._settle({name: self.example[name]})
+            raise Restart
+        return size // divisor
 
     def _names(self, *lengths: Dim) -> list[str]:
         used = {symbol.name for dim in lengths for symbol in dims.symbols(dim)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,6 +40,8 @@ def _reshape(x: Value, *given: Any, **named: Any) -> Value:
 
 def _unflatten(x: Value, dim: int, sizes: Sequence[Dim]) -> Value:
     axis = x.axis(dim)
+    rest = axes_of(x).quotient(x.shape[axis], -dims.product(sizes)) if -1 in sizes else 0
+    sizes = [rest if n == -1 else n for n in sizes]
     return _reshape(x, *x.shape[:axis], *sizes, *x.shape[axis + 1 :])
 
 
@@ -90,7 +93,19 @@ def _broadcast_tensors(tensors: Sequence[Value]) -> list[Value]:
     return [x.broadcast_to(shape) for x in tensors]
 
 
-def _roll(x: Value, shifts: Any, dims: Any) -> Value:
+def _tensor_split(x: Value, sections: Any, dim: int = 0) -> list[Value]:
+    if isinstance(sections, Sequence):
+        return [x.take_range(dim, *ends) for ends in itertools.pairwise([0, *sections, None])]
+    return _split(x, [(x.shape[dim] + sections - 1 - i) // sections for i in range(sections)], dim)
+
+
+def _channel_shuffle(x: Value, groups: int) -> Value:
+    return _unflatten(x, 1, (groups, -1)).swap_axes(1, 2).merge(1, 2)
+
+
+def _roll(x: Value, shifts: Any, dims: Any = None) -> Value:
+    if dims is None:
+        return _roll(x.reshape([-1]), shifts, 0).reshape(x.shape)
     for shift, axis in zip(_listed(shifts), _listed(dims), strict=True):
         x = x.roll(axis, shift)
     return x
@@ -220,6 +235,10 @@ MOVEMENT: dict[str, Callable[..., Any]] = {
     "pixel_unshuffle": functools.partial(_pixel_shuffle, rearranging.space_to_depth),
     "broadcast_tensors": _broadcast_tensors,
     "flip": lambda x, *given, **named: x.flip(_listed(*given, **named)),
+    "fliplr": lambda x: x.flip(1),
+    "flipud": lambda x: x.flip(0),
+    "tensor_split": _tensor_split,
+    "channel_shuffle": _channel_shuffle,
     "roll": _roll,
     "diff": _diff,
     "pad": _pad,

@@ -249,6 +249,8 @@ NETWORKS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), mt.matmul),
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _add_product),
     "outer": lambda a, b: a.unsqueeze(1) * b,
+    "inner": lambda a, b: mt.tensordot(a, b, (-1, -1)),
+    "tensordot": lambda a, b, *axes: mt.tensordot(a, b, axes),
     "bilinear": _bilinear,
     "einsum": _einsum,
     "im2col": _unfold,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,16 +11,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...errors import InputError
+from ...errors import InputError, UnsupportedError
 from ...graph import Dim, Graph, Tensor
 from ...graph.layers import Projection, Recurrent
 from ...graph.tensor import FLOAT32, INT64
 from ..eager import cells
+from ..eager import mathematics as mt
+from ..eager.nests import flatten, mapped
 from ..eager.values import Value, apply, concat, stack, where
 from ..eager.windows import pad
 from ..shapes import ShapeBuilder
 
 KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+ON_PACKED = "it is applied to the data of a packed sequence"
+_BY_ROW = {
+    *mt.ELEMENTWISE,
+    *mt.ACTIVATIONS,
+    *("sub", "mul", "div", "neg", "clamp", "leaky_relu", "gelu", "hardtanh", "dropout"),
+    *("linear", "embedding", "layer_norm", "contiguous", "clone", "detach"),
+}
+_ALONG_ROWS = {"cat", "softmax", "log_softmax"}
 _GRU_ORDER = ("reset", "update", "candidate")
 
 # A cell that is called at every step of a loop is one layer, and so is packed once.
@@ -32,6 +43,13 @@ class Packed:
 
     padded: Value  # [steps, batch, ...]
     lengths: Value  # [batch]
+    is_data: bool = True
+
+    def filled(self, fill: Any) -> Value:
+        """With this after the end of each row."""
+        y = self.padded
+        live = apply("less", y.positions(y.shape[0]).unsqueeze(1), self.lengths)
+        return where(live.unsqueeze(*range(2, y.rank)), y, y.lift(fill).cast(y.dtype))
 
 
 def _layer(kind: str, weights: Sequence[Value], **options: Any) -> Recurrent:
@@ -153,15 +171,41 @@ def _cell(kind: str, x: Value, state: Any, *weights: Value | None) -> list[Value
 
 def _pack(x: Value, lengths: Value, batch_first: bool) -> tuple[Packed, Packed]:
     packed = Packed(x.swap_axes(0, 1) if batch_first else x, lengths)
-    return packed, packed
+    return packed, dataclasses.replace(packed, is_data=False)
 
 
 def _unpack(x: Packed, _: Packed, batch_first: bool, fill: float, steps: Dim) -> list[Value]:
     y = x.padded.take_range(0, None, steps)
     y = pad(y, {0: (0, steps - y.shape[0])})
-    live = apply("less", y.positions(steps).unsqueeze(1), x.lengths)
-    y = where(live.unsqueeze(*range(2, y.rank)), y, y.lift(fill).cast(y.dtype))
+    y = Packed(y, x.lengths).filled(fill)
     return [y.swap_axes(0, 1) if batch_first else y, x.lengths]
+
+
+def by_row(name: str, function: Callable[..., Value], *given: Any, **named: Any) -> Packed:
+    """A function of packed data that keeps its rows apart, as one of all the padded rows."""
+    operands = flatten((given, named))
+    first, *rest = (x for x in operands if isinstance(x, Packed))
+    (steps, batch, *width), lengths = first.padded.shape, first.lengths
+    axis = named.get("dim", given[1] if given[1:] else 0) if name in _ALONG_ROWS else 1
+    if (
+        not (name in _BY_ROW or (name in _ALONG_ROWS and axis % (1 + len(width))))
+        or not all(x.is_data and x.lengths.tensor is lengths.tensor for x in (first, *rest))
+        or any(
+            isinstance(x, Value) and x.tensor.data is None and x.rank > len(width) for x in operands
+        )
+    ):
+        raise UnsupportedError(ON_PACKED)
+
+    def rows(x: Any) -> Any:
+        if not isinstance(x, Packed):
+            return x
+        return (x.filled(0) if name == "embedding" else x.padded).merge(0, 1)
+
+    args, options = mapped(rows, (given, named))
+    y = function(*args, **options)
+    if y.rank > 1 + len(width) + (name == "embedding") or y.shape[0] != steps * batch:
+        raise UnsupportedError(ON_PACKED)
+    return Packed(y.reshape((steps, batch, *y.shape[1:])), lengths)
 
 
 RECURRENT: dict[str, Callable[..., Any]] = {

@@ -27,7 +27,7 @@ from .lengths import Axes, Length, Restart, TracingBuilder, length
 from .modules import constant
 from .movement import FACTORIES, MOVEMENT
 from .networks import NETWORKS
-from .recurrent import RECURRENT, Packed
+from .recurrent import ON_PACKED, RECURRENT, Packed, by_row
 from .spectra import OF_COMPLEX, TO_COMPLEX, Complex
 
 _OF_REAL = FUNCTIONS | MOVEMENT | FACTORIES | NETWORKS | RECURRENT | TO_COMPLEX
@@ -47,7 +47,6 @@ _WRITES = {"__setitem__", "__iand__", "__ior__", "__ixor__"}
 _IGNORED = {"dtype", "device", "layout", "memory_format", "requires_grad", "pin_memory", "out"}
 _RENAMED = {"axis": "dim", "keepdims": "keepdim"}
 _STEERS = "Python reads a tensor's values, so they may steer the code"
-_PACKED = "it is applied to the data of a packed sequence"
 
 
 class _Longest(Length):
@@ -152,7 +151,7 @@ class Tracer(TorchFunctionMode):
             with self:  # it is written in terms of others
                 return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         packed = name == "__getitem__" and self._standing_for(args[0])
-        if isinstance(packed, Packed) and args[0].dim() == 1 and args[1] == 0:  # batch_sizes[0]
+        if isinstance(packed, Packed) and not packed.is_data and args[1] == 0:  # batch_sizes[0]
             return length(self.builder, packed.lengths.shape[0])
         if name == "where" and func is torch.Tensor.where:
             return self.__torch_function__(
@@ -172,9 +171,11 @@ class Tracer(TorchFunctionMode):
     def _lengths(self, name: str, x: torch.Tensor, dim: int | None = None) -> Any:
         value = self._standing_for(x)
         if isinstance(value, Packed):
-            if x.dim() == 1 and dim == 0:  # len(batch_sizes), as if some row had every step
+            if not value.is_data and dim == 0:  # len(batch_sizes), as if some row had every step
                 return _Longest(self.builder, value.padded.shape[0])
-            self.problems.setdefault(name, _PACKED)
+            if dim is not None and dim % x.dim():
+                return length(self.builder, value.padded.shape[1:][dim])
+            self.problems.setdefault(name, ON_PACKED)
         shape = value.shape if isinstance(value, Value | Complex) else tuple(x.shape)
         if name in ("numel", "nelement"):
             return length(self.builder, Tensor(shape, bool).size)
@@ -222,7 +223,7 @@ class Tracer(TorchFunctionMode):
             args = (options.pop("input"),)
         given, options = mapped(self.value, (args, options))
         if name not in RECURRENT and any(isinstance(x, Packed) for x in flatten((given, options))):
-            raise UnsupportedError(_PACKED)
+            return [by_row(name, OPERATORS[name], *given, **options)]
         table = _OF_REAL
         if any(isinstance(x, Complex | complex) for x in flatten((given, options))):
             table = OF_COMPLEX

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 
 from ...graph import Dim, Node, Tensor, compose, dims
@@ -89,12 +92,23 @@ def _provably_inside(layer: Slice, x: Tensor) -> bool:
 def _slice_of_concat(b: Simplifier, layer: Slice, x: Tensor) -> Tensor | None:
     if not (join := b.made_by(x, Concat)):
         return None
-    axis, start = join.axis, layer.starts[join.axis]
-    for part in b.producers[x].operands:
+    axis, start, parts = join.axis, layer.starts[join.axis], b.producers[x].operands
+    for i, part in enumerate(parts):
         if dims.less(start, part.shape[axis]) == 1:
             inner = layer.replace(starts=with_axis(layer.starts, axis, start))
-            return b.again(inner, part) if _provably_inside(inner, part) else None
+            if _provably_inside(inner, part):
+                return b.again(inner, part)
+            return _whole_parts(b, inner, parts[i:], axis)
         start = start - part.shape[axis]
+    return None
+
+
+def _whole_parts(b: Simplifier, layer: Slice, parts: Sequence[Tensor], axis: int) -> Tensor | None:
+    """The first few, if a slice is just those: as when a result is filled in step by step."""
+    if set(layer.starts) == {0} and set(layer.steps) == {1}:
+        for count, n in enumerate(itertools.accumulate(part.shape[axis] for part in parts), 1):
+            if layer.counts == with_axis(parts[0].shape, axis, n):
+                return compose.concat(b, parts[:count], axis)
     return None
 
 

@@ -9,7 +9,7 @@ from ....errors import ModelError
 from ....graph import Tensor, compose, dims
 from ....graph.compose import apply, axis_of
 from ....graph.layers import ArgMax, TopK
-from ....graph.tensor import FLOAT32, INT64
+from ....graph.tensor import FLOAT32
 from ...composites import functions as fn
 from ...composites import positions, rearranging
 from ..scope import Scope
@@ -113,12 +113,8 @@ def cumulative_sum(
 def cumulative_product(
     b: Scope, x: Tensor, along: Tensor, *, exclusive: bool = False, reverse: bool = False
 ) -> Tensor:
-    """Each result is a product of its own, so this takes the axis's length squared."""
     axis = axis_of(b.whole(along, "axis"), x.rank)
-    places = [positions.counting(b, x.shape[axis], INT64, axis + i, x.rank + 1) for i in (1, 0)]
-    counts = apply(b, "less" if exclusive else "less_equal", *places[:: -1 if reverse else 1])
-    factors = apply(b, "where", counts, compose.unsqueeze(b, x, axis), 1)
-    return fn.reduce(b, "product", factors, [axis + 1], keep=False)
+    return positions.cumulative_product(b, x, axis, exclusive, reverse)
 
 
 @operator("TopK")
