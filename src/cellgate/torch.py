@@ -11,7 +11,7 @@ import numpy as np
 
 from . import passes
 from .backend.cpu.pool import automatic_threads
-from .errors import InputError, needing_package
+from .errors import InputError, UnsupportedError, needing_package
 from .graph import Graph
 from .session.runner import Runner
 
@@ -38,6 +38,11 @@ def accelerate(module: M, **options: Any) -> M:
     another device or type) is left to PyTorch.
     """
     Runner(Graph((), (), (), ()), **options)  # a wrong option is an error now
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UnsupportedError(
+            "the layers of a TorchScript module cannot be replaced: pass the module that it was "
+            "made from, or use cellgate.from_torch"
+        )
     copy = inference_copy(module).requires_grad_(False)
     layers = [layer for layer in copy.modules() if isinstance(layer, tuple(_ACCELERATED))]
     if not layers:

@@ -158,3 +158,9 @@ def test_a_wrong_option_is_an_error_at_once():
 def test_nothing_to_accelerate_is_not_silent():
     with pytest.warns(UserWarning, match="no float"):
         cellgate.torch.accelerate(nn.Linear(2, 2))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused():
+    with pytest.raises(cellgate.UnsupportedError, match="TorchScript"):
+        cellgate.torch.accelerate(torch.jit.script(nn.LSTM(2, 3)))

@@ -315,3 +315,23 @@ def test_a_slight_dependence_on_the_length_keeps_it_fixed():
     session = cellgate.Session(cellgate.from_torch(module, torch.randn(1, 8, 3)))
     with pytest.raises(cellgate.InputError):
         session.run(torch.randn(1, 11, 3))
+
+
+@pytest.mark.parametrize("free", [False, True])
+@pytest.mark.filterwarnings("ignore:The tensor attributes", "ignore:.*LeafSpec")
+def test_a_module_from_torch_export(free):
+    class Exported(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.out = nn.LSTM(3, 4, batch_first=True), nn.Linear(4, 2)
+
+        def forward(self, x):
+            y = self.out(self.lstm(x[..., 1:])[0])
+            y[:, :, 0] = x[:, :, [2, 0]].sum(2)
+            return y[:].softmax(-1)
+
+    example, shapes = (randn(2, 5, 4),), ({0: torch.export.Dim("batch")},) if free else None
+    module = Exported().eval()
+    exported = torch.export.export(module, example, dynamic_shapes=shapes).module()
+    x = randn(3, 5, 4)
+    assert_same(cellgate.Session(cellgate.from_torch(exported, example)).run(x), module(x))

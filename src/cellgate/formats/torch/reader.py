@@ -65,7 +65,12 @@ def read(module: nn.Module, example: Any) -> Graph:
     arrays = {
         name: constant(torch.as_tensor(x)).array for name, x in leaves(call.arguments).items()
     }
-    return trials.freed(graph, arrays, framework)
+    prepared = trials.freed(graph, arrays, framework)
+    # Its operators are read as the functions of their names, which have more forms.
+    exported = isinstance(module, torch.fx.GraphModule)
+    if exported and (wrong := trials.disagreements(prepared, arrays, framework(arrays))):
+        raise UnsupportedError(f"outputs {wrong} differ from the module's own; {WAY_OUT}")
+    return prepared
 
 
 def _trace(

@@ -7,6 +7,7 @@ free length; any other is a constant, whatever computed it.
 from __future__ import annotations
 
 import inspect
+import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,13 +41,28 @@ _QUESTIONS = {
     *("is_floating_point", "is_complex", "is_contiguous", "is_leaf", "is_nested", "is_sparse"),
     *("is_quantized", "is_cuda", "is_cpu", "is_meta", "is_mps", "is_mkldnn", "is_inference"),
 }
-_LENGTHS = {"shape", "size", "numel", "nelement"}
+_LENGTHS = {"shape", "size", "sym_size", "numel", "nelement"}
 _READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__array__", "__contains__"}
 _READS |= {"__bool__", "__int__", "__float__", "__index__"}
 _WRITES = {"__setitem__", "__iand__", "__ior__", "__ixor__"}
 _IGNORED = {"dtype", "device", "layout", "memory_format", "requires_grad", "pin_memory", "out"}
 _RENAMED = {"axis": "dim", "keepdims": "keepdim"}
 _STEERS = "Python reads a tensor's values, so they may steer the code"
+
+
+def _on_axis(x: torch.Tensor, dim: int, entry: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * (dim % x.dim()), entry)
+
+
+# The index that each of ATen's ways of subscripting stands for.
+_SUBSCRIPTS: dict[str, Callable[..., tuple[Any, ...]]] = {
+    "alias": lambda x: (...,),
+    "select": _on_axis,
+    "slice": lambda x, dim=0, start=None, end=None, step=1: _on_axis(
+        x, dim, slice(start, None if type(end) is int and end == sys.maxsize else end, step)
+    ),
+    "index": lambda x, indices: tuple(slice(None) if i is None else i for i in indices),
+}
 
 
 class _Longest(Length):
@@ -138,6 +154,11 @@ class Tracer(TorchFunctionMode):
             raise Restart
         kwargs = kwargs or {}
         name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
+        if isinstance(func, torch._ops.OpOverload):  # in a module from torch.export
+            name = name.partition(".")[0]
+            if name in _SUBSCRIPTS:
+                index = _SUBSCRIPTS[name](*args, **kwargs)
+                return self.__torch_function__(torch.Tensor.__getitem__, types, (args[0], index))
         if name in _QUESTIONS or not any(map(self._is_traced, flatten((args, kwargs)))):
             return func(*args, **kwargs)
         if name in _LENGTHS:
