@@ -30,7 +30,7 @@ _SUMMING = 3  # what adding up one result's lanes costs, in multiplies
 
 @dataclass(frozen=True)
 class Dotting(Kernel):
-    """An item is a block of rows. Each is `runs` runs of `run` elements, which start at `places`."""
+    """An item is a block of rows. Each is `runs` runs of `run` elements, starting at `places`."""
 
     outputs: int
 

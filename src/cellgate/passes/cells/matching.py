@@ -180,39 +180,25 @@ class Matcher:
 
     def _rnns(self, e: Expression) -> Iterator[Step]:
         """Any gate of any cell has this form, so the result must be seen to recur."""
+        y, key = e.tensor, self.b.identities.key
+        after = [node.outputs[0] for node in readers(self.graph, y) if node]
+        states = [y, *(z for z in after if self.b.arguments(z, "where"))]  # a mask may pick rows
+        remembered = [h for h, later in self.carried.items() if self.b.unreshaped(later) in states]
+        later = [node.layer for h in states for node in readers(self.graph, h) if node]
+        products = [key(layer) for layer in later if isinstance(layer, Dense)]
         activation, total = next(activations(e))
-        if activation == _NONE and not self._remembered(e.tensor):
+        if not remembered and (activation == _NONE or not (products or self._simple_states)):
             return
         form = affine(total)
         for term in form.terms:
             h, sources = term.source, [t.source for t in form.terms if t is not term]
+            recurs = h in remembered or key(term.layer) in (self._simple_states.get(h), *products)
             plain = sources and form.norm is None and not form.products
-            if plain and source_width(h, e.rows) == len(e.columns) and self._recurs(e, term):
+            if recurs and plain and source_width(h, e.rows) == len(e.columns):
+                self._simple_states |= dict.fromkeys(states, key(term.layer))
                 gate, symmetric = self._gate(form, sources, form, h), term.layer.symmetric
                 layer = Rnn(candidate_gate=gate, activation=activation, symmetric=symmetric)
-                yield Step(layer, e.rows, sources, (h,), (e.tensor,), [t.leaf for t in form.terms])
-
-    def _remembered(self, y: Tensor) -> list[Tensor]:
-        """The carried sources whose next value is y, in all rows or in those that a mask picks."""
-        return [
-            h
-            for h, later in self.carried.items()
-            for value in self.b.arguments(self.b.unreshaped(later), "where") or (later,)
-            if self.b.unreshaped(value) is y
-        ]
-
-    def _recurs(self, e: Expression, term: Term) -> bool:
-        """Whether the result becomes this term's source, or came from it as that source did."""
-        if term.source in self._remembered(e.tensor):
-            return True
-        key, earlier = self.b.identities.key, self._simple_states.get(term.source)
-        after = [node.outputs[0] for node in readers(self.graph, e.tensor) if node]
-        states = [e.tensor, *(y for y in after if self.b.arguments(y, "where"))]
-        later = (key(node.layer) for h in states for node in readers(self.graph, h) if node)
-        if key(term.layer) not in (earlier, *later):
-            return False
-        self._simple_states |= dict.fromkeys(states, key(term.layer))
-        return True
+                yield Step(layer, e.rows, sources, (h,), (y,), [t.leaf for t in form.terms])
 
     def _gru(self, e: Expression, blend: Blend) -> Step:
         if not blend.coupled:
