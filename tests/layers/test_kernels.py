@@ -95,6 +95,16 @@ def test_large_layers_on_any_number_of_threads(engine, dtype):
         assert_agree(one, by_reference(layer, x))
 
 
+def test_winograds_form_in_several_turns_on_any_number_of_threads(engine):
+    rng = np.random.default_rng(1)
+    x = operand(rng, (2, 31, 45, 20), "float32")
+    window = {"strides": (1, 1), "dilations": (1, 2), "padding": ((1, 1), (0, 2))}
+    layer = ly.Conv(**weighted(rng, x, (33, 3, 3, 20)), **window)
+    one, three = (engine(one_layer(layer, x), threads=n).run(x.array) for n in (1, 3))
+    np.testing.assert_array_equal(one[0], three[0])
+    assert_agree(one, by_reference(layer, x))
+
+
 @pytest.fixture(params=["reference", "compiled"])
 def session_of(request, engine):
     reference = request.param == "reference"

@@ -35,10 +35,10 @@ def operation(node: Node, isa: InstructionSet, threads: int = 1) -> Operation:
         return Counts(node)
     if isinstance(node.layer, Pool) and isa.pointer_bits == 64:  # others have no room for the code
         return Pools(node, together=4)
-    return operations.operation(node, lambda part: _weighted(part, isa))
+    return operations.operation(node, lambda part: _weighted(part, isa, threads))
 
 
-def _weighted(node: Node, isa: InstructionSet) -> Operation:
+def _weighted(node: Node, isa: InstructionSet, threads: int) -> Operation:
     layer, matrix = node.layer, weighted.weights(node)
     if not _sums_fit(matrix):
         return Products(node)
@@ -48,7 +48,7 @@ def _weighted(node: Node, isa: InstructionSet) -> Operation:
     if not isinstance(layer, Conv) or _is_dense(layer):
         return DenseOperation(node, matrix, isa)
     if winograd.suits(node, matrix, isa):
-        return winograd.WinogradConv(node, matrix, isa)
+        return winograd.WinogradConv(node, matrix, isa, threads)
     outputs, *_, extent, depth = layer.weights.sizes
     if layer.groups > 1 and (outputs, depth) == (layer.groups, 1) and extent <= _LONGEST_UNROLLED:
         return DepthwiseOperation(node, matrix)

@@ -23,22 +23,24 @@ import numpy as np
 from ...arithmetic.lanes import Value
 from ...graph import DType, Node, Tensor
 from ...graph.layers import UNBOUNDED, Conv
-from ...graph.recording import larger, runs, smaller
+from ...graph.recording import larger, smaller
 from ...graph.tensor import FLOAT32
 from ...lowering.matrix import Matrix
 from ..kernels import walk
-from ..kernels.code import Code, Symbolic
-from ..kernels.kernel import Argument, Call, Kernel, Operation
+from ..kernels.code import Buffer, Code, Symbolic
+from ..kernels.kernel import Call, Kernel, Operation
 from ..kernels.products import bounded, bounds_of
 from ..kernels.typical import typical_shape
+from .code import LlvmCode
 from .conv import Unfolding, padded
-from .dense import Product
+from .dense import Multiplying, Product
 from .isa import InstructionSet
 from .product import round_up
 
 _TERMS = 16
 _FEWEST_CHANNELS, _FEWEST_TILES = 16, 6
-_MOST_TURNS = 16  # through the scratch memory; each costs time to plan
+_SMALLEST_PART = 12  # tiles; each thread reads all the weights
+_SIZES = ("height", "width", "channels")
 _NO_BOUNDS = np.array(UNBOUNDED, np.float32)
 
 
@@ -61,40 +63,75 @@ def _both_ways(change: Callable[..., Sequence[Value]], grid: Iterable[Any]) -> l
 
 
 @dataclass(frozen=True)
-class Transforming(Kernel):
-    """An item is a tile, counted from `skipped`; lanes are channels.
+class Winograd(Kernel):
+    """An item is a `part` of the tiles. It takes them in turns, through scratch memory of its own.
 
-    It goes from the input to a row of `terms`, or `back` from one to the output. Its pixels are
-    the layer's dilations apart: `down` and `across`.
+    A tile's 16 terms are a row of the product's input, and then a row of its output. Its pixels
+    lie the layer's dilations apart: `down` and `across`.
     """
 
-    back: bool
+    multiplying: Multiplying
 
     def signature(self) -> dict[str, DType | None]:
-        sizes = dict.fromkeys(
-            ("skipped", "row", "term", "height", "width", "channels", "down", "across")
-        )
-        buffers = dict.fromkeys(("image", "terms", *["bounds"] * self.back), FLOAT32)
-        return {**buffers, **sizes, **walk.signature("tiles")}
+        sizes = [f"{image} {size}" for image in ("input", "output") for size in _SIZES]
+        return {
+            **self.multiplying.signature(),
+            **dict.fromkeys(("input", "output", "output bounds"), FLOAT32),
+            **dict.fromkeys((*sizes, "total", "part", "down", "across")),
+            **walk.signature("tiles"),
+        }
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
-        batch, top, left = walk.offsets(code, args, "tiles", args["skipped"] + item, 3)
-        height, width, channels = args["height"], args["width"], args["channels"]
-        corner = args["image"] + ((batch * height + top) * width + left) * channels
-        down, across = ([i * args[gap] for i in range(4)] for gap in ("down", "across"))
-        pixels = [[corner + (i * width + j) * channels for j in across] for i in down]
-        terms = [args["terms"] + (item * args["row"] + i * args["term"]) for i in range(_TERMS)]
-        clamp = bounded(code, args)
-        for span in code.spans(channels):
-            if self.back:
-                products = (map(span.load, terms[i : i + 4]) for i in range(0, _TERMS, 4))
-                for n, value in enumerate(_both_ways(_of_products, products)):
-                    with code.when((top + down[n // 2] < height) & (left + across[n % 2] < width)):
-                        span.store(pixels[n // 2][n % 2], clamp(value))
-            else:
-                values = _both_ways(_of_inputs, (map(span.load, row) for row in pixels))
-                for term, value in zip(terms, values, strict=True):
-                    span.store(term, value)
+        assert isinstance(code, LlvmCode)
+        turn, first = args["count"], item * args["part"]
+        stop = code.minimum(first + args["part"], args["total"])
+        inputs, sums = (
+            args["rows"] + item * turn * args["step"],
+            args["y"] + item * turn * args["y row"],
+        )
+        with code.loop(stop, first, turn) as skipped:
+            count = code.minimum(stop - skipped, turn)
+            with code.loop(count) as i:
+                _to_terms(code, args, skipped + i, inputs + i * args["step"])
+            product = {**args, "rows": inputs, "y": sums, "count": count}
+            blocks = (count + (code.isa.block_rows - 1)) // code.isa.block_rows * args["blocks"]
+            with code.loop(blocks) as block:
+                self.multiplying.emit(code, product, block)
+            with code.loop(count) as i:
+                _from_terms(code, args, skipped + i, sums + i * args["y row"])
+
+
+def _pixels(
+    code: Code, args: Mapping[str, Any], image: str, tile: Symbolic, side: int
+) -> list[list[tuple[Buffer, Symbolic]]]:
+    """A square from a tile's corner on: each pixel's channels, and whether it is in the image."""
+    batch, top, left = walk.offsets(code, args, "tiles", tile, 3)
+    height, width, channels = (args[f"{image} {size}"] for size in _SIZES)
+    rows, columns = (
+        [n + i * args[gap] for i in range(side)] for n, gap in ((top, "down"), (left, "across"))
+    )
+    lines = [(args[image] + (batch * height + i) * width * channels, i < height) for i in rows]
+    return [
+        [(line + j * channels, inside & (j < width)) for j in columns] for line, inside in lines
+    ]
+
+
+def _to_terms(code: Code, args: Mapping[str, Any], tile: Symbolic, terms: Buffer) -> None:
+    pixels, channels = _pixels(code, args, "input", tile, 4), args["input channels"]
+    for span in code.spans(channels):
+        square = ([span.load(pixel) for pixel, _ in row] for row in pixels)
+        for i, value in enumerate(_both_ways(_of_inputs, square)):
+            span.store(terms + i * channels, value)
+
+
+def _from_terms(code: Code, args: Mapping[str, Any], tile: Symbolic, terms: Buffer) -> None:
+    places = [pixel for row in _pixels(code, args, "output", tile, 2) for pixel in row]
+    clamp, term = bounded(code, {"bounds": args["output bounds"]}), args["outputs"] // _TERMS
+    for span in code.spans(args["output channels"]):
+        square = ([span.load(terms + (4 * i + j) * term) for j in range(4)] for i in range(4))
+        for (pixel, inside), value in zip(places, _both_ways(_of_products, square), strict=True):
+            with code.when(inside):
+                span.store(pixel, clamp(value))
 
 
 def suits(node: Node, matrix: Matrix, isa: InstructionSet) -> bool:
@@ -115,7 +152,7 @@ def suits(node: Node, matrix: Matrix, isa: InstructionSet) -> bool:
 
 
 class WinogradConv(Operation):
-    def __init__(self, node: Node, matrix: Matrix, isa: InstructionSet) -> None:
+    def __init__(self, node: Node, matrix: Matrix, isa: InstructionSet, threads: int) -> None:
         assert isinstance(node.layer, Conv)
         grid = matrix.weights.reshape(node.layer.weights.sizes).transpose(1, 2, 0, 3)
         bias = np.zeros((_TERMS, grid.shape[2]), np.float32)
@@ -125,7 +162,10 @@ class WinogradConv(Operation):
         self._product = Product(node, dataclasses.replace(matrix, weights=weights, bias=bias), isa)
         self._isa, self._bounds = isa, bounds_of(node.layer)
         self._padding, self._dilations = Unfolding(FLOAT32, 2), node.layer.dilations
-        self.kernels = [self._padding, *map(Transforming, (False, True)), *self._product.kernels]
+        (multiplying,), self._threads = self._product.kernels, threads
+        assert isinstance(multiplying, Multiplying)
+        self._kernel = Winograd(multiplying)
+        self.kernels = [self._padding, self._kernel]
 
     def calls(self, node: Node) -> list[Call]:
         (y,), product, isa = node.outputs, self._product, self._isa
@@ -134,32 +174,19 @@ class WinogradConv(Operation):
         calls, x = padded(node, self._padding, [2 * down * rows, 2 * across * columns])
         grid = (batch, rows, down, columns, across)
         corners = [(1, 0, 0, 0, 0), (0, 2 * down, 1, 0, 0), (0, 0, 0, 2 * across, 1)]
-        tiles = {
-            **walk.arguments("tiles", walk.collapsed(grid, corners)),
-            "down": down,
-            "across": across,
-        }
+        total = math.prod(grid)
+        part = larger(-(-total // self._threads), _SMALLEST_PART)
         # A vector more keeps neighbouring rows out of each other's places in the cache.
         widths = _TERMS * product.depth + isa.lanes, product.outputs + isa.lanes
-        count = math.prod(grid)
-        step = round_up(
-            larger(isa.cache_bytes // 16 // sum(widths) or 1, count // _MOST_TURNS), isa.block_rows
+        turn = smaller(round_up(isa.cache_bytes // 16 // sum(widths) or 1, isa.block_rows), part)
+        items = -(-total // part)
+        inputs, sums = (Tensor((items * turn, n), FLOAT32) for n in widths)
+        one_turn = product.multiply(
+            inputs, [walk.Axis(turn, widths[:1])], sums, 0, bounds=_NO_BOUNDS
         )
-        inputs, sums = (Tensor((smaller(step, count), n), FLOAT32) for n in widths)
-
-        def transform(image: Tensor, terms: Tensor, skipped: int, items: int) -> Call:
-            (_, height, width, channels), row = image.sizes, terms.sizes[1]
-            args: dict[str, Argument] = {"image": image, "terms": terms, "bounds": self._bounds}
-            args |= {"height": height, "width": width, "channels": channels, **tiles}
-            args |= {"skipped": skipped, "row": row, "term": (row - isa.lanes) // _TERMS}
-            return Call(Transforming(image is y), args, items, 4 * items * channels)
-
-        for skipped, length in runs(count, step):
-            calls += [
-                transform(x, inputs, skipped, length),
-                product.multiply(
-                    inputs, [walk.Axis(length, widths[:1])], sums, 0, bounds=_NO_BOUNDS
-                ),
-                transform(y, sums, skipped, length),
-            ]
-        return calls
+        args = {**one_turn.args, **walk.arguments("tiles", walk.collapsed(grid, corners))}
+        args |= {"total": total, "part": part, "down": down, "across": across}
+        args |= {"input": x, "output": y, "output bounds": self._bounds}
+        for image, tensor in (("input", x), ("output", y)):
+            args |= {f"{image} {size}": n for size, n in zip(_SIZES, tensor.sizes[1:], strict=True)}
+        return [*calls, Call(self._kernel, args, items, one_turn.work * -(-total // turn))]
