@@ -4,15 +4,24 @@ import argparse
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 from cellgate.backend.cpu import host
 
 
-def run(name, *options, isa=None):
-    print(f"== {' '.join([name, *options])} on {isa or host.chosen().name}", flush=True)
-    environment = os.environ | ({host.VARIABLE: isa} if isa else {})
+def run(name, *options, **variables):
+    isa = variables.get(host.VARIABLE) or host.chosen().name
+    print(f"== {' '.join([name, *options])} on {isa}", flush=True)
     command = [sys.executable, "-m", f"benchmarks.{name}", *options]
-    subprocess.run(command, env=environment, check=True)
+    subprocess.run(command, env=os.environ | variables, check=True)
+
+
+def run_on_avx2(name, *options):
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("avx2_only.c"), f"{folder}/avx2_only.so"
+        subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+        run(name, *options, LD_PRELOAD=library, **{host.VARIABLE: "avx2"})
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -31,10 +40,10 @@ run(
 )
 run("layers", "--seed", given.seed, "--threads", "2")
 if "avx2" in [isa.name for isa in host.instruction_sets()[1:]]:
-    run("layers", "--random", "0", isa="avx2")
+    run_on_avx2("layers", "--seed", given.seed)
 run("variants")
 if given.models:
     run("models", given.models)
 run("untuned", "--seed", given.seed)
 run("accelerate")
-run("overheads")
+run("overheads", *(["--models", given.models] * bool(given.models)))

@@ -4,7 +4,6 @@
 
 Shapes are (inputs, cells, steps, batch). "limit" is the time of the layer's multiplies at the
 core's peak rate, or of reading its recurrent weights once a step if that is longer, over ours.
-Set CELLGATE_ISA=avx2 for that path; the rivals still use all that the processor has.
 """
 
 import argparse
