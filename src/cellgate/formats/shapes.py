@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from .. import reference
 from ..errors import InputError, ModelError
-from ..graph import Array, Dim, Node, Size, Tensor, dims
+from ..graph import Array, Dim, Graph, Node, Pin, Size, Tensor, dims
 from ..graph import layers as ly
 from ..graph.tensor import BOOL, INT64
 from ..passes.folding import FoldingBuilder
@@ -72,6 +73,15 @@ class ShapeBuilder(FoldingBuilder):
     def __init__(self) -> None:
         super().__init__()
         self._known: dict[Tensor, Array] = {}
+        self._pins: list[Pin] = []
+
+    def pin(self, x: Tensor, axis: int, reason: str) -> None:
+        """Should this axis of x turn out to be steps, their number is to stay as it is."""
+        if x.data is None and isinstance(x.shape[axis], int):
+            self._pins.append(Pin(x, axis, reason))
+
+    def graph(self, outputs: Sequence[Tensor], names: Sequence[str]) -> Graph:
+        return dataclasses.replace(super().graph(outputs, names), pins=tuple(self._pins))
 
     def lengths(self, values: Array | Sequence[Dim] | Dim, dtype: DTypeLike = INT64) -> Tensor:
         """A tensor of these dims; a constant if all are numbers."""

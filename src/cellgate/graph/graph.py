@@ -69,6 +69,15 @@ class Variable:
 
 
 @dataclass(frozen=True, eq=False)
+class Pin:
+    """A sign that a model is meant for the length that this axis has, whatever its layers allow."""
+
+    tensor: Tensor
+    axis: int
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
 class Graph:
     """A tensor is an input, a variable's `read`, a constant (it has data) or one node's output.
 
@@ -80,6 +89,7 @@ class Graph:
     outputs: tuple[Tensor, ...]
     output_names: tuple[str, ...]
     variables: tuple[Variable, ...] = ()
+    pins: tuple[Pin, ...] = ()  # those that a reader found; once prepared, those of the inputs
 
     @cached_property
     def producers(self) -> dict[Tensor, Node]:

@@ -13,7 +13,7 @@ from ..errors import InputError, needing_memory
 from ..graph import Graph
 from ..graph.layers import Match
 from ..passes import streaming
-from . import boundary
+from . import boundary, pinned
 from .carrying import carrying, checked_carry
 from .devices import Devices
 from .placement import matching, preference
@@ -62,7 +62,11 @@ class Runner:
             outputs = program.shortcut(inputs, _NO_STATE)
         except MemoryError:  # the checked way tries again, and explains
             outputs = None
-        return program.run(program.clean(inputs), _NO_STATE) if outputs is None else outputs
+        if outputs is not None:
+            return outputs
+        values = program.clean(inputs)
+        pinned.check(self._graph.pins, program.inputs, values)
+        return program.run(values, _NO_STATE)
 
     def stream(self, carry: Mapping[str, str] | None = None) -> Stream:
         """A new stream. `carry` maps the name of an output to the input that it feeds next time."""
@@ -78,7 +82,9 @@ class Runner:
             stepping = found.stepping
             if found.graph.variables:  # else the stream shares every layer with the session
                 graph = devices.optimized(found.graph)
-        return StreamPrograms(carrying(graph, carry, self._raw, stepping), devices)
+        return StreamPrograms(
+            carrying(graph, carry, self._raw, stepping), devices, self._graph.pins
+        )
 
 
 class WatchingRunner(Runner):

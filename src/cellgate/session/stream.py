@@ -9,8 +9,8 @@ import numpy as np
 
 from ..backend.base import Shortcut
 from ..errors import InputError
-from ..graph import Array, Tensor, binding, dims
-from . import arrays
+from ..graph import Array, Pin, Tensor, binding, dims
+from . import arrays, pinned
 from .carrying import Carrying
 from .devices import Devices
 from .program import Program
@@ -21,8 +21,8 @@ _SHORTCUTS = 64
 class StreamPrograms:
     """What all the streams of one session and one `carry` share."""
 
-    def __init__(self, graphs: Carrying, devices: Devices) -> None:
-        self.graphs, self.devices = graphs, devices
+    def __init__(self, graphs: Carrying, devices: Devices, pins: tuple[Pin, ...]) -> None:
+        self.graphs, self.devices, self.pins = graphs, devices, pins
         count = len(graphs.state)
         self.first = Program(graphs.first, devices, len(graphs.carried), count)
         self.later = Program(graphs.later, devices, count, count)
@@ -61,6 +61,7 @@ class Stream:
         except MemoryError:  # the checked way tries again, and explains
             pass
         values = later.clean(inputs)
+        pinned.check(self._programs.pins, later.inputs, values)
         if len(state) == later.state:
             outputs = later.run(values, state)
             if shapes and self._programs.graphs.contexts:
@@ -94,7 +95,7 @@ class Stream:
         self._state = values
 
     def _carried_at_rest(self, values: list[Any]) -> list[Array]:
-        """Zeros for the carried inputs and padding for contexts, as large as the chunk calls for."""
+        """Zeros for the carried inputs and padding for contexts, to fit the other inputs."""
         graphs = self._programs.graphs
         known = binding.lengths(self._later.inputs, [value.shape for value in values])
         batch = values[0].shape[0] if values and values[0].shape else 1

@@ -28,18 +28,24 @@ def _entries(x: Value, index: Any) -> list[Any]:
 
 def subscript(x: Value, index: Any) -> Value:
     """`x[index]`."""
+    for axis, entry in enumerate(e for e in _entries(x, index) if e is not None):
+        if isinstance(entry, int):
+            pins.note_index(x.builder, x.tensor, axis, entry)
+        elif isinstance(entry, slice):
+            pins.note_range(x.builder, x.tensor, axis, entry.start, entry.stop, entry.step or 1)
+    return _part(x, index)
+
+
+def _part(x: Value, index: Any) -> Value:
     axis, arrays = 0, {}
     for entry in _entries(x, index):
         if isinstance(entry, int | Size):
-            pins.note_index(x.builder, x.tensor, axis, entry)
             x = x.take(axis, entry)
             continue
         if entry is None:
             x = x.unsqueeze(axis)
         elif isinstance(entry, slice):
-            ends = entry.start, entry.stop, entry.step or 1
-            pins.note_range(x.builder, x.tensor, axis, *ends)
-            x = x.take_range(axis, *ends)
+            x = x.take_range(axis, entry.start, entry.stop, entry.step or 1)
         else:
             arrays[axis] = entry
         axis += 1
@@ -66,7 +72,7 @@ def assigned(x: Value, index: Any, new: Any) -> Value:
     part = x.lift(new).cast(x.dtype)
     if isinstance(index, Value) and index.dtype == BOOL and part.rank == 0:
         return where(index.unsqueeze(*range(index.rank, x.rank)), part, x)
-    shape = subscript(x, index).shape
+    shape = _part(x, index).shape
     part = part.squeeze(*range(part.rank - len(shape))).broadcast_to(shape)
     runs = []
     for n, entry in zip(x.shape, (e for e in _entries(x, index) if e is not None), strict=True):
@@ -76,7 +82,7 @@ def assigned(x: Value, index: Any, new: Any) -> Value:
         elif isinstance(entry, slice) and entry.step in (None, 1):
             runs.append((entry.start or 0, n if entry.stop is None else entry.stop))
         else:  # not one block, so element by element
-            places = subscript(x.positions(x.tensor.size).reshape(x.shape), index)
+            places = _part(x.positions(x.tensor.size).reshape(x.shape), index)
             flat, *changes = (value.reshape([value.tensor.size]) for value in (x, places, part))
             return flat.through(ScatterElements(axis=0), *changes).reshape(x.shape)
 

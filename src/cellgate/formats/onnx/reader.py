@@ -32,7 +32,8 @@ def read(data: bytes, fixed: Mapping[str, Any], folder: Path | None) -> Graph:
     model = parse(data)
     functions = {(full_name(f.domain, f.name), f.overload): f for f in model.functions}
     _check_nodes(model.graph, functions)
-    first, second = Source(folder, functions), Source(folder, functions, second_guess=True)
+    shared = folder, functions, text(model.producer_name)
+    first, second = Source(*shared), Source(*shared, second_guess=True)
     try:
         graph = _translated(model, fixed, first)
     except (ModelError, UnsupportedError):

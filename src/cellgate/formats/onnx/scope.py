@@ -18,6 +18,7 @@ from ...graph.layers import Layer, Movement, Planned, Pool, Reshape, Slice, Tran
 from ..fractions import FractionBuilder
 from . import tensors
 from .definitions import DEFINED, definition
+from .exporters import as_meant
 from .file import text
 from .patterns import fuse_dynamic_products
 from .table import TABLE, Value
@@ -40,6 +41,7 @@ class Source:
 
     folder: Path | None
     functions: dict[tuple[str, str], FunctionProto]  # by full name and overload
+    producer: str  # the name of the exporter
     # Our ranks are fixed, so where one depends on a length the reader has to guess.
     second_guess: bool = False
     guessed: list[Tensor] = field(default_factory=list)
@@ -222,6 +224,8 @@ class Scope(FractionBuilder):
         try:
             inputs = [None if x in left_out else self._value(x) for x in node.input]
             attributes = self._attributes(node)
+            if inputs and isinstance(inputs[0], Tensor):
+                attributes = as_meant(self, self.source.producer, node, inputs[0], attributes)
             function = self.source.functions.get((name, node.overload))
             if not function and name in DEFINED:
                 function = definition(name, self.opset, inputs, names, attributes)

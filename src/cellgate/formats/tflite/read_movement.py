@@ -11,6 +11,7 @@ from ...graph import Dim, Shape, Tensor, compose, dims
 from ...graph.layers import Gather, Pad
 from ...graph.layers.base import broadcast
 from ...graph.tensor import FLOAT32
+from .. import pins
 from ..composites.rearranging import split
 from ..shapes import ShapeBuilder
 from .scope import Call, Translation
@@ -97,15 +98,16 @@ def _strided_slice(call: Call) -> Tensor:
             continue
         n = x.shape[compose.axis_of(axis, x.rank)]
         if marked("shrink", i):
+            pins.note_index(builder, x, axis, 0 if marked("begin", i) else start)
             first = 0 if marked("begin", i) else start + dims.less(start, 0) * n
             x = compose.take_run(builder, x, axis, first, 1)
             dropped.append(axis)
         else:
             begin = None if marked("begin", i) else start
             stop = stop + start if call.options["offset"] else stop
-            x = compose.take_range(
-                builder, x, axis, begin, None if marked("end", i) else stop, step
-            )
+            ends = begin, None if marked("end", i) else stop
+            pins.note_range(builder, x, axis, *ends, step)
+            x = compose.take_range(builder, x, axis, *ends, step)
         axis += 1
     return compose.unsqueeze(builder, compose.squeeze(builder, x, *dropped), *added)
 

@@ -78,7 +78,7 @@ def _resized(layer: Layer, old: Dim, axis: int, n: Dim) -> Layer:
     """The layer for an input whose axis has length n, not `old`."""
     if isinstance(layer, Slice):
         start = 0 if layer.starts[axis] == 0 else n - 1
-        count = n if layer.counts[axis] == old else 1
+        count = 1 if layer.counts[axis] == 1 != old else n - old + layer.counts[axis]
         starts, counts = with_axis(layer.starts, axis, start), with_axis(layer.counts, axis, count)
         return layer.replace(starts=starts, counts=counts)
     if isinstance(layer, Conv | Pool) and axis and layer.padding_rule == "same":

@@ -69,6 +69,9 @@ def _ways(node: Node, axis: Axis) -> Iterator[Way]:
             yield from all_but() if axis.time else all_but(layer.axis)
         case ly.Concat() | ly.TopK() | ly.GatherElements() | ly.ScatterElements():
             yield from all_but(layer.axis)
+            padding = isinstance(layer, ly.Concat) and x.data is not None and len(node.inputs) == 2
+            if padding and axis.mixes:
+                yield None, layer.axis, layer.axis
         case ly.Reduce() | ly.ArgMax():
             reduced = layer.axes if isinstance(layer, ly.Reduce) else (layer.axis,)
             yield from all_but(*reduced)
@@ -136,13 +139,11 @@ def _reshape(node: Node, axis: Axis) -> Iterator[Way]:
 
 
 def _slice(layer: ly.Slice, x: Tensor, axis: Axis) -> Iterator[Way]:
-    """Any other part of the steps could be counted from either end, so it fixes their number."""
-    cuts = zip(x.shape, layer.starts, layer.counts, layer.steps, strict=True)
-    for a, (n, start, count, step) in enumerate(cuts):
+    for a, (n, count, step) in enumerate(zip(x.shape, layer.counts, layer.steps, strict=True)):
         if count == n and (step > 0 or axis.time):
             yield a, a
-        elif axis.mixes and count == 1 and start in (0, n - 1):
-            yield a, None
+        elif axis.mixes:
+            yield a, None if count == 1 else a
 
 
 def _windowed(layer: ly.Conv | ly.Pool, y: Tensor, axis: Axis) -> Iterator[Way]:
@@ -150,7 +151,9 @@ def _windowed(layer: ly.Conv | ly.Pool, y: Tensor, axis: Axis) -> Iterator[Way]:
     for a, window in enumerate(zip(layer.extents, layer.strides, layer.padding, strict=True), 1):
         # A window that leaves one position is as likely to mean "all the steps".
         slides = axis.mixes and y.shape[a] != 1 and layer.padding_rule != "other"
-        if slides or window == (1, 1, (0, 0)):
+        span = (window[0] - 1) * layer.dilations[a - 1]
+        causal = window[1:] == (1, (span, 0)) and (axis.time or not span)
+        if slides or causal:
             yield a, a
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...graph import Graph, Node, Tensor
@@ -39,12 +39,15 @@ class Link:
 
 
 class Tracing:
-    def __init__(self, graph: Graph, axis: Axis) -> None:
+    def __init__(self, graph: Graph, axis: Axis, shown: int = 0) -> None:
+        """The last `shown` outputs are not the model's own."""
         self.graph, self.axis = graph, axis
+        self.forced = False  # whether the solution goes against what a reshape says of its axes
         most = 1 + (axis.mixes and any(isinstance(node.layer, MatMul) for node in graph.nodes))
         self.nodes = {n: Link((*n.operands, *n.outputs), ways(n, axis), most) for n in graph.nodes}
         self.inputs = {x: Link([x], [(a,) for a in self._fitting(x)]) for x in graph.inputs}
-        ends = [Link([y], [(a,) for a in self._fitting(y)]) for y in graph.outputs if not axis.time]
+        outputs = () if axis.time else graph.outputs[: len(graph.outputs) - shown]
+        ends = [Link([y], [(a,) for a in self._fitting(y)]) for y in outputs]
         for v in graph.variables:
             rows = (
                 self._fitting(v.read) if not axis.time and v.initial.shape == v.read.shape else []
@@ -68,7 +71,8 @@ class Tracing:
         if not self._narrow(seed, starts, self._all):
             return False
         for node, link in self.nodes.items():
-            self._narrow(link, (r for r in link.routes if not _against_origins(node, r)))
+            hinted = (r for r in link.routes if not _against_origins(node, r))
+            self.forced |= not self._narrow(link, hinted)
         for x, link in self.inputs.items():
             # Vectors and unused inputs are more likely to be settings than to have a value a row.
             likely = not self.axis.time and x.rank > 1 and bool(self.graph.consumers[x])
@@ -82,6 +86,13 @@ class Tracing:
     def places(self, x: Tensor) -> frozenset[int]:
         """Where the axis lies in a tensor, once solved."""
         return frozenset().union(*self._places[x])
+
+    def passages(self) -> Iterator[tuple[Node, int, int | None]]:
+        """Once solved, each layer whose first operand has the axis: where, and where its output."""
+        for node, link in self.nodes.items():
+            for way in link.routes[0].ways:
+                if way[0] is not None and isinstance(node.operands[0].shape[way[0]], int):
+                    yield node, way[0], way[len(node.operands)]
 
     def _oddness(self, node: Node, route: Route) -> tuple[int, ...]:
         """Least for an absent axis, then for one that a reshape neither merges nor moves."""

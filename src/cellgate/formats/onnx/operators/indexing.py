@@ -10,6 +10,7 @@ from ....graph.compose import apply, axis_of
 from ....graph.layers import Gather, GatherElements, ScatterElements
 from ....graph.layers.reductions import Reduction
 from ....graph.tensor import INT64
+from ... import pins
 from ...composites import functions as fn
 from ...composites import positions
 from ..scope import Scope
@@ -33,6 +34,7 @@ def gather(b: Scope, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     known = b.dims_of(indices) if indices.size == 1 and indices.dtype.kind == "i" else None
     if known is None or any(symbol.low < 1 for symbol in dims.symbols(known.item())):
         return b.one(Gather(axis=axis), data, indices)
+    pins.note_index(b, data, axis, known.item())
     item = compose.take(b, data, axis, known.item())
     return compose.unsqueeze(b, item, *range(axis, axis + indices.rank))
 

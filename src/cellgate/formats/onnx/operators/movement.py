@@ -7,6 +7,7 @@ from ....graph import Dim, Size, Tensor, compose, dims
 from ....graph.compose import axis_of
 from ....graph.layers import Reshape
 from ....graph.layers.base import broadcast, expect_broadcast
+from ... import pins
 from ...composites import rearranging
 from ...composites.rearranging import PadMode
 from ..scope import Scope
@@ -92,9 +93,11 @@ def strided_slice(
         raise ModelError("starts, ends, axes and steps differ in length")
     for axis, start, stop, step in zip(axes, begins, stops, steps, strict=True):
         n = x.shape[axis_of(axis, x.rank)]
+        endless = isinstance(stop, int) and (stop >= _ENDLESS if step > 0 else stop <= -_ENDLESS)
+        distant = isinstance(start, int) and (start <= -_ENDLESS if step > 0 else start >= _ENDLESS)
+        pins.note_range(b, x, axis, None if distant else start, None if endless else stop, step)
         # Going backwards, ONNX starts at the first element where Python would take none.
         start = dims.maximum(start, -n) if step < 0 else start
-        endless = isinstance(stop, int) and (stop >= _ENDLESS if step > 0 else stop <= -_ENDLESS)
         x = compose.take_range(b, x, axis, start, None if endless else stop, step)
     return x
 
@@ -116,6 +119,8 @@ def split(
         lengths = [dims.maximum(dims.minimum(each, n - part * each), 0) for part in range(count)]
     if len(lengths) != count or num_outputs not in (None, count):
         raise ModelError(f"it has {count} outputs, but {num_outputs or len(lengths)} parts")
+    if count == 1 and (given or split):
+        pins.note_range(b, x, axis, None, lengths[0], 1)
     return tuple(rearranging.split(b, x, axis, lengths))
 
 

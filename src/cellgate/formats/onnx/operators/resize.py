@@ -127,6 +127,8 @@ def _resized(b: Scope, x: Tensor, targets: list[_Axis], options: Sampling) -> Te
     for axis in targets:
         n = x.shape[axis.index]
         if (axis.count, axis.region) == (n, (0, 1)) and axis.scale in (None, 1):
+            if axis.scale is None and axis.index > 1:
+                b.pin(x, axis.index, f"it resizes the steps to {n}, perhaps at any length")
             continue
         places = _places(b, n, axis, options.coordinate_transformation_mode)
         if kernel is None:
