@@ -14,7 +14,6 @@ from .exporter.object_file import compile_object
 from .exporter.program import Program
 from .exporter.stateful import stateful
 from .formats.tflite.writer import Shapes, sized
-from .graph import binding
 from .graph.layers import Match
 from .model import Model, graph_of
 from .session.carrying import checked_carry
@@ -70,7 +69,7 @@ def export(
     isa, name = targets.instruction_set(target, float_abi), names.prefix(name)
     graph = matching(graph_of(model), match)
     layout.check(graph, isa)
-    function = stateful(binding.bind(graph, sized(graph, shapes)), checked_carry(carry))
+    function = stateful(graph, sized(graph, shapes), checked_carry(carry))
     program = Program(name, function, layout.lay_out(function.graph, isa), isa)
     compiled = compile_object(program.text(), isa)
     inputs, outputs = header.arguments(function)

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 import cellgate
 from cellgate.exporter import names
 
+from ..session import test_stream_windows as windows
 from ..support import cases
 from ..support.random_layers import random_input, random_layer
 from .judge import check, expected, run_exported
@@ -116,3 +117,18 @@ def test_command(tmp_path):
     ram = re.search(r"^RAM +([\d,]+) bytes", printed, re.M)[1].replace(",", "")
     assert f"#define KEY_WORD_STATE_SIZE {ram}\n" in (tmp_path / "out/key_word.h").read_text()
     assert (tmp_path / "out/key_word.o").read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "streams"),
+    [("causal", 1, True), ("strided", 6, True), ("spectrogram", 3, True), ("stacked", 3, True),
+     ("strided", 5, False), ("unpadded", 12, False), ("centred", 4, False)],
+)  # fmt: skip
+def test_windows_go_on_as_in_a_stream_or_else_each_run_starts_afresh(
+    tmp_path, name, steps, streams
+):
+    model = windows.model_of(windows.EXACT.get(name) or windows.REFUSED[name][0])
+    first, second = ((x,) for x in windows.normal(2, 1, steps, 3))
+    calls = [first, second, *[None] * streams, second]
+    exported = check(tmp_path, model, "x86-64", calls, expected(model, calls, streams=streams))
+    assert ("starts afresh" in exported.header.read_text()) != streams

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cellgate
+from cellgate.formats.composites.products import conv_transpose
 from cellgate.graph import Tensor, Variable, compose
 from cellgate.graph.layers import Conv, CumulativeSum, MatMul, Pad, Pool, Range, Softmax
 from cellgate.passes import prepare
@@ -52,10 +53,12 @@ def chomped(b, x, dilation):
     return b.plus(x, b.take_range(y, 1, 0, -2 * dilation))
 
 
-def spectrogram(b, x):
+def spectrogram(b, x, dilation=1):
     image = b.broadcast_to(b.unsqueeze(x, 3), (*x.shape, 16))
-    weights, padding = normal(16, 3, 3, 16) / 4, ((2, 0), (1, 1))
-    y = b.one(Conv(weights=weights, strides=(1, 1), dilations=(1, 1), padding=padding), image)
+    weights, padding = normal(16, 3, 3, 16) / 4, ((2 * dilation, 0), (1, 1))
+    y = b.one(
+        Conv(weights=weights, strides=(1, 1), dilations=(dilation, 1), padding=padding), image
+    )
     return rnn(b, b.reshape(y, (*y.shape[:2], -1)))
 
 
@@ -81,6 +84,19 @@ def across(b, x):
     return b.reshape(y, (*x.shape[:2], 8))
 
 
+def upsampled(b, x):
+    options = {"strides": (2,), "dilations": (1,), "padding": ((0, 0),)}
+    return conv_transpose(b, x, Conv(weights=normal(3, 4, 4), **options))
+
+
+def grouped(b, x):
+    """Rows and steps share an axis that is not the first."""
+    groups = b.transpose(b.reshape(rnn(b, x), (*x.shape[:2], 2, 2)), (2, 0, 1, 3))
+    y = b.one(MatMul(), b.reshape(groups, (2, -1, 2)), Tensor.of(normal(2, 2, 2)))
+    y = b.transpose(b.reshape(y, groups.shape), (1, 2, 0, 3))
+    return conv(b, b.reshape(y, (*x.shape[:2], 4)), 2)
+
+
 def zeros_first(b, x):
     return b.concat([b.broadcast_to(Tensor.of(0.0), (x.shape[0], 2, 3)), x], 1)
 
@@ -100,10 +116,13 @@ EXACT = {
     "every third": lambda b, x: b.take_range(rnn(b, x), 1, 1, None, 3),
     "no recurrence": lambda b, x: conv(b, b.tanh(conv(b, x, 3)), 3, dilation=2),
     "spectrogram": spectrogram,
+    "dilated spectrogram": lambda b, x: spectrogram(b, x, 3),
     "by rows": by_rows,
     "stacked": stacked,
     "repeated": repeated,
     "across": across,
+    "transposed": lambda b, x: b.take_range(upsampled(b, rnn(b, x)), 1, 0, -2),
+    "grouped": grouped,
 }
 
 REFUSED = {
@@ -138,9 +157,9 @@ REFUSED = {
 CUTS = ([0, 1, 2, 3, 3, 4, 5, 6, 7, 19, 20], [35], range(5, 36, 5))
 
 
-def model_of(body):
+def model_of(body, shape=(None, None, 3)):
     b = Sketch()
-    return cellgate.Model(b.done(body(b, b.input("x", (None, None, 3)))))
+    return cellgate.Model(b.done(body(b, b.input("x", shape))))
 
 
 def streamed(stream, x, cuts):
@@ -183,6 +202,14 @@ def test_what_cannot_equal_one_call_is_refused_by_name(name):
         cellgate.Session(model_of(body), backend="reference").stream()
 
 
+@pytest.mark.parametrize("steps", [1, 4])
+def test_chunks_of_a_fixed_length_go_on_from_each_other(steps):
+    fixed, free = (model_of(EXACT["causal"], (2, n, 3)) for n in (steps, None))
+    x = normal(2, 12, 3)
+    found = streamed(cellgate.Session(fixed).stream(), x, range(steps, 12, steps))
+    assert_same([found], cellgate.Session(free).run(x), 0)
+
+
 def test_contexts_are_state_like_any_other():
     stream, x = cellgate.Session(model_of(mixed)).stream(), normal(2, 5, 3)
     stream.run(x)
@@ -219,7 +246,7 @@ def test_two_inputs_share_their_steps_and_a_third_only_starts_the_state():
 
 
 def test_a_last_step_is_that_of_one_long_call():
-    model = model_of(lambda b, x: b.take(b.tanh(rnn(b, valid(b, conv(b, x, 3), 2))), 1, -1))
+    model = model_of(lambda b, x: b.take(b.tanh(rnn(b, conv(b, conv(b, x, 3), 2))), 1, -1))
     session, x = cellgate.Session(model, backend="reference"), normal(2, 9, 3)
     stream = session.stream()
     for start, stop in ((0, 4), (4, 5), (5, 9)):
@@ -239,12 +266,14 @@ def centred(b, x):
 @pytest.mark.parametrize(
     "end", [lambda b, y: b.mean(y, 1), lambda b, y: b.take_run(y, 1, y.shape[1] - 1, 1)]
 )
-def test_a_classifier_is_never_refused(end):
-    model = model_of(lambda b, x: end(b, rnn(b, centred(b, x))))
+@pytest.mark.parametrize("front", [centred, lambda b, x: valid(b, x, 3)])
+def test_any_other_classifier_takes_each_chunk_alone(end, front):
+    model = model_of(lambda b, x: end(b, rnn(b, front(b, x))))
     stream, chunks = cellgate.Session(model, backend="reference").stream(), normal(2, 1, 4, 3)
     ending = cellgate.Session(model_of(lambda b, x: end(b, x)), backend="reference")
     *_, found = map(stream.run, chunks)
-    assert_same([found[0][..., :3]], ending.run(by_chunks(centred, chunks)[:, 4:, :3]))
+    second = np.split(by_chunks(front, chunks), 2, 1)[1]
+    assert_same([found[0][..., :3]], ending.run(second[..., :3]))
 
 
 @pytest.mark.parametrize("front", [centred, lambda b, x: conv(b, x, 3)])

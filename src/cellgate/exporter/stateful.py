@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import InputError
-from ..graph import Array, Graph, Tensor
+from ..errors import InputError, UnsupportedError
+from ..graph import Array, Graph, Tensor, binding
 from ..graph.layers import Recurrent
+from ..passes import streaming
 from ..session import boundary
 from ..session.carrying import carrying
 from ..session.runner import Runner
@@ -31,16 +32,21 @@ class Stateful:
         return self.graph.outputs[: len(self.graph.outputs) - len(self.initial)]
 
 
-def stateful(graph: Graph, carry: Mapping[str, str]) -> Stateful:
-    """A bound graph as a stream runs it; or, if it has a backward layer, as a session does."""
+def stateful(model: Graph, lengths: Mapping[str, int], carry: Mapping[str, str]) -> Stateful:
+    """As a stream runs the model; or as a session does, if no stream has one set of shapes."""
+    graph, stepping = binding.bind(model, lengths), None
     for name, y in zip(graph.output_names, graph.outputs, strict=True):
         if y.size == 0:
             shapes = ", ".join(f"{x.name!r} {list(x.shape)}" for x in graph.inputs)
             raise InputError(f"output {name!r} would be empty for {shapes}: give larger shapes")
-    backward = any(isinstance(n.layer, Recurrent) and n.layer.reverse for n in graph.nodes)
-    if backward and not carry:
+    try:
+        if found := streaming.continuing(model, fed=bool(carry), paired=False):
+            graph, stepping = found.steadily(lengths), found.stepping
+    except UnsupportedError:
+        if carry:
+            raise
         return Stateful(boundary.from_the_start(graph), [])
-    graphs = carrying(graph, carry, raw=True)
+    graphs = carrying(graph, carry, raw=True, stepping=stepping)
     starts = _learned_starts(graph, graphs.later)
     variables = graphs.state[len(graphs.carried) :]
     starts |= {x: variable.initial for x, variable in zip(variables, graph.variables, strict=False)}

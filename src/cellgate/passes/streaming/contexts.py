@@ -74,11 +74,11 @@ class ContextBuilder(GraphBuilder):
         stride: int = 1,
         *,
         filled: bool = True,
-        paired: bool = False,
+        period: int = 1,
     ) -> Slid:
         """For windows of `span` steps. Unless `filled`, the head comes back as padding.
 
-        If `paired`, each chunk starts from an even window of the long call, perhaps once more.
+        Each chunk starts from a window whose number in the long call is a multiple of `period`.
 
         A window is stretched back over steps that are to be skipped, and forward over those that
         are to be held back. Stretched to the stride at least, it never jumps past the chunk's end.
@@ -89,13 +89,13 @@ class ContextBuilder(GraphBuilder):
         reach = skipped + span + held
         if (first, reach) == (0, 1):
             return Slid(steps.x, steps.count)
-        paired = paired and first < reach
-        label, steady = f"{name}.context", (stride, first, paired) == (1, reach - 1, False)
+        period = period if first < reach else 1
+        label, steady = f"{name}.context", (stride, period, first) == (1, 1, reach - 1)
         kept = first if steady else maybe_empty(dims.Symbol(f"{label}[{axis}]"))
         context = steps.x.like(with_axis(steps.x.shape, axis, kept))
         joined = self.one(Concat(axis=axis), context, steps.x, name=label)
         count = dims.maximum((kept + steps.count - reach) // stride + 1, 0)
-        used = (count // 2 * 2 if paired else count) * stride
+        used = count // period * period * stride
         rest = compose.take_run(self, joined, axis, used, kept + steps.count - used)
         shape = with_axis(context.shape, axis, first)
         self.variables.append(Context(label, context, rest, np.array(steps.filling), shape))
@@ -105,7 +105,7 @@ class ContextBuilder(GraphBuilder):
         seen = compose.take_run(
             self, joined, axis, skipped + padding, dims.maximum(width - padding, 0)
         )
-        return Slid(seen, count, padding, dims.maximum(kept - reach + 1, 0) if paired else 0)
+        return Slid(seen, count, padding, dims.maximum(kept - reach + 1, 0) if period > 1 else 0)
 
     def _countdown(self, name: str, first: int, used: Dim) -> Dim:
         """How much padding is left in a context. Plans follow shapes, so it is kept as a length."""
