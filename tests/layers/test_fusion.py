@@ -88,6 +88,16 @@ def test_fused_layers_whose_inputs_become_constants(engine):
     check(engine, net.model(squashed), values(rng, (3, 5), "int8"))
 
 
+@pytest.mark.parametrize("width", [64, 83, 211])
+def test_long_rows_of_a_slow_function(engine, width):
+    """Several vectors at a time, then one, then part of one."""
+    rng, net = np.random.default_rng(0), cellgate.Builder()
+    x, gain = net.input("x", ("rows", width)), net.input("gain", ("rows", 1))
+    y = compose.apply(net, "tanh", compose.apply(net, "multiply", x, gain))
+    arrays = values(rng, (3, width)), values(rng, (3, 1))
+    check(engine, net.model(y, compose.apply(net, "less", y, 0.5)), *arrays)
+
+
 def test_a_free_last_axis_is_checked_against_a_bias(engine):
     net = cellgate.Builder()
     options = {"dtype": np.dtype("int8"), "output": cellgate.Quantization(1.0), "multiplier": 0.5}

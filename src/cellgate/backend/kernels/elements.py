@@ -7,13 +7,17 @@ from collections.abc import Iterable
 from ...arithmetic.formula import formula
 from ...arithmetic.lanes import Lanes, Value
 from ...graph import Array, Node, Tensor
+from ...graph.layers import Elementwise
 from ...graph.layers.movement import View, broadcast_strides, row_major, spread
+from ...graph.tensor import FLOAT32
 from ...lowering import pointwise
 from ...lowering.fused import Fused
 from .kernel import Call, Operation
 from .maps import Map, Step
 from .numbers import Numbers
 from .typical import typical, typical_shape
+
+_SLOW = {"sigmoid", "tanh", "erf", "exp", "expm1", "log", "log1p", "softplus", "atan", "atan2"}
 
 
 def _alone(node: Node) -> Fused:
@@ -25,6 +29,14 @@ def _alone(node: Node) -> Fused:
 
 def _constant(lanes: Lanes, *, value: Value) -> Value:
     return value
+
+
+def _is_slow(node: Node) -> bool:
+    return (
+        node.dtype == FLOAT32
+        and isinstance(node.layer, Elementwise)
+        and node.layer.function in _SLOW
+    )
 
 
 class Elements(Operation):
@@ -47,6 +59,7 @@ class Elements(Operation):
             [x.dtype.name for x in self._streams(node)],
             shape,
             self._views(typical(layer), map(typical_shape, node.operands), shape),
+            slow=any(map(_is_slow, layer.body)),
             inputs=len(layer.sources),
             steps=taken,
             results=tuple(values[y] for y in layer.results),

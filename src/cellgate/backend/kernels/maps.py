@@ -17,6 +17,8 @@ from . import numbers, walk
 from .code import Code, Failure, Symbolic
 from .kernel import Argument, Call, Kernel
 
+_VECTORS, _LONG = 4, 64  # at once, in a run of at least this many elements
+
 
 class Step(NamedTuple):
     formula: Formula
@@ -40,19 +42,29 @@ class Map(Kernel):
     inputs: int
     steps: tuple[Step, ...]
     results: tuple[int, ...]
+    vectors: int = 1  # worked on at once, so that one long chain of instructions hides another
 
     @staticmethod
     def fitting(
-        dtypes: Sequence[str], shape: Sequence[int], views: Sequence[View], **rest: Any
+        dtypes: Sequence[str],
+        shape: Sequence[int],
+        views: Sequence[View],
+        slow: bool = False,
+        **rest: Any,
     ) -> Map:
-        """The kernel that is best for this shape. It is right for any other."""
+        """The kernel that is best for this shape. It is right for any other.
+
+        `slow` steps are long chains of float arithmetic.
+        """
         axes = walk.collapsed(shape, [view.strides for view in views])
         inner = axes[-1] if axes else walk.Axis(1, (1,) * len(views))
         longest = max(axes, default=inner, key=lambda axis: axis.length)
         if inner.length < walk.SHORT and longest.length > walk.SHORT * inner.length:
             inner = longest
         strides = (stride if stride in (0, 1) else None for stride in inner.strides)
-        return Map(tuple(map(Stream, dtypes, strides)), **rest)
+        streams = tuple(map(Stream, dtypes, strides))
+        wide = inner.length >= _LONG and all(s.stride is not None for s in streams)
+        return Map(streams, vectors=_VECTORS if slow and wide else 1, **rest)
 
     def signature(self) -> dict[str, DType | None]:
         found: dict[str, DType | None] = dict.fromkeys(
@@ -76,7 +88,7 @@ class Map(Kernel):
                 )
                 for i, (start, (_, stride)) in enumerate(zip(starts, self.streams, strict=True))
             ]
-            for span in code.spans(columns):
+            for span in code.wide_spans(columns, self.vectors):
                 given = [span.load(*place) for place in places[:read]]
                 values = given[: self.inputs]
                 for step in numbers.loaded(code, args, self.steps, given[self.inputs :]):
