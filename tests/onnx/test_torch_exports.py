@@ -173,3 +173,33 @@ def test_optimized_file(tmp_path):
     onnxruntime.InferenceSession(tmp_path / "plain.onnx", options)
     assert b"FusedConv" in (tmp_path / "fused.onnx").read_bytes()
     assert_like_module(tmp_path / "fused.onnx", module, normal(3, 23, 8))
+
+
+def test_a_swap_of_two_unit_axes_is_not_lost(tmp_path):
+    """Exported with one row and one step, which the reshape exchanges."""
+
+    class OneStep(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.lstm = nn.BatchNorm1d(4), nn.LSTM(4, 3, batch_first=True)
+
+        def forward(self, x):
+            return self.lstm(self.norm(x.view(x.size(0), 4, 1)).transpose(1, 2))[0]
+
+    torch.manual_seed(0)
+    module, path, x = OneStep().eval(), tmp_path / "model.onnx", normal(3, 1, 4)
+    torch.onnx.export(module, (torch.zeros(1, 1, 4),), path, input_names=["x"], dynamo=False)
+    assert_allclose(run(path, x)[0], module(torch.from_numpy(x)).detach(), atol=1e-5)
+
+
+def test_steps_that_were_fixed_stay_so_in_a_saved_file(tmp_path):
+    class Eighth(nn.LSTM):
+        def forward(self, x, gain):
+            return super().forward(x)[0][:, 7] * gain
+
+    path, saved = tmp_path / "model.onnx", tmp_path / "saved.tflite"
+    example = (torch.zeros(1, 8, 4), torch.ones(1))
+    module = Eighth(4, 3, batch_first=True)
+    torch.onnx.export(module, example, path, input_names=["x", "gain"], dynamo=False)
+    cellgate.load(path).save(saved, target="cellgate")
+    assert cellgate.load(saved, fixed={"gain": 2.0}).inputs[0].shape[1] == 8

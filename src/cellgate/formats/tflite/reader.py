@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...errors import ModelError, UnsupportedError
-from ...graph import Graph, dims
+from ...graph import Graph, Pin, dims
 from ..shapes import ShapeBuilder, fixed_inputs
 from . import (
     read_composites,
@@ -41,7 +42,14 @@ def read(
     saved = record.restored(file, fixed)
     if saved and not fixed:
         return saved
-    return prepare(saved or _translated(file, fixed))
+    return prepare(_pinned(saved) if saved else _translated(file, fixed))
+
+
+def _pinned(saved: Graph) -> Graph:
+    """What showed that its steps have to stay fixed was not saved."""
+    axes = ((x, axis) for x in saved.inputs for axis, n in enumerate(x.shape) if isinstance(n, int))
+    pins = tuple(Pin(x, axis, "it was saved with fixed steps") for x, axis in axes)
+    return dataclasses.replace(saved, pins=pins)
 
 
 def is_foreign(data: bytes) -> bool:

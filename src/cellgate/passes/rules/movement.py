@@ -36,9 +36,10 @@ def _reshape(b: Simplifier, layer: Reshape, x: Tensor) -> Tensor | None:
     if inner := b.made_by(x, Reshape):
         origins = tuple(None if a is None else hinted(inner)[a] for a in layer.origins)
         return b.again(layer.replace(origins=origins), b.source(x))
-    # One that swaps unit axes stays: it is a transposition once they are freed.
+    # One that may swap unit axes stays: it is a transposition once they are freed.
     in_place = all(a in (None, axis) for axis, a in enumerate(layer.origins))
-    return x if layer.shape == x.shape and in_place else None
+    unknown = set(layer.origins) == {None} and x.shape.count(1) > 1
+    return x if layer.shape == x.shape and in_place and not unknown else None
 
 
 def _merged_stack(b: Simplifier, layer: Reshape, x: Tensor) -> Tensor | None:
