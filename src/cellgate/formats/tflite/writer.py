@@ -28,6 +28,7 @@ from . import (
 from .assembly import Assembly
 from .emitter import Body, Emitter, Operator
 from .kernels import RUNTIMES, Target
+from .write_calls import one_call
 
 Shape: TypeAlias = Sequence[int]
 Shapes: TypeAlias = Mapping[str, Shape] | Sequence[Shape] | Shape | None
@@ -119,10 +120,10 @@ class _Writing:
         if problems := list(graph.problems()):
             raise ModelError("\n".join(problems))
         self.objections: list[str] = []
-        bound = self._bound(graph, shapes)
+        bound, carries = self._bound(graph, shapes) or (None, True)
         self.graph = graph = bound or graph
         self.main = Emitter(target, _TRANSLATIONS if bound else {})
-        self.main.carries = not any(getattr(node.layer, "reverse", 0) for node in graph.nodes)
+        self.main.carries = carries
         results = set(graph.results)
         self.main.unread = {y for y in graph.producers if not graph.consumers[y]} - results
         self.values = {  # what stands for each tensor in the file; Micro cannot index by int64
@@ -142,7 +143,7 @@ class _Writing:
         for name, y in zip(graph.output_names, graph.outputs, strict=True):
             self.outputs.append(self._own(self._result(y, f"output {name!r}")))
 
-    def _bound(self, graph: Graph, shapes: Shapes) -> Graph | None:
+    def _bound(self, graph: Graph, shapes: Shapes) -> tuple[Graph, bool] | None:
         lengths = sized(graph, shapes)
         if steering := [graph.inputs[i].name for i in binding.controls(graph)]:
             self.objections += [
@@ -151,7 +152,7 @@ class _Writing:
             ]
             return None
         try:
-            return binding.bind(graph, lengths)
+            return one_call(graph, lengths)
         except InputError as error:
             if shapes is not None:
                 raise
