@@ -64,6 +64,15 @@ def test_the_length_of_a_list():
     assert run(cellgate.load(data), [np.zeros((7, 2), np.float32)]) == [7]
 
 
+def test_a_move_between_two_scales_rescales_unless_it_is_to_match():
+    net, x = Net(), np.int8([-40, 3, 100])
+    y = net.op("REVERSE_V2", [net.input((3,), "int8", 0.5), [0]], net.tensor((), "int8", 0.25, -90))
+    data = net.gives(y).file()
+    assert run(cellgate.load(data), [x])[0].tolist() == [110, -84, -128]
+    matched = cellgate.Session(cellgate.load(data), raw=True, match="litert")
+    np.testing.assert_array_equal(matched.run(x), litert(data)(x))
+
+
 def spectrum():
     net = Net()
     z = net.op("RFFT2D", [net.input((3, 1, 12)), [1, 16]], net.tensor((), COMPLEX))

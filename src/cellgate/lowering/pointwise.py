@@ -84,6 +84,8 @@ def _reading(readers: list[Formula], inner: Formula) -> Formula:
 
 
 def _convert(layer: Convert, x: Tensor, y: Tensor) -> Formula:
+    if layer.implied and layer.match:
+        return cast(y.dtype)
     if y.quantization is None:
         return chain(to_real(x), cast(y.dtype))
     if x.quantization and np.can_cast(x.dtype, np.int32) and not layer.ties_to_even:

@@ -195,7 +195,9 @@ class Call:
         dtype, quantization = dtype_of(declared), quantization_of(declared)
         if y.dtype != dtype:
             raise ModelError(f"output {declared.name!r} is {dtype}, but the result is {y.dtype}")
-        return self.rescaled(y, quantization) if quantization and y.quantization else y
+        if not quantization or y.quantization in (None, quantization):
+            return y
+        return self.one(Convert(dtype=dtype, output=quantization, implied=True), y)
 
     def has(self, position: int) -> bool:
         return position < len(self.operator.inputs) and self.operator.inputs[position] != -1

@@ -63,8 +63,11 @@ class Convert(Layer):
     dtype: DType
     output: Quantization | None = None
     ties_to_even: bool = False
+    implied: bool = False  # by the scales around a move; LiteRT and Micro keep the integers instead
 
     def problems(self, x: Tensor) -> Iterator[str]:
+        if self.implied and x.dtype != self.dtype:
+            yield f"an implied conversion cannot go from {x.dtype} to {self.dtype}"
         if not -(2**31) <= x.zero_point < 2**31:
             yield f"the input has zero point {x.zero_point}, which is outside int32"
         yield from expect_levels("the output", *self.outputs(x))
