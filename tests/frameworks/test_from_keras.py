@@ -321,6 +321,13 @@ def test_spectra(K):
     check(functional(K, network, (40,)), frames(2, 40))
 
 
+def test_cropping_to_one_step_is_not_taken_for_the_last(K):
+    def network(x):
+        return K.layers.Cropping1D((7, 0))(K.layers.GRU(3, return_sequences=True)(x))
+
+    assert check(functional(K, network, (8, 2)), frames(2, 8, 2)).inputs[0].shape[1] == 8
+
+
 def test_names_and_dicts(K):
     a, b = K.Input((3,), name="left"), K.Input((3,), name="right")
     model = K.Model({"right": b, "left": a}, {"sum": a + b, "difference": a - b})

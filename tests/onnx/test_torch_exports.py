@@ -192,6 +192,24 @@ def test_a_swap_of_two_unit_axes_is_not_lost(tmp_path):
     assert_allclose(run(path, x)[0], module(torch.from_numpy(x)).detach(), atol=1e-5)
 
 
+def test_a_joint_network_of_one_frame_keeps_its_batch_first(tmp_path):
+    class Transducer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.mix = nn.LSTM(4, 3), nn.Linear(5, 3)
+
+        def forward(self, x, frames):
+            predicted = self.lstm(x.transpose(0, 1))[0].transpose(0, 1)
+            return (self.mix(frames).unsqueeze(2) + predicted.unsqueeze(1)).tanh()
+
+    torch.manual_seed(0)
+    module, path = Transducer().eval(), tmp_path / "model.onnx"
+    torch.onnx.export(module, (torch.zeros(1, 1, 4), torch.zeros(1, 1, 5)), path, dynamo=False)
+    arrays = normal(3, 1, 4), normal(3, 1, 5)
+    (ours,) = cellgate.Session(cellgate.load(path), backend="reference").run(arrays)
+    assert_allclose(ours, module(*map(torch.from_numpy, arrays)).detach(), atol=1e-5, strict=True)
+
+
 def test_steps_that_were_fixed_stay_so_in_a_saved_file(tmp_path):
     class Eighth(nn.LSTM):
         def forward(self, x, gain):

@@ -10,6 +10,7 @@ import numpy as np
 from ...errors import UnsupportedError
 from ...graph import Array, Dim, Tensor, compose, dims
 from ...graph import layers as ly
+from .. import pins
 from ..composites import products, rearranging
 from .values import Value
 
@@ -28,6 +29,7 @@ def pad(
     for axis in range(x.rank):
         pair = widths.get(axis, (0, 0))
         start, end = (-n if dims.less(n, 0) == 1 else 0 for n in pair)
+        pins.note_range(x.builder, x.tensor, axis, start, -end or None, 1)
         x = x.take_run(axis, start, x.shape[axis] - start - end)
         margins.append((pair[0] + start, pair[1] + end))
     if mode == "constant":

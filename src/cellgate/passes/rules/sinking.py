@@ -113,6 +113,12 @@ def _reshaped_elements(b: Simplifier, layer: Layer, *inputs: Tensor) -> Tensor |
     if not main or any(x.data is None and not b.made_by(x, Reshape) for x in inputs):
         return None
     frame = b.source(main).shape
+    alike = (
+        x for x in inputs if x.shape == shape and x.data is None and b.source(x).shape == frame
+    )
+    hints = {view.origins for x in alike if (view := b.made_by(x, Reshape))} - {()}
+    if len(hints) > 1 and frame.count(1) > 1:  # as in a[:, :, None] + b[:, None], once freed
+        return None
     shapes = [_reframed(x.shape, shape, frame) for x in inputs]
     if None in shapes:
         return None
