@@ -42,16 +42,16 @@ def quantize(
     """The model in integers, with scales taken from `samples`.
 
     `samples` is an iterable of what `Session.run` takes, or one array with all of them along its
-    first axis. With `carry` (as for `Session.stream`) or `stateful=True` they are the chunks of
-    one stream. A model with state variables is taken to be stateful.
+    first axis; labels beside them are ignored. With `carry` (as for `Session.stream`) or
+    `stateful=True` they are the chunks of one stream, as they are for a model that keeps state.
 
     `scheme` is "int8", "uint8" (the uint8 LSTM where its fixed ranges fit), "int16" (16x8, for
     TFLite Micro) or "dynamic" (int8 weights only; needs no samples).
 
     The result is measured on the samples, and as few layers as will bring every output to
     `min_snr` dB are left in float. By default that lies between 20 and 40, as the LSTMs in
-    integers allow; the report gives it. With `full_integer` no layer is left in float, whatever
-    the SNR. Layers in float and a missed target are logged as a warning.
+    integers allow; the report gives it. With `full_integer` no layer is left in float, and a few
+    may be int16 instead. Such layers and a missed target are logged as a warning.
     """
     graph = graph_of(model)
     if scheme not in get_args(Scheme):
@@ -65,7 +65,7 @@ def quantize(
     given = None if samples is None else Samples(graph, samples, carry, stateful)
     recipe, track = Recipe(scheme, full_integer), with_bar if progress else silently
     graph, report = pipeline.quantize(graph, given, recipe, min_snr, backend, track)
-    if report.float_layers or report.notes or not report.reached:
+    if report.needs_attention:
         LOG.warning("%s", report)
     return QuantizedModel(graph, report)
 
@@ -86,5 +86,5 @@ def compare(
     and `html()`.
     """
     before, after = graph_of(model), graph_of(other)
-    given = Samples(before, samples, carry, stateful)
+    given = Samples(before, samples, carry, stateful, repeats=True)
     return comparing.compare(before, after, given, backend, with_bar if progress else silently)

@@ -8,7 +8,7 @@ from cellgate import Tensor
 from cellgate import layers as kinds
 from cellgate.graph.tensor import INT8
 from cellgate.layers import RELU, Elementwise
-from cellgate.quantizer import ranges, static
+from cellgate.quantizer import ranges, static, tuning
 from cellgate.quantizer.fallback import layers_to_spare
 from cellgate.quantizer.progress import silently
 from cellgate.quantizer.rounding import Part, round_weights
@@ -80,7 +80,7 @@ def test_raw_features_with_units_and_offsets_are_equalised_at_the_input():
     small = cellgate.quantize(model, samples)
     assert not small.report.float_layers
     assert snr(model, small, unseen) > 33
-    assert not cellgate.quantize(model, samples, full_integer=True).report.reached
+    assert "added in float" in small.report.notes["x equalised"]
 
 
 @pytest.mark.parametrize("groups", [1, 3, 6])
@@ -132,6 +132,38 @@ def test_a_channel_with_both_a_wide_range_and_large_weights_is_split(monkeypatch
     monkeypatch.setattr(static, "splittable", lambda *_: False)
     plain = cellgate.quantize(model, samples, min_snr=0)
     assert snr(model, small, unseen) > snr(model, plain, unseen) + 1
+
+
+def test_no_float_layers_are_added_to_a_model_that_does_well_without():
+    units = np.geomspace(1, 5, 6, dtype=np.float32)
+    layer = dense(6, 3).replace(weights=dense(6, 3).weights.array / units)
+    model = chain(layer, Elementwise(function="sigmoid"))
+    assert cellgate.quantize(model, [x * units for x in SAMPLES]).inputs[0].dtype == np.int8
+
+
+def test_ranges_allow_for_values_that_come_in_runs():
+    rng, clipped = np.random.default_rng(0), []
+    for _ in range(40):
+        slow = np.repeat(rng.normal(size=(12, 1)), 500, 0)
+        low, high = ranges.likely_range(collected(SpreadCollector(1), slow))
+        clipped.append(np.mean(np.clip(new := rng.normal(size=1000), low, high) != new))
+    assert np.mean(clipped) < 0.04  # the extremes of twelve would leave 2 / 13
+
+
+def test_rare_large_inputs_are_clipped_where_the_gates_saturate_anyway(monkeypatch):
+    model = chain(lstm())
+    samples, unseen = ([np.random.default_rng(seed).standard_t(2, (400, 10, 6))] for seed in (0, 1))
+    clipped = snr(model, cellgate.quantize(model, samples, full_integer=True, min_snr=0), unseen)
+    monkeypatch.setattr(tuning, "_MANY", np.inf)
+    whole = snr(model, cellgate.quantize(model, samples, full_integer=True, min_snr=0), unseen)
+    assert clipped > whole + 1
+
+
+def test_a_trial_that_divides_zero_by_zero_only_loses():
+    net = cellgate.Builder()
+    y = net.one(dense(6, 6), net.input("x", (1, 10, 6)))
+    model = net.model(net.one(lstm(), net.one(Elementwise(function="divide"), y, y)))
+    assert "dense" in cellgate.quantize(model, SAMPLES).report.float_layers
 
 
 def fragile():

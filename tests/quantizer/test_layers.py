@@ -104,6 +104,31 @@ def test_normalisation_attention_and_layer_norm():
     assert list(cellgate.quantize(model, SAMPLES, min_snr=0).report.float_layers) == ["layer_norm"]
 
 
+@pytest.mark.parametrize("fill", [-np.inf, -1e9])
+def test_masked_attention(fill):
+    net = cellgate.Builder()
+    y, mask = net.one(lstm(), net.input("x", (1, 10, 6))), net.input("mask", (1, 10, 12), "bool")
+    model = net.model(net.one(kinds.Softmax(), compose.apply(net, "where", mask, y, fill)))
+    given = np.arange(12) < np.arange(2, 12)[None, :, None]
+    samples, unseen = ([(x, given) for x in xs] for xs in (SAMPLES, UNSEEN))
+    small = check_full_integer(model, 35, samples, unseen)
+    assert min(row.snr for row in cellgate.compare(model, small, unseen).outputs) > 35
+
+
+def test_a_mean_over_the_valid_steps():
+    net = cellgate.Builder()
+    x, lengths = net.input("x", (1, 10, 6)), net.input("lengths", (1,), "int32")
+    total = net.one(
+        kinds.Reduce(function="sum", axes=(1,)), net.one(lstm(), x, None, None, lengths)
+    )
+    count = net.one(kinds.Convert(dtype=np.dtype("float32")), lengths)
+    model = net.model(compose.apply(net, "divide", total, count))
+    samples, unseen = (
+        [(x, np.int32([3 + i % 8])) for i, x in enumerate(xs)] for xs in (SAMPLES, UNSEEN)
+    )
+    check_full_integer(model, 27, samples, unseen, steps=4)
+
+
 def test_an_embedding_keeps_the_rows_that_no_sample_looks_up():
     net, table = cellgate.Builder(), np.random.default_rng(0).uniform(-0.3, 0.3, (20, 6))
     table[10:] *= 3

@@ -1,5 +1,6 @@
 """Samples as users have them, and bad ones."""
 
+import importlib.util
 import io
 import pickle
 import tracemalloc
@@ -10,6 +11,7 @@ import pytest
 import cellgate
 from cellgate.formats import tflite
 from cellgate.quantizer import samples as sampling
+from tests.support.shared import need
 from tests.tflite.files import litert
 
 from .nets import chain, dense, draw, lstm, snr, stored
@@ -41,10 +43,65 @@ def refilled():
         lambda: [np.zeros((0, 10, 6)), *SAMPLES],
         lambda: np.fromiter(SAMPLES, object),
         lambda: SAMPLES * 3,
+        lambda: refilled,
+        lambda: [x[0] for x in SAMPLES],
+        lambda: [(x, np.array([1])) for x in SAMPLES],
+        lambda: [[x, x] for x in SAMPLES],
+        lambda: [(x[0], 1) for x in SAMPLES],
+        lambda: [({"x": x, "id": "a"}, 1) for x in SAMPLES],
+        lambda: {"x": np.concatenate(SAMPLES), "y": np.arange(12)},
     ],
 )
 def test_every_form_gives_the_same_file(make):
     assert file_of(make()) == file_of(SAMPLES)
+
+
+def test_a_data_loader_serves_a_model_of_batch_one():
+    need(importlib.util.find_spec("torch"), "torch")
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+
+    model = chain(lstm(), dense(12, 3), shape=(1, 10, 6))
+    rows = TensorDataset(torch.tensor(np.concatenate(SAMPLES)).double(), torch.arange(12))
+    wanted = cellgate.quantize(model, SAMPLES).report
+    assert cellgate.quantize(model, rows).report == wanted
+    assert cellgate.quantize(model, DataLoader(rows, batch_size=5)).report == wanted
+
+
+def test_several_inputs_may_each_be_one_array():
+    net = cellgate.Builder()
+    x, lengths = net.input("x", ("batch", 10, 6)), net.input("lengths", ("batch",), "int32")
+    model, counts = net.model(net.one(lstm(), x, None, None, lengths)), np.arange(12) % 7 + 2
+    pairs = list(zip(SAMPLES, counts[:, None], strict=True))
+    wanted = cellgate.quantize(model, pairs).report
+    for given in ((np.concatenate(SAMPLES), counts), [(pair, "label") for pair in pairs]):
+        assert cellgate.quantize(model, given).report == wanted
+
+
+def test_a_missing_batch_axis_goes_where_the_model_has_it():
+    model = chain(lstm(layer={"time_major": True}), shape=("steps", "batch", 6))
+    bare, whole = [x[0] for x in SAMPLES], [x.swapaxes(0, 1) for x in SAMPLES]
+    assert cellgate.quantize(model, bare).report == cellgate.quantize(model, whole).report
+
+
+def test_scales_that_fail_on_samples_held_out_are_reported(caplog):
+    """One sample is far louder than the rest, so the next may well be louder still."""
+    model, samples = chain(dense(6, 3)), [*SAMPLES[1:], 4 * SAMPLES[0]]
+    for given in (samples, [np.concatenate(samples)]):
+        report = cellgate.quantize(model, given, min_snr=25).report
+        assert report.snr["y"] > 25 > 20 > report.held_out["y"].snr
+        assert not report.reached
+    assert "give more samples" in caplog.text
+    assert cellgate.quantize(model, SAMPLES).report.reached
+
+
+def test_an_snr_from_few_results_is_called_doubtful(caplog):
+    net = cellgate.Builder()
+    model = net.model(net.add(lstm(), net.input("x", (1, 10, 6)))[1])
+    cellgate.quantize(model, draw(60))
+    assert not caplog.text
+    cellgate.quantize(model, SAMPLES)
+    assert "can overstate" in caplog.text
 
 
 def test_lengths_may_vary_and_the_commonest_is_saved():

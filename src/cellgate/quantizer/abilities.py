@@ -73,7 +73,23 @@ def origins(graph: Graph, x: Tensor) -> list[Tensor]:
 
 def computes(node: Node) -> bool:
     """Whether the node makes real numbers of its own, and so is either in float or in integers."""
-    return node.dtype == FLOAT32 and not is_passive(node) and not dequantizes(node)
+    return node.dtype == FLOAT32 and not (is_passive(node) or dequantizes(node) or counts(node))
+
+
+def counts(node: Node) -> bool:
+    """Whether it only makes floats of whole numbers, such as a mask, lengths or positions."""
+    source = isinstance(node.layer, Convert | kinds.Range | kinds.Lengths)
+    whole = all(x.dtype.kind != "f" and not x.quantization for x in node.operands)
+    return node.dtype == FLOAT32 and source and whole
+
+
+def feeds_only_softmax(graph: Graph, x: Tensor) -> bool:
+    """Whether values far below the rest of their row, such as masked ones, count for nothing."""
+    readers = graph.consumers[x]
+    plain = (
+        isinstance(n.layer, Softmax) and not n.layer.log and n.layer.beta == 1 for n in readers
+    )
+    return bool(readers) and all(plain) and x not in graph.results
 
 
 def compares(node: Node) -> bool:

@@ -14,11 +14,11 @@ from ..errors import InputError
 from ..graph import Array, Graph, Node, Tensor, dims
 from ..graph.layers import Conv, Lstm, Weighted
 from ..graph.tensor import FLOAT32
-from .abilities import channels
+from .abilities import channels, feeds_only_softmax, function_of
 from .progress import Track
-from .samples import Samples, distinct
+from .samples import Samples
 from .statistics import Collector, MomentCollector, Moments, Spread, SpreadCollector
-from .stepping import Stepper
+from .stepping import Inside, Stepper
 from .watching import Watcher
 
 K = TypeVar("K")
@@ -27,6 +27,7 @@ T = TypeVar("T")
 # Past this many columns a covariance takes too much memory, and weights are simply rounded.
 _DEEPEST = 4096
 _LSTM_ROWS = 2048
+_MASKED, _NEGLIGIBLE = -9000, 10  # a logit that is meant as -inf; a gap that softmax makes nothing
 
 
 @dataclass(frozen=True)
@@ -56,16 +57,18 @@ def calibrate(graph: Graph, samples: Samples, backend: str, track: Track) -> Sta
     layers: list[_Product | _Lstm] = [*products, *lstms]
     operands = [x for lstm in lstms for x in lstm.node.operands if x.data is None]
     watcher = Watcher(graph, [*spreads, *operands], samples, backend)
-    given = track(samples, "Calibrating")
-    for sample in given if samples.streaming else distinct(given):
+    logits = {x for x in spreads if _is_masked(graph, x)}
+    for sample in track(samples, "Calibrating"):
         state = watcher.state
         values = watcher(sample)
         for x, collector in spreads.items():
             if x in values:
-                collector.add(values[x])
+                collector.add(_floored(values[x]) if x in logits else values[x])
         for layer in layers:
             if layer.node.outputs[0] in values:
                 layer.add(values, state)
+    for lstm in lstms:
+        lstm.flush()
     found = Statistics(
         _results(spreads),
         _results({layer.node.name: layer.moments for layer in layers}),
@@ -75,6 +78,17 @@ def calibrate(graph: Graph, samples: Samples, backend: str, track: Track) -> Sta
         if y in found.spreads and not found.spreads[y].finite:
             raise InputError(f"on these samples the float model's output {name!r} is not finite")
     return found
+
+
+def _is_masked(graph: Graph, x: Tensor) -> bool:
+    maker = graph.producers.get(x)
+    return bool(maker and function_of(maker) == "where" and feeds_only_softmax(graph, x))
+
+
+def _floored(logits: Array) -> Array:
+    """A mask's -inf or -1e9 needs no room in a range: any value that is low enough will do."""
+    real = logits[logits > _MASKED]
+    return np.where(logits <= _MASKED, real.min(initial=0) - _NEGLIGIBLE, logits)
 
 
 def _results(collectors: Mapping[K, Collector[T] | None]) -> dict[K, T]:
@@ -131,7 +145,7 @@ class _Lstm:
     def __init__(self, node: Node, backend: str) -> None:
         assert isinstance(node.layer, Lstm)
         layer = node.layer
-        self.node, self._layer, self._stepper = node, layer, Stepper(layer, backend)
+        self.node, self._layer, self._stepper = node, layer, Stepper(layer, backend, self._take)
         depth = layer.input_size + layer.output_size
         self.moments, self._rows = _moments(1, depth), SpreadCollector(depth, _LSTM_ROWS)
         self.hidden = SpreadCollector(layer.cells)
@@ -144,11 +158,16 @@ class _Lstm:
             None if x is None else values.get(x, x.data)
             for x in (node.inputs[0], *layer.operands(node.inputs))
         )
-        inside = self._stepper.run(
+        self._stepper.add(
             [x, state.get(f"{node.name}.h", h), state.get(f"{node.name}.c", c), valid]
         )
+
+    def flush(self) -> None:
+        self._stepper.flush()
+
+    def _take(self, inside: Inside) -> None:
         self._cell_peak = max(self._cell_peak, inside.cell_peak)
-        self._resting = self._resting and not inside.inputs[:, layer.input_size :].any()
+        self._resting = self._resting and not inside.inputs[:, self._layer.input_size :].any()
         self.hidden.add(inside.hidden)
         self._rows.add(inside.inputs)
         if self.moments is not None:

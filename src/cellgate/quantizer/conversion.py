@@ -10,6 +10,7 @@ from ..graph import Graph, GraphBuilder, Node, Tensor, Variable
 from ..graph.layers import Layer, Lstm, MatMul, Weighted
 from ..graph.tensor import FLOAT32, INT8, INT16
 from .abilities import (
+    counts,
     dequantizes,
     fixed_output,
     has_one_scale,
@@ -80,7 +81,8 @@ class Conversion:
         if (x, storage) not in self._converted:
             maker = self._builder.producers.get(x)
             name = f"{maker.name if maker else x.name} as {storage.dtype}"
-            self._converted[x, storage] = self._builder.one(storage.converter, x, name=name)
+            source = maker.operands[0] if maker and maker.operands and counts(maker) else x
+            self._converted[x, storage] = self._builder.one(storage.converter, source, name=name)
         return self._converted[x, storage]
 
     def _values(self, old: Tensor, node: Node) -> Tensor:

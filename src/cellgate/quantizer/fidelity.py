@@ -18,6 +18,7 @@ from ..graph import Array, Graph, Tensor
 from .abilities import channels, function_of, origins
 
 FLOOR = 20  # dB; below this a model is taken to be wrong
+AIM = 30  # dB; from here on, a model that is all in eight bits is worth its noise
 _FEWEST_ROWS = 10  # from which to tell one channel's variance
 _BOUNDED = ("softmax", "sigmoid", "tanh", "lstm", "gru")  # within ±1: no offset hides much
 _CONSTANT = 1e-11  # a variance, over the mean square, that float32's own rounding may cause
@@ -30,10 +31,21 @@ def decibels(signal: float, noise: float) -> float:
     return 10 * math.log10(signal / noise) if 0 < signal / noise < math.inf else -math.inf
 
 
+def differences(exact: Array, found: Array) -> tuple[Array, Array]:
+    """The signal and the errors. An infinity or NaN that both have, as a mask's, is neither."""
+    exact, found = exact.astype(np.float64), found.reshape(exact.shape)
+    if not (finite := np.isfinite(exact)).all():
+        same = (exact == found) | (np.isnan(exact) & np.isnan(found))
+        found = np.where(finite, found, np.where(same, 0, np.inf))
+        exact = np.where(finite, exact, 0)
+    return exact, found - exact
+
+
 @dataclass(frozen=True)
 class Fidelity:
     snr: float  # dB
     variation: float  # dB; the same for what varies
+    rows: int = 0  # of the output, on which these were measured
 
     @property
     def grade(self) -> float:
@@ -49,6 +61,11 @@ def worst(outputs: Iterable[Fidelity]) -> float:
     return min((output.grade for output in outputs), default=math.inf)
 
 
+def good_enough(outputs: Iterable[Fidelity]) -> bool:
+    """To be left in eight bits throughout, unless the user asks for more."""
+    return all(output.snr >= AIM and output.variation >= FLOOR for output in outputs)
+
+
 class Errors:
     """Running totals for each channel of one of a graph's tensors."""
 
@@ -58,8 +75,7 @@ class Errors:
         self._bounded = all(maker and function_of(maker) in _BOUNDED for maker in makers)
 
     def add(self, exact: Array, found: Array) -> None:
-        rows = exact.astype(np.float64).reshape(-1, self._sums.shape[1])
-        errors = found.reshape(rows.shape) - rows
+        rows, errors = (x.reshape(-1, self._sums.shape[1]) for x in differences(exact, found))
         self._rows += len(rows)
         self._sums += np.stack([rows, rows * rows, errors * errors]).sum(1)
 
@@ -74,8 +90,8 @@ class Errors:
         snr, variances = decibels(*self.powers), powers - means**2
         varies = variances > _CONSTANT * powers
         if self._bounded or not varies.any():
-            return Fidelity(snr, snr)
+            return Fidelity(snr, snr, self._rows)
         variances, noises = variances[varies], noises[varies]
         if self._rows < _FEWEST_ROWS:
-            return Fidelity(snr, decibels(variances.sum(), noises.sum()))
-        return Fidelity(snr, decibels(1, np.mean(noises / variances)))
+            return Fidelity(snr, decibels(variances.sum(), noises.sum()), self._rows)
+        return Fidelity(snr, decibels(1, np.mean(noises / variances)), self._rows)

@@ -7,6 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+import numpy as np
+
+from ..errors import InputError
 from ..graph import Array, Graph, Tensor
 from ..graph.layers import Lstm
 from ..graph.tensor import FLOAT32
@@ -59,8 +62,7 @@ class Judge:
         return sum(len(self.samples.rows(sample)) for sample in self.chosen)
 
     def on(self, others: Samples) -> Judge:
-        if not others.count:
-            others.read()
+        others.read()
         return Judge(self.graph, others, self._backend)
 
     def watcher(self, graph: Graph, watched: Iterable[Tensor]) -> Watcher:
@@ -79,7 +81,10 @@ class Judge:
         twins = {y: trial.new.get(y, y) for y in self._judged.values()}
         watcher = self.watcher(trial.graph, twins.values())
         for sample, exact in self._cases[: self._few if roughly else None]:
-            found = watcher(sample)
+            try:
+                found = watcher(sample)
+            except InputError:  # rounding has led to 0 / 0 or a bad index, so this trial is lost
+                found = {twins[y]: np.full(values.shape, np.nan) for y, values in exact.items()}
             for name, y in self._judged.items():
                 if y in exact:
                     totals[name].add(exact[y], found[twins[y]])

@@ -20,6 +20,7 @@ from . import ranges
 from .abilities import (
     channels,
     dequantizes,
+    function_of,
     has_one_scale,
     is_embedding,
     is_passive,
@@ -237,6 +238,8 @@ class Layout:
             moved = is_passive(node) and self._group(node.outputs[0]) == self._group(x)
             if isinstance(node.layer, Lstm) and x is not node.inputs[0]:
                 yield Reading(Spread.between(*spread.extremes))  # one step is not worth a margin
+            elif function_of(node) == "hard_swish":  # which is 0 from -3 down
+                yield Reading(spread.floored(-3))
             elif not moved or (isinstance(node.layer, Pool) and node.layer.function == "mean"):
                 whole_rows = channels(x) > 1 or node.kind != "softmax"
                 yield Reading(spread, ranges.response_of(node) if whole_rows else None)

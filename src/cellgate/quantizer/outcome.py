@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from .abilities import Scheme
 from .fidelity import Fidelity, worst
 
+_FEWEST_ROWS = 30  # of an output; fewer are likely to miss the inputs on which it errs most
 _CHANCE = 3.0  # dB by which samples held out may fall short, since fewer were left to calibrate on
 
 
@@ -31,6 +33,14 @@ class Report:
         return worst(self.outputs.values()) >= self.target and not self._overfitted
 
     @property
+    def needs_attention(self) -> bool:
+        return bool(self.float_layers or self.notes or self._sparse or not self.reached)
+
+    @property
+    def _sparse(self) -> bool:
+        return any(y.rows < _FEWEST_ROWS and y.snr < math.inf for y in self.outputs.values())
+
+    @property
     def _overfitted(self) -> bool:
         least = min(self.target, worst(self.outputs.values()))
         return worst(self.held_out.values()) < least - _CHANCE
@@ -45,6 +55,8 @@ class Report:
             lines.append(f"  output {name!r}: SNR {output}{short}{unseen}")
         if self._overfitted:
             lines.append("  the scales do not hold on other inputs: give more samples")
+        elif self._sparse:
+            lines.append("  so few samples can overstate the SNR by 10 dB: give a few hundred")
         lines += [f"  in float ({why}): {names}" for why, names in _grouped(self.float_layers)]
         lines += [f"  {names}: {note}" for note, names in _grouped(self.notes)]
         return "\n".join(lines)

@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..errors import InputError, UnsupportedError
 from ..graph import Graph
 from ..graph.layers import Recurrent
 from . import dynamic
 from .abilities import Recipe
-from .fallback import Measure, layers_to_spare
-from .fidelity import FLOOR, Fidelity, worst
+from .fallback import layers_to_spare
+from .fidelity import AIM, FLOOR, Fidelity, good_enough, worst
 from .judging import Judge, Trial
 from .outcome import Report
-from .preparing import with_usual_lengths, without_constant_divisors, without_layer_norms
+from .preparing import (
+    with_usual_lengths,
+    without_constant_divisors,
+    without_divisions,
+    without_hypotenuses,
+    without_layer_norms,
+)
 from .progress import Track, silently
 from .samples import Samples
 from .static import Static, Tuning, objections
 from .tuning import Tuner, recurrent_layers
 
-_AIM, _AIM_IF_MIXED = 30, 40  # dB
+_AIM_IF_MIXED = 40  # dB
 _SLACK, _SLACK_IF_MIXED = 1.5, 3.0  # dB that other layers may add to the noise of the LSTMs
 _FOLDS = 3
+_LARGE = 10**6  # weights; past this, one fold has to do
 _PLENTY = 1000  # samples; with so many, those held out would fare like the rest
 
 
@@ -48,7 +56,7 @@ def quantize(
         options = _dynamic(graph)
         if samples is None:
             result = options.make(set(options.candidates)).graph
-            return result, Report(recipe.scheme, 0, {}, {}, _AIM, {}, _integer_already(graph))
+            return result, Report(recipe.scheme, 0, {}, {}, AIM, {}, _integer_already(graph))
         samples.read()
         judge = Judge(graph, samples, backend)
     elif samples is None:
@@ -68,13 +76,15 @@ def quantize(
 
     names, spared = options.candidates, set[str]()
     recurrent = recurrent_layers(graph, set(names))
-    if target is None:
-        target = FLOOR if recipe.full_integer else _default_target(measure, names, recurrent)
+    sought = target
     if not recipe.full_integer:
-        spared = layers_to_spare(names, recurrent, target, measure, estimate, track)
+        sought = _default_target(judged, names, recurrent) if target is None else target
+        spared = layers_to_spare(names, recurrent, sought, measure, estimate, track)
+    if target is None:
+        target = max(sought or FLOOR, FLOOR)
     integer = frozenset(names) - spared
     trial = options.make(integer)
-    reasons = {**options.unable, **{n: f"to reach {target:g} dB" for n in names if n in spared}}
+    reasons = {**options.unable, **{n: f"to reach {sought:g} dB" for n in names if n in spared}}
     notes = {name: note for name, note in options.notes.items() if name in integer}
     arithmetic = "int16" if recipe.full_integer else "float"
     notes |= dict.fromkeys(trial.added, f"added in {arithmetic}, to even out channels")
@@ -93,16 +103,25 @@ def _integer_already(graph: Graph) -> dict[str, str]:
     }
 
 
-def _default_target(measure: Measure, every: Sequence[str], recurrent: frozenset[str]) -> float:
+def _default_target(
+    judged: Callable[[frozenset[str]], Mapping[str, Fidelity]],
+    every: Sequence[str],
+    recurrent: frozenset[str],
+) -> float:
     """A model that is all in integers is worth some noise; one that is mixed anyway is not.
 
-    Neither aim is kept at the price of the recurrent layers, which are most of the gain.
+    Neither aim is kept at the price of the recurrent layers, which are most of the gain. They go
+    only for the floor of the plain SNR, since an output that hardly varies may be meant not to.
     """
-    whole = measure(frozenset(every))
-    if whole >= _AIM:
-        return _AIM
-    attainable = measure(recurrent)
-    target = round(max(min(attainable - _SLACK, _AIM), FLOOR))
+    outputs = judged(frozenset(every)).values()
+    whole = worst(outputs)
+    if good_enough(outputs):
+        return math.floor(min(whole, AIM))
+    alone = judged(recurrent).values()
+    attainable = worst(alone)
+    if min(output.snr for output in alone) < FLOOR or not math.isfinite(min(attainable, AIM)):
+        return FLOOR
+    target = round(min(max(attainable - _SLACK, min(attainable - 0.5, FLOOR)), AIM))
     if whole >= target:
         return target
     return round(max(min(attainable - _SLACK_IF_MIXED, _AIM_IF_MIXED), target))
@@ -112,10 +131,13 @@ def _held_out(
     options: _Options, integer: Set[str], judge: Judge, track: Track
 ) -> dict[str, Fidelity]:
     """Cross-validation: each part of the samples is judged with scales taken from the rest."""
-    if not (options.remake and integer) or judge.samples.count >= _PLENTY:
+    if not (options.remake and integer) or len(judge.samples.kept) >= _PLENTY:
         return {}
     totals, folds = judge.totals(), list(judge.samples.folds(_FOLDS))
-    for rest, part in track(folds, "Checking on samples held out"):
+    weights = sum(w.array.size for n in judge.graph.nodes for _, w in n.layer.parameters())
+    for rest, part in track(
+        folds[: 1 if weights > _LARGE else None], "Checking on samples held out"
+    ):
         judge.on(part).add(totals, options.remake(integer, rest))
     return {name: errors.result() for name, errors in totals.items() if folds}
 
@@ -130,7 +152,9 @@ def _dynamic(graph: Graph) -> _Options:
 def _static(
     graph: Graph, samples: Samples, recipe: Recipe, target: float | None, backend: str, track: Track
 ) -> tuple[_Options, Judge]:
-    graph = without_constant_divisors(without_layer_norms(graph) if recipe.full_integer else graph)
+    graph = without_constant_divisors(graph)
+    if recipe.full_integer:
+        graph = without_divisions(without_hypotenuses(without_layer_norms(graph)))
     _check_none_left(recipe, objections(graph, recipe))
     static = Static(graph, samples, recipe, backend, track)
     _check_none_left(recipe, static.unable)
@@ -139,16 +163,13 @@ def _static(
     judge = Judge(graph, samples, backend)
     tuner = Tuner(static, judge, set(candidates), recipe)
     if recipe.full_integer and recipe.scheme != "int16":
-        tuning = tuner.widened(tuner.tuned(Tuning()), _AIM if target is None else target, track)
+        tuning = tuner.widened(tuner.tuned(Tuning()), target, track)
     else:
         tuning = tuner.plain_if_enough(tuner.tuned(Tuning(scaled=True)), target)
 
     def remake(integer: Set[str], others: Samples) -> Trial:
         again = Static(graph, others, recipe, backend, silently)
-        integer = integer & set(again.candidates)
-        if not tuning.refitted:
-            return again(integer, tuning)
-        return again(integer, Tuner(again, judge.on(others), integer, recipe).refit(tuning))
+        return again(integer & set(again.candidates), replace(tuning, refitted=()))
 
     wide = tuning.wide - recurrent_layers(graph, tuning.wide)
     notes = {name: "int16, since int8 is too coarse" for name in candidates if name in wide}

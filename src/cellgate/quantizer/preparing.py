@@ -8,11 +8,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..graph import Dim, Graph, GraphBuilder, Node, Size, Tensor, dims, rewrite
-from ..graph.layers import Elementwise, LayerNorm, Reduce
+from ..graph import Dim, Graph, GraphBuilder, Node, Size, Tensor, compose, dims, rewrite
+from ..graph.layers import UNBOUNDED, Dense, Elementwise, LayerNorm, Reduce
 from ..graph.tensor import FLOAT32
-from .abilities import function_of
+from .abilities import counts, function_of, is_passive, real_operands
 from .samples import Samples
+
+_DIRECTIONS = 32
+_NEVER_NEGATIVE = ("abs", "exp", "sqrt", "rsqrt", "sigmoid", "softplus", "squared_difference")
+_KEEP_SIGN = ("identity", "add", "multiply", "divide", "minimum", "maximum", "sum", "mean")
 
 
 def without_layer_norms(graph: Graph) -> Graph:
@@ -52,6 +56,78 @@ def without_constant_divisors(graph: Graph) -> Graph:
         return dataclasses.replace(node, layer=layer, inputs=(x, Tensor.of(1 / divisor.data)))
 
     return dataclasses.replace(graph, nodes=tuple(map(multiplying, graph.nodes)))
+
+
+def without_divisions(graph: Graph) -> Graph:
+    """Neither runtime divides integers exactly, but a positive divisor has an inverse root."""
+
+    def rule(
+        builder: GraphBuilder, node: Node, inputs: Sequence[Tensor | None]
+    ) -> Sequence[Tensor] | None:
+        if function_of(node) != "divide" or node.dtype != FLOAT32:
+            return None
+        if not _never_negative(graph, node.operands[1]):
+            return None
+        root = builder.one(Elementwise(function="rsqrt"), inputs[1], name=f"{node.name} root")
+        half = builder.one(Elementwise(function="multiply"), inputs[0], root, name=f"{node.name} 1")
+        return builder.add(node.layer.replace(function="multiply"), half, root, name=node.name)
+
+    return rewrite(graph, rule)
+
+
+def without_hypotenuses(graph: Graph) -> Graph:
+    """sqrt(a² + b²), as in a spectrogram, is the longest of the projections of (a, b).
+
+    Squares would take twice the bits. With 32 directions the error is 57 dB down.
+    """
+    angles = np.linspace(0, 2 * np.pi, _DIRECTIONS, endpoint=False)
+    gain = 1 / np.sinc(1 / _DIRECTIONS)  # so that it is right on average
+    directions = Dense(weights=gain * np.stack([np.cos(angles), np.sin(angles)], 1))
+
+    def operands(x: Tensor, function: str) -> Sequence[Tensor]:
+        node = graph.producers.get(x)
+        plain = node and isinstance(node.layer, Elementwise) and node.layer.bounds == UNBOUNDED
+        return node.operands if node and plain and function_of(node) == function else ()
+
+    def sides(y: Tensor) -> list[Tensor]:
+        terms = [term for total in operands(y, "sqrt") for term in operands(total, "add")]
+        factors = [operands(term, "multiply") for term in terms]
+        return [x[0] for x in factors if x and x[0] is x[1] and x[0].shape == y.shape]
+
+    new: dict[Tensor, Tensor] = {}
+
+    def rule(
+        builder: GraphBuilder, node: Node, inputs: Sequence[Tensor | None]
+    ) -> Sequence[Tensor] | None:
+        new.update((x, y) for x, y in zip(node.inputs, inputs, strict=True) if x and y)
+        y = node.outputs[0]
+        if y.dtype != FLOAT32 or len(pair := sides(y)) != 2:
+            return None
+        points = compose.stack(builder, [new[x] for x in pair], y.rank)
+        lengths = builder.one(directions, points, name=f"{node.name} projections")
+        longest = builder.one(Reduce(function="max", axes=(y.rank,)), lengths, name=node.name)
+        return [compose.squeeze(builder, longest, y.rank)]
+
+    return rewrite(graph, rule)
+
+
+def _never_negative(graph: Graph, x: Tensor) -> bool:
+    """Whole numbers that are made floats are taken to be counts."""
+    upstream = [x]
+    for tensor in upstream:
+        if tensor.data is not None and (tensor.data >= 0).all():
+            continue
+        if not (node := graph.producers.get(tensor)):
+            return False
+        name, operands = function_of(node), real_operands(node)
+        squares = name == "multiply" and len(set(operands)) == 1
+        clamped = getattr(node.layer, "bounds", UNBOUNDED)[0] >= 0
+        if name in _NEVER_NEGATIVE or squares or clamped or counts(node):
+            continue
+        if name not in _KEEP_SIGN and not is_passive(node):
+            return False
+        upstream += [operand for operand in operands if operand not in upstream]
+    return True
 
 
 def with_usual_lengths(graph: Graph, samples: Samples) -> Graph:

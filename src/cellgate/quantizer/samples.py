@@ -26,11 +26,17 @@ class Samples:
     """Iterate once to read them all. Afterwards `kept` holds them, or a bounded share of them.
 
     With `carry` or `stateful` they are the chunks of a stream, and the share is its beginning.
-    `stateful=None` means so if the model keeps state in variables or in stateful layers.
+    `stateful=None` means so if the model keeps state in variables or in stateful layers. Unless
+    `repeats`, a sample is skipped if it has come before, lest little evidence look like much.
     """
 
     def __init__(
-        self, graph: Graph, given: Any, carry: Mapping[str, str] | None, stateful: bool | None
+        self,
+        graph: Graph,
+        given: Any,
+        carry: Mapping[str, str] | None,
+        stateful: bool | None,
+        repeats: bool = False,
     ) -> None:
         self.carry = dict(checked_carry(carry))
         self.streaming = bool(carry) or bool(_keeps_state(graph) if stateful is None else stateful)
@@ -38,7 +44,7 @@ class Samples:
         self.count = 0
         self.varied = False  # whether any input has had more than one value
         self.kept: list[Sample] = []
-        self._graph = graph
+        self._graph, self._repeats = graph, repeats or self.streaming
         self._given = one_by_one(graph, given, self.inputs, self.streaming)
 
     def __length_hint__(self) -> int:
@@ -46,14 +52,12 @@ class Samples:
 
     def __iter__(self) -> Iterator[Sample]:
         room, chance = _KEPT_BYTES, random.Random(0)
-        for sample in self._cleaned():
-            if any(array.size == 0 for array in sample):
-                continue
-            self.count += 1
+        cleaned = self._cleaned()
+        for index, sample in enumerate(cleaned if self._repeats else _distinct(cleaned)):
             if room > 0 and len(self.kept) < _KEPT_SAMPLES:
                 room -= sum(array.nbytes for array in sample)
                 self.kept.append(sample)
-            elif not self.streaming and (slot := chance.randrange(self.count)) < len(self.kept):
+            elif not self.streaming and (slot := chance.randrange(index + 1)) < len(self.kept):
                 self.kept[slot] = sample
             pairs = zip(sample, self.kept[0], strict=True)
             self.varied = self.varied or any((a != first.flat[0]).any() for a, first in pairs)
@@ -70,10 +74,8 @@ class Samples:
     def folds(self, count: int) -> Iterator[tuple[Samples, Samples]]:
         """Each of that many parts of the kept samples, after all the rest. None if too few."""
         kept = self.kept
-        if not self.streaming:
-            if len(kept) < count:  # they may be large batches
-                kept = [row for sample in kept for row in self.rows(sample)]
-            kept = list(distinct(kept))
+        if not self.streaming and len(kept) < count:  # they may be large batches
+            kept = list(_distinct(row for sample in kept for row in self.rows(sample)))
         count = min(count, len(kept))
         for i in range(count if count > 1 else 0):
             start, stop = (len(kept) * j // count for j in (i, i + 1))
@@ -96,6 +98,8 @@ class Samples:
                     self._check(sample)
             except InputError as error:
                 raise InputError(f"sample {index}: {error}") from None
+            found = [sample for sample in found if all(array.size for array in sample)]
+            self.count += len(found)
             yield from found
 
     def _check(self, sample: Sample) -> None:
@@ -106,12 +110,13 @@ class Samples:
 
 
 def _keeps_state(graph: Graph) -> bool:
-    layers = (node.layer for node in graph.nodes)
-    return bool(graph.variables) or any(isinstance(x, Recurrent) and x.stateful for x in layers)
+    """With a backward layer it cannot stream, whatever else it keeps."""
+    layers = [node.layer for node in graph.nodes if isinstance(node.layer, Recurrent)]
+    keeps = bool(graph.variables) or any(layer.stateful for layer in layers)
+    return keeps and not any(layer.reverse for layer in layers)
 
 
-def distinct(samples: Iterable[Sample]) -> Iterator[Sample]:
-    """Repeats would make little evidence look like much."""
+def _distinct(samples: Iterable[Sample]) -> Iterator[Sample]:
     seen: set[bytes] = set()
     for sample in samples:
         content = b"".join(repr(array.shape).encode() + array.tobytes() for array in sample)

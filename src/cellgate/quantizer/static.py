@@ -11,7 +11,7 @@ import numpy as np
 
 from ..graph import Array, Graph, Node, Tensor
 from ..graph.layers import Elementwise, Lstm
-from .abilities import Recipe, compares, computes, has_int16, objection, real_operands
+from .abilities import Recipe, compares, computes, function_of, has_int16, objection, real_operands
 from .calibration import Statistics, calibrate
 from .conversion import Conversion, Memory
 from .equalisation import Equaliser, Scaling, equalise, find_equalisers
@@ -87,7 +87,7 @@ class Static:
         """With these layers in integers."""
         recipe = self._recipe
         # Among int8 layers, an LSTM is wide only in the scaling of its input.
-        wide = tuning.wide.difference(self._relieved, self._bytewise)
+        wide: Set[str] = tuning.wide.difference(self._relieved, self._bytewise)
         wide = integer & (set(self.widenable) if recipe.scheme == "int16" else wide)
         scaled = tuning.wide.union(integer if tuning.scaled else ())
         split = tuning.split.intersection(integer, scaled)
@@ -95,7 +95,7 @@ class Static:
             self._variants[split] = self._variant(split)
         graph, statistics, equalisers, offsets = self._variants[split]
         equalisers = [staggered(e, statistics, offsets, tuning.input_share) for e in equalisers]
-        if all(name in integer for name in self._relieved):
+        if all(name in integer for name in (*self._relieved, *self._bytewise)):
             graph = _with_nodes(graph, tuning.refitted)
         # Relief is an approximation, which a layer in float can do without.
         graph = _with_nodes(graph, [n for n in self._graph.nodes if n.name not in integer])
@@ -105,7 +105,7 @@ class Static:
         added = [n.name for n in graph.nodes if isinstance(n.layer, Elementwise)]
         added = [name for name in added if name not in own]
         if scaling.in_int16:
-            integer, wide = {*integer, *added}, {*wide, *added}
+            integer, wide = {*integer, *added}, wide | set(added)
         bytewise = self._bytewise & integer
         choice = Choice(integer, bytewise, wide, tuning.cell_limit, tuning.input_share)
         made = Conversion(graph, statistics, choice, self._carry, self._memory)
@@ -151,7 +151,8 @@ def _unknown(node: Node, statistics: Statistics) -> str | None:
     spreads = [statistics.spreads.get(x) for x in tensors if x.data is None]
     if None in spreads or (isinstance(node.layer, Lstm) and node.name not in statistics.lstms):
         return "no sample reaches it; add some, or load the model with its branch fixed"
-    constants = [x.data for x in tensors if x.data is not None]
+    # What `where` picks shows in its result, so its constants need no check of their own.
+    constants = [x.data for x in tensors if x.data is not None and function_of(node) != "where"]
     constants += [parameter.real() for _, parameter in node.layer.parameters()]
     if not all(s and s.finite for s in spreads) or not all(np.isfinite(c).all() for c in constants):
         return "its values are not all finite"

@@ -55,6 +55,10 @@ class Spread:
         lows, highs, drawn = ((x - centre) / unit for x in (self.lows, self.highs, self.drawn))
         return Spread(lows, highs, drawn, self.count)
 
+    def floored(self, least: float) -> Spread:
+        lows, highs, drawn = (np.maximum(x, least) for x in (self.lows, self.highs, self.drawn))
+        return Spread(lows, highs, drawn, self.count)
+
     def taken(self, channels: Array) -> Spread:
         lows, highs, drawn = (x[:, channels] for x in (self.lows, self.highs, self.drawn))
         return Spread(lows, highs, drawn, self.count)

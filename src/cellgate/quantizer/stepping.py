@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,8 @@ import numpy as np
 from ..graph import Array, GraphBuilder, compose
 from ..graph.layers import Lstm
 from ..session.runner import Runner
+
+_ROWS = 2048  # steps times sequences
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,12 @@ class Inside:
 
 
 class Stepper:
-    def __init__(self, layer: Lstm, backend: str) -> None:
-        self._layer = layer
+    """Gives `take` what it finds. Sequences of one length wait, to be run as a single batch."""
+
+    def __init__(self, layer: Lstm, backend: str, take: Callable[[Inside], None]) -> None:
+        self._layer, self._take = layer, take
+        self._waiting: list[tuple[Array, Array, Array, Array]] = []
+        self._rows = 0
         net = GraphBuilder()
         x, h, c = (
             net.input(name, ("batch", width))
@@ -37,7 +43,7 @@ class Stepper:
             results.append(net.one(_unprojected(step), compose.concat(net, [x, h], 1), None, c))
         self._runner = Runner(net.graph(results, "hcm"[: len(results)]), backend=backend, threads=1)
 
-    def run(self, operands: Sequence[Array | None]) -> Inside:
+    def add(self, operands: Sequence[Array | None]) -> None:
         """From the layer's own inputs: x, h, c, and the mask or lengths."""
         layer, (whole, h, c, valid) = self._layer, operands
         assert whole is not None
@@ -55,6 +61,19 @@ class Stepper:
             live = by_step(valid) if valid.dtype == bool else np.arange(steps)[:, None] < valid
         h = np.zeros((batch, layer.output_size), np.float32) if h is None else h
         c = np.zeros((batch, layer.cells), np.float32) if c is None else c
+        if self._waiting and len(self._waiting[0][0]) != steps:
+            self.flush()
+        self._waiting.append((x, live, h, c))
+        self._rows += steps * batch
+        if self._rows >= _ROWS:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._waiting:
+            return
+        layer, parts = self._layer, zip(*self._waiting, strict=True)
+        x, live, h, c = map(np.concatenate, parts, (1, 1, 0, 0))
+        self._waiting, self._rows, (steps, batch) = [], 0, live.shape
         before = np.empty((steps, batch, layer.output_size), np.float32)
         hidden, cells = np.empty((2, steps, batch, layer.cells), np.float32)
         start = np.abs(c).max(initial=0)
@@ -63,7 +82,7 @@ class Stepper:
             h, c, *unprojected = self._runner.run((x[t], h, c, live[t]))
             hidden[t], cells[t] = unprojected[0] if unprojected else h, c
         peak = float(np.abs(cells).max(initial=start))
-        return Inside(np.concatenate([x[live], before[live]], 1), hidden[live], peak)
+        self._take(Inside(np.concatenate([x[live], before[live]], 1), hidden[live], peak))
 
 
 def _unprojected(layer: Lstm) -> Lstm:

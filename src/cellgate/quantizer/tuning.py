@@ -10,7 +10,7 @@ from ..graph import Graph
 from ..graph.layers import Recurrent
 from .abilities import Recipe
 from .fallback import layers_to_spare
-from .fidelity import worst
+from .fidelity import AIM, Fidelity, good_enough, worst
 from .judging import Judge
 from .progress import Track
 from .refitting import refitted
@@ -37,7 +37,7 @@ class Tuner:
         self._static, self._judge = static, judge
         self._every, self._lstms = frozenset(integer), recurrent_layers(judge.graph, integer)
         self._ample = _AMPLE_IN_INT16 if recipe.scheme == "int16" else _AMPLE
-        self._grade = functools.cache(self._measured)
+        self._judged = functools.cache(self._measured)
 
     def tuned(self, start: Tuning) -> Tuning:
         """Judged with only the LSTMs in integers, so that other layers' noise hides nothing."""
@@ -55,14 +55,10 @@ class Tuner:
         if static.splittable and (start.scaled or start.wide) and grade(best) < self._ample:
             best = better(best, replace(best, split=static.splittable))
         # Gates saturate, so a rare large input may be worth less than a finer step for the rest.
-        if self._judge.sequences >= _MANY and grade(best) < _AMPLE:
+        if grade(best) < _AMPLE and self._judge.sequences >= _MANY:
             gains = better(best, replace(best, input_share=_TRIED_SHARE)) is not best
             best = replace(best, input_share=_TAKEN_SHARE) if gains else best
-        return self.refit(best) if grade(best, roughly=True) < self._ample else best
-
-    def refit(self, tuning: Tuning) -> Tuning:
-        trial = self._static(self._lstms, replace(tuning, refitted=()))
-        return replace(tuning, refitted=refitted(trial, self._judge))
+        return replace(best, refitted=refitted(static(self._lstms, best), self._judge))
 
     def plain_if_enough(self, tuning: Tuning, target: float | None) -> Tuning:
         """Without added layers, if the model is close enough to float as it is."""
@@ -70,10 +66,11 @@ class Tuner:
         unwanted = self._static(self._every, tuning).added
         return plain if unwanted and self._grade(self._every, plain) >= enough else tuning
 
-    def widened(self, narrow: Tuning, aim: float, track: Track) -> Tuning:
+    def widened(self, narrow: Tuning, target: float | None, track: Track) -> Tuning:
         """With as few layers in int16 as come near the aim, or none if they would gain little."""
         names, every = self._static.widenable, self._every
-        if not names or (before := self._grade(every, narrow)) >= aim:
+        before, aim = self._grade(every, narrow), AIM if target is None else target
+        if before >= aim or (target is None and good_enough(self._judged(every, narrow, False))):
             return narrow
         best = self.tuned(Tuning(wide=frozenset(names)))
         attainable = self._grade(every, best)
@@ -88,5 +85,8 @@ class Tuner:
         wide = layers_to_spare(names, frozenset(), target, measure, estimate, track)
         return replace(best, wide=frozenset(wide))
 
-    def _measured(self, integer: frozenset[str], tuning: Tuning, roughly: bool = False) -> float:
-        return worst(self._judge(self._static(integer, tuning), roughly).values())
+    def _grade(self, integer: frozenset[str], tuning: Tuning, roughly: bool = False) -> float:
+        return worst(self._judged(integer, tuning, roughly))
+
+    def _measured(self, integer: frozenset[str], tuning: Tuning, roughly: bool) -> list[Fidelity]:
+        return list(self._judge(self._static(integer, tuning), roughly).values())

@@ -99,7 +99,7 @@ def _conv_scale(x: Tensor, scale: float, y: Tensor) -> float:
         mantissa, exponent = math.frexp(product / y.scale)
         return (int(mantissa * 2**31 + 0.5) + 2**15) >> 16, exponent
 
-    nearby = np.nextafter(np.float32(scale), np.float32([scale, 0, np.inf])).tolist()
+    nearby = np.nextafter(np.float32(scale), np.array([scale, 0, np.inf], FLOAT32)).tolist()
     wanted = multiplier(single(x.scale * scale))
     return float(min(nearby, key=lambda near: multiplier(x.scale * near) != wanted))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...graph import Array, Graph, Tensor
 from ..abilities import channels
-from ..fidelity import Errors, decibels
+from ..fidelity import Errors, decibels, differences
 from ..storage import Storage
 
 _DRIFT_POINTS = 64
@@ -80,13 +80,14 @@ class Tally:
         gain, offset = self._units or (1.0, 0.0)
         low, high = (limit * gain + offset for limit in self._limits)
         restored = found * gain + offset
-        error = restored - exact
+        signal, error = differences(exact, restored)
         self.count += exact.size
         self._equal += exact.size - int(np.count_nonzero(error))
         self._outside += int(np.count_nonzero((exact < low) | (exact > high)))
         self._errors.add(exact, restored)
         self._largest = float(np.abs(error).max(initial=self._largest))
-        self._sums += [x.sum(0) for x in (exact, found, found * found, exact * found)]
+        if np.isfinite(found).all():
+            self._sums += [x.sum(0) for x in (signal, found, found * found, signal * found)]
 
     def fitted_units(self) -> tuple[Array, Array] | None:
         """The least-squares units, if it is plain that the channels have been rescaled."""
