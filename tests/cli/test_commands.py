@@ -10,6 +10,7 @@ from cellgate.cli import main
 from tests.support.cases import assert_same, random_state, to_model
 from tests.support.litert_models import to_tflite
 from tests.support.random_layers import random_input, random_layer
+from tests.tflite.files import Net
 
 LAYER = random_layer("int8", 5, 8, 4, peephole=True, projection=True)
 X = random_input(LAYER, 6, 2)
@@ -75,6 +76,12 @@ def test_inspect_warns_of_litert_and_shows_names_as_text(command):
     assert shown.count("sign of the hidden zero point") == 1
     assert "5 inputs, 8 cells, peephole, projection to 4" in shown
     assert "LiteRT gives wrong results for layer 'lstm': it applies the peephole" in shown
+    file = Net()
+    flipped = file.op(
+        "REVERSE_V2", [file.input((3,), "int8", 0.5), [0]], file.tensor((), "int8", 2)
+    )
+    Path("moved.tflite").write_bytes(file.gives(flipped).file())
+    assert "without rescaling" in command("inspect moved.tflite")
     net = cellgate.Builder()
     net.model(net.input("\x1b[2J[red]x", (1,))).save("named.tflite", target="cellgate")
     assert r"\x1b[2J[red]x" in command("inspect named.tflite")

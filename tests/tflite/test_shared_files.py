@@ -60,16 +60,6 @@ def test_exports(name, backend):
     )
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
-def test_matching_litert_where_a_move_has_two_scales(backend):
-    """Its REVERSE_V2 copies the integers."""
-    path = shared("exports", "tfkeras_bidir_int8.tflite")
-    model = cellgate.load(path)
-    session = cellgate.Session(model, backend=backend, raw=True, match="litert")
-    for arrays, _ in calls("tfkeras_bidir_int8", model):
-        assert_array_equal(session.run(tuple(arrays)), litert(path.read_bytes())(*arrays))
-
-
 @pytest.mark.parametrize("target", ["litert", "micro"])
 @pytest.mark.parametrize("name", [name for name in EXPORTS if name != "tfkeras_bidir_int8"])
 def test_exports_are_saved_fused(name, target):

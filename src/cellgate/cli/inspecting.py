@@ -8,7 +8,7 @@ from typing import Literal
 from .. import running
 from ..formats import tflite
 from ..graph import Node
-from ..graph.layers import Lstm, Recurrent, Softmax, Weighted
+from ..graph.layers import Convert, Lstm, Recurrent, Softmax, Weighted
 from ..lowering.faults import litert_faults, starts_wrong
 from ..model import Model
 from . import arguments
@@ -67,11 +67,13 @@ def inspect(model: arguments.ModelPath, fixed: arguments.Fixed = None) -> None:
 
 
 def _faults(model: Model) -> Iterator[tuple[str, str]]:
-    """Where other runtimes go wrong on the fused operators that a model was read from."""
+    """Where other runtimes go wrong on the operators that a model was read from."""
     for node in model.layers:
+        wrong = f"warning: LiteRT gives wrong results for layer {node.name!r}"
+        if isinstance(node.layer, Convert) and node.layer.implied:
+            yield wrong, "it moves integers from one scale to another without rescaling them"
         if not isinstance(node.layer, Lstm):
             continue
-        wrong = f"warning: LiteRT gives wrong results for layer {node.name!r}"
         yield from ((wrong, fault) for fault in litert_faults(node.layer))
         if starts_wrong(node):
             yield wrong, "it starts the state at the byte 0, which means -1; set it to 128 first"
