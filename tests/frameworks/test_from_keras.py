@@ -310,15 +310,24 @@ def test_convolutional_lstms(K):
 
 
 def test_spectra(K):
-    if not hasattr(K, "ops"):
-        pytest.skip("tf-keras has complex tensors in their place")
+    F = ops(K)
+
+    def enhancer(x):
+        z = F.signal.stft(x, 11, 5)
+        size, phase = F.cast(F.abs(z), F.complex64), F.cast(F.math.angle(z), F.complex64)
+        mixed = size * F.exp(1j * phase) / 2 + z, F.signal.stft(x, 12, 4, fft_length=14)
+        y = F.signal.overlap_and_add(F.signal.frame(x, 10, 4), 3)
+        return [y, *map(F.math.imag, mixed), F.math.real(F.complex(x, x) * F.complex(x, -x))]
 
     def network(x):
         parts = K.ops.rfft(K.ops.extract_sequences(x, 10, 4), 12)
         plain = K.ops.stft(x, 16, 4, 16, "hamming", center=False)
         return [*K.ops.stft(x, 12, 5, 16), *plain, *parts, K.ops.irfft(parts, 11)]
 
-    check(functional(K, network, (40,)), frames(2, 40))
+    check(functional(K, network if hasattr(K, "ops") else enhancer, (40,)), frames(2, 40))
+    if not hasattr(K, "ops"):
+        with pytest.raises(cellgate.UnsupportedError, match="complex"):
+            cellgate.from_keras(functional(K, lambda x: F.signal.stft(x, 8, 4), (40,)))
 
 
 def test_cropping_to_one_step_is_not_taken_for_the_last(K):

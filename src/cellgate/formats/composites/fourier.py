@@ -59,11 +59,15 @@ def transform(
 
 
 def short_time(
-    b: GraphBuilder, x: Tensor, window: Array, step: int, onesided: bool = True
+    b: GraphBuilder, x: Tensor, window: Array, step: int, onesided: bool = True, length: int = 0
 ) -> list[Tensor]:
-    """From [batch, samples, parts] to two parts of [batch, frames, frequencies]."""
+    """From [batch, samples, parts] to two parts of [batch, frames, frequencies].
+
+    The transform's `length` is by default the window's.
+    """
     weights = (
-        basis(len(window), dims.known(x.shape[-1]), len(window), False, onesided) * window[:, None]
+        basis(len(window), dims.known(x.shape[-1]), length or len(window), False, onesided)
+        * window[:, None]
     )
     layer = Conv(
         weights=Tensor.of(np.concatenate(weights.swapaxes(0, 1))),

@@ -16,12 +16,13 @@ from ...errors import UnsupportedError
 from ...graph import Dim, dims
 from ...graph.layers.reductions import Reduction
 from ...graph.tensor import BOOL, FLOAT32, INT64
-from ..composites import fourier, positions
 from ..composites import functions as fn
+from ..composites import positions
 from ..eager import indexing, windows
 from ..eager import mathematics as mt
 from ..eager.nests import flatten
 from ..eager.values import Axes, Value, apply, concat, stack, where
+from . import signals
 from .calls import dtype_of
 
 
@@ -175,34 +176,6 @@ def _transpose(x: Value, axes: Sequence[int] | None = None) -> Value:
     return x.transpose(axes or range(x.rank)[::-1])
 
 
-def _stft(
-    x: Value,
-    sequence_length: int,
-    sequence_stride: int,
-    fft_length: int,
-    window: Any = "hann",
-    center: bool = True,
-) -> list[Value]:
-    """The window lies in the middle of a frame."""
-    levels = {"hann": 0.5, "hamming": 0.54, None: 1.0}
-    if not isinstance(window, str | None) or window not in levels:
-        raise UnsupportedError("a window other than 'hann', 'hamming' or None")
-    cosine = np.cos(2 * np.pi * np.arange(sequence_length) / sequence_length)
-    spare, level = fourier.bounded(fft_length, "fft_length") - sequence_length, levels[window]
-    shape = np.pad(level - (1 - level) * cosine, (spare // 2, spare - spare // 2))
-    rows = x.cast(FLOAT32).unsqueeze(0).merge(0, -2)
-    rows = windows.pad(rows, {1: (center * (fft_length // 2),) * 2}, "reflect").unsqueeze(2)
-    parts = map(x.lift, fourier.short_time(x.builder, rows.tensor, shape, sequence_stride))
-    return [part.reshape((*x.shape[:-1], *part.shape[1:])) for part in parts]
-
-
-def _real_transform(inverse: bool, x: Any, fft_length: int | None = None) -> Any:
-    parts = flatten(x)
-    length = fft_length or (2 * (parts[0].shape[-1] - 1) if inverse else parts[0].shape[-1])
-    made = fourier.transform(parts[0].builder, [p.tensor for p in parts], length, inverse, True)
-    return list(map(parts[0].lift, made))
-
-
 OPERATORS: dict[str, Callable[..., Any]] = {
     **mt.ELEMENTWISE,
     **ACTIVATIONS,
@@ -253,12 +226,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "one_hot": _one_hot,
     "zeros_like": _like(0.0),
     "ones_like": _like(1.0),
-    "stft": _stft,
-    "rfft": functools.partial(_real_transform, False),
-    "irfft": functools.partial(_real_transform, True),
-    "extract_sequences": lambda x, sequence_length, sequence_stride: windows.frames(
-        x, x.rank - 1, sequence_length, sequence_stride
-    ),
+    **signals.OPERATORS,
 }
 
 # TensorFlow's functions that differ from those above, by the last part of their names.
@@ -282,6 +250,7 @@ TENSORFLOW: dict[str, Callable[..., Any]] = {
             "reverse": "flip",
         }.items()
     },
+    **signals.TENSORFLOW,
     "shape": lambda x, out_type=None: x.lift(x.builder.lengths(x.shape)),
     "bias_add": lambda x, bias, data_format="NHWC": mt.per_channel(
         x, 1 if data_format.startswith("NC") else -1, None, bias

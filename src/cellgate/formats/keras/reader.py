@@ -9,6 +9,7 @@ from ...errors import InputError, UnsupportedError
 from ...graph import DType, Graph
 from ..eager.nests import flatten, mapped
 from ..eager.problems import Problems
+from ..eager.spectra import any_complex
 from ..eager.values import Value
 from .calls import Keras, dtype_of, is_builtin, structure
 from .checking import checked
@@ -84,6 +85,8 @@ def _graph(keras: Keras, model: Any, inputs: Any, batch: str | int) -> Graph:
     if problems:
         raise UnsupportedError(problems.report(f"model {model.name!r}"))
     outputs = flatten(result)
+    if any_complex(outputs):
+        raise UnsupportedError(f"model {model.name!r} returns complex numbers: return their parts")
     names = sorted(result) if isinstance(result, dict) else getattr(model, "output_names", None)
     if len(set(names or ())) != len(outputs):
         names = [f"output_{i}" for i in range(len(outputs))]

@@ -12,6 +12,7 @@ from ...graph import Tensor
 from ..composites import functions as fn
 from ..eager.nests import flatten, mapped
 from ..eager.problems import Problems
+from ..eager.spectra import ARITHMETIC, Complex, any_complex
 from ..eager.values import Value
 from ..shapes import ShapeBuilder
 from . import functions
@@ -55,7 +56,11 @@ class Walker:
                 return known[id(x)]
             if isinstance(x, np.generic):
                 return x.item()
-            return self._scope.lift(self.keras.array(x)) if hasattr(x, "shape") else x
+            if not hasattr(x, "shape"):
+                return x
+            if (array := self.keras.array(x)).dtype.kind == "c":
+                return Complex(self._scope.lift(array.real), self._scope.lift(array.imag))
+            return self._scope.lift(array)
 
         pending = list(filter(_is_symbolic, flatten(outputs)))
         while pending:
@@ -77,11 +82,14 @@ class Walker:
                 known.update(zip(map(id, flatten(node.outputs)), results, strict=True))
         return mapped(value, outputs)
 
-    def _node(self, operation: Any, outputs: list[Any], args: Any, kwargs: Any) -> list[Value]:
+    def _node(self, operation: Any, outputs: list[Any], args: Any, kwargs: Any) -> list[Any]:
         try:
             results = flatten(self.call(operation, *args, **kwargs))
             pairs = zip(results, outputs, strict=True)
-            return [masked(y.cast(dtype_of(kept.dtype)), mask_of(y)) for y, kept in pairs]
+            return [
+                y if isinstance(y, Complex) else masked(y.cast(dtype_of(kept.dtype)), mask_of(y))
+                for y, kept in pairs
+            ]
         except Error as error:
             self.problems.note(f"{type(operation).__name__} {operation.name!r}", error)
         shapes = ([n or 1 for n in _shape(y)] for y in outputs)
@@ -92,6 +100,8 @@ class Walker:
         kind = kind_of(layer)
         if kind in _TENSORFLOW_LAYERS:
             return self._tensorflow(layer, args, kwargs)
+        if any_complex((args, kwargs)):
+            raise UnsupportedError("it is given complex numbers")
         if not hasattr(layer, "weights"):
             return self._operation(layer, args, kwargs)
         names = list(inspect.signature(layer.call).parameters)
@@ -190,6 +200,8 @@ class Walker:
             elif name != "name" and given != parameter.default:
                 options[name] = given
         name = str(layer.symbol).rpartition(".")[2]
+        if any_complex(required):
+            return self._function(ARITHMETIC.get(name), required, options)
         function = functions.TENSORFLOW.get(name) or OPERATORS.get(name)
         return self._function(function, required, options)
 
@@ -197,6 +209,9 @@ class Walker:
         if function is None:
             raise UnsupportedError("")
         try:
-            return mapped(lambda y: masked(y, None), function(*args, **kwargs))
+            return mapped(
+                lambda y: y if isinstance(y, Complex) else masked(y, None),
+                function(*args, **kwargs),
+            )
         except (TypeError, AttributeError) as error:
             raise UnsupportedError("not with these arguments") from error

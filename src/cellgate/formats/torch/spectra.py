@@ -1,43 +1,23 @@
-"""Complex tensors, as pairs of real ones, and the Fourier transforms that make them."""
+"""PyTorch's Fourier transforms, and its functions of complex tensors."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ...errors import UnsupportedError
-from ...graph import Array, Dim, Shape
+from ...graph import Array, Dim
 from ..composites import fourier
-from ..eager import mathematics as mt
-from ..eager import windows
+from ..eager import spectra, windows
 from ..eager.nests import mapped
-from ..eager.values import Value, apply, concat, stack
+from ..eager.spectra import Complex, as_complex
+from ..eager.values import Value, concat, stack
 from .functions import FUNCTIONS
 from .lengths import axes_of
 from .movement import MOVEMENT
-
-
-@dataclass(frozen=True)
-class Complex:
-    """The parts are values of one shape, or Python numbers."""
-
-    real: Any
-    imag: Any
-
-    @property
-    def shape(self) -> Shape:
-        shape: Shape = self.real.shape
-        return shape
-
-
-def _complex(x: Any) -> Complex:
-    if isinstance(x, Value):
-        return Complex(x, x.lift(0.0).broadcast_to(x.shape))
-    return x if isinstance(x, Complex) else Complex(x.real, x.imag)
 
 
 def _by_part(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,52 +37,25 @@ def _by_part(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _of_several(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda tensors, dim=0: _by_part(function)(list(map(_complex, tensors)), dim)
-
-
-def _of_two(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, other: _by_part(function)(_complex(x), _complex(other))
+    return lambda tensors, dim=0: _by_part(function)(list(map(as_complex, tensors)), dim)
 
 
 def _pad(x: Complex, pad: Any, mode: str = "constant", value: Any = None) -> Any:
-    return _by_part(MOVEMENT["pad"])(x, pad, mode, _complex(value or 0))
-
-
-def _multiply(x: Any, other: Any) -> Complex:
-    a, b = (other, x) if isinstance(x, Value) else (x, other)
-    if not isinstance(b, Complex | complex):
-        return Complex(a.real * b, a.imag * b)
-    return Complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
-
-
-def _divide(x: Any, other: Any) -> Complex:
-    if not isinstance(other, Complex | complex):
-        return Complex(x.real / other, x.imag / other)
-    power = other.real * other.real + other.imag * other.imag
-    return _multiply(x, Complex(other.real / power, -other.imag / power))
-
-
-def _polar(abs: Value, angle: Value) -> Complex:
-    return Complex(abs * apply("cos", angle), abs * apply("sin", angle))
-
-
-def _joined(real: Value, imag: Value) -> Complex:
-    shape = (real + imag).shape
-    return Complex(real.broadcast_to(shape), imag.broadcast_to(shape))
+    return _by_part(MOVEMENT["pad"])(x, pad, mode, as_complex(value or 0))
 
 
 def _transform(
     inverse: bool, onesided: bool, x: Any, n: Dim | None = None, dim: int = -1, norm: Any = None
 ) -> Any:
-    parts = [x.real, x.imag] if isinstance(x, Complex) else [x]
-    axes = axes_of(parts[0])
-    given = axes.pin(parts[0].shape[dim])
+    def moved(x: Any, source: int, target: int) -> Any:
+        move = _by_part(Value.move_axis) if isinstance(x, Complex) else Value.move_axis
+        return move(x, source, target)
+
+    axes = axes_of(x.real if isinstance(x, Complex) else x)
+    given = axes.pin(x.shape[dim])
     length = axes.pin(n) if n is not None else 2 * (given - 1) if inverse and onesided else given
     scale = length ** ({"ortho": 0.5, "forward": 1}.get(norm, 0) * (1 if inverse else -1))
-    rows = [part.move_axis(dim, -1).tensor for part in parts]
-    made = fourier.transform(parts[0].builder, rows, length, inverse, onesided, scale)
-    results = [parts[0].lift(part).move_axis(-1, dim) for part in made]
-    return Complex(*results) if results[1:] else results[0]
+    return moved(spectra.transform(moved(x, dim, -1), length, inverse, onesided, scale), -1, dim)
 
 
 def _window(window: Value | None, length: int | None, n_fft: int) -> Array:
@@ -150,7 +103,7 @@ def _istft(
         raise UnsupportedError("return_complex")
     shape, half, added = _window(window, win_length, n_fft), n_fft // 2 + 1, range(3 - x.real.rank)
     parts = [part.unsqueeze(*added).take_run(1, 0, half) for part in (x.real, x.imag)]
-    spectra = concat([part.swap_axes(1, 2) for part in parts], 2)
+    frames = concat([part.swap_axes(1, 2) for part in parts], 2)
     basis = fourier.basis(half, 2, n_fft, True, True).swapaxes(2, 3).reshape(1, n_fft, -1)
 
     def overlapped(frames: Value, weights: Array) -> Value:
@@ -158,8 +111,8 @@ def _istft(
         y = windows.conv(frames, weights, None, hop_length or n_fft // 4, 1, margins, 1, True)
         return y.squeeze(2).take_range(1, None, length)
 
-    signal = overlapped(spectra, basis * shape[:, None] * n_fft ** (0.5 * normalized))
-    ones = spectra.lift(1.0).broadcast_to((1, spectra.shape[1], 1))
+    signal = overlapped(frames, basis * shape[:, None] * n_fft ** (0.5 * normalized))
+    ones = frames.lift(1.0).broadcast_to((1, frames.shape[1], 1))
     y = signal / overlapped(ones, shape[None, :, None] ** 2)
     missing = 0 if length is None else length - y.shape[1]
     return windows.pad(y, {1: (0, missing)}).squeeze(*added)
@@ -180,8 +133,8 @@ _MOVES = (
 TO_COMPLEX: dict[str, Callable[..., Any]] = {
     **_TRANSFORMS,
     "stft": _stft,
-    "complex": _joined,
-    "polar": _polar,
+    "complex": spectra.joined,
+    "polar": spectra.polar,
     "view_as_complex": lambda x: Complex(x.take(-1, 0), x.take(-1, 1)),
 }
 
@@ -191,16 +144,9 @@ OF_COMPLEX: dict[str, Callable[..., Any]] = {
     **{name: _by_part(MOVEMENT[name]) for name in _MOVES.split()},
     **{name: _by_part(FUNCTIONS[name]) for name in ("sum", "mean", "neg")},
     **{name: _of_several(MOVEMENT[name]) for name in ("cat", "concat", "stack")},
-    **{name: _of_two(FUNCTIONS[name]) for name in ("add", "sub", "rsub")},
+    **spectra.ARITHMETIC,
+    "rsub": lambda x, other: spectra.ARITHMETIC["subtract"](other, x),
     "pad": _pad,
-    "mul": _multiply,
-    "div": _divide,
-    "real": lambda x: x.real,
-    "imag": lambda x: x.imag,
-    "conj": lambda x: Complex(x.real, -x.imag),
-    "abs": lambda x: mt.ELEMENTWISE["hypot"](x.real, x.imag),
-    "angle": lambda x: apply("atan2", x.imag, x.real),
-    "exp": lambda x: _polar(apply("exp", x.real), x.imag),
     "view_as_real": lambda x: stack([x.real, x.imag], -1),
     "istft": _istft,
 }

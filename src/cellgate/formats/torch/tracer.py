@@ -22,6 +22,7 @@ from ...graph import DType, Tensor
 from ..eager import indexing
 from ..eager.nests import flatten, mapped
 from ..eager.problems import Problems
+from ..eager.spectra import Complex, any_complex
 from ..eager.values import Value
 from .functions import FUNCTIONS
 from .lengths import Axes, Length, Restart, TracingBuilder, length
@@ -29,7 +30,7 @@ from .modules import constant
 from .movement import FACTORIES, MOVEMENT
 from .networks import NETWORKS
 from .recurrent import ON_PACKED, RECURRENT, Packed, by_row
-from .spectra import OF_COMPLEX, TO_COMPLEX, Complex
+from .spectra import OF_COMPLEX, TO_COMPLEX
 
 _OF_REAL = FUNCTIONS | MOVEMENT | FACTORIES | NETWORKS | RECURRENT | TO_COMPLEX
 OPERATORS = OF_COMPLEX | _OF_REAL
@@ -245,9 +246,7 @@ class Tracer(TorchFunctionMode):
         given, options = mapped(self.value, (args, options))
         if name not in RECURRENT and any(isinstance(x, Packed) for x in flatten((given, options))):
             return [by_row(name, OPERATORS[name], *given, **options)]
-        table = _OF_REAL
-        if any(isinstance(x, Complex | complex) for x in flatten((given, options))):
-            table = OF_COMPLEX
+        table = OF_COMPLEX if any_complex((given, options)) else _OF_REAL
         if name not in table:
             raise UnsupportedError(f"not on {'real' if table is _OF_REAL else 'complex'} numbers")
         if name == "_pad_packed_sequence" and isinstance(args[-1], _Longest):

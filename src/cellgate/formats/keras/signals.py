@@ -1,0 +1,95 @@
+"""Audio front ends: those of `keras.ops`, whose spectra are pairs, and those of `tf.signal`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...errors import UnsupportedError
+from ...graph import Array
+from ...graph.tensor import FLOAT32
+from ..composites import fourier
+from ..eager import spectra, windows
+from ..eager.spectra import Complex
+from ..eager.values import Value
+from .calls import dtype_of
+
+
+def _window(name: Any, length: int) -> Array:
+    levels = {"hann": 0.5, "hamming": 0.54, None: 1.0}
+    if not isinstance(name, str | None) or name not in levels:
+        raise UnsupportedError("a window other than Hann's, Hamming's or none")
+    return levels[name] - (1 - levels[name]) * np.cos(2 * np.pi * np.arange(length) / length)
+
+
+def _short_time(x: Value, window: Array, step: int, length: int) -> list[Value]:
+    rows = x.cast(FLOAT32).unsqueeze(0).merge(0, -2).unsqueeze(2)
+    parts = map(x.lift, fourier.short_time(x.builder, rows.tensor, window, step, True, length))
+    return [part.reshape((*x.shape[:-1], *part.shape[1:])) for part in parts]
+
+
+def _stft(
+    x: Value,
+    sequence_length: int,
+    sequence_stride: int,
+    fft_length: int,
+    window: Any = "hann",
+    center: bool = True,
+) -> list[Value]:
+    """The window lies in the middle of a frame."""
+    spare = fourier.bounded(fft_length, "fft_length") - sequence_length
+    shape = np.pad(_window(window, sequence_length), (spare // 2, spare - spare // 2))
+    x = windows.pad(x, {x.rank - 1: (center * (fft_length // 2),) * 2}, "reflect")
+    return _short_time(x, shape, sequence_stride, fft_length)
+
+
+def _tensorflow_stft(
+    x: Value, frame_length: int, frame_step: int, fft_length: int | None = None
+) -> Complex:
+    """Its Hann window is periodic only at an even length."""
+    size, odd = fourier.bounded(frame_length, "frame_length"), frame_length % 2
+    window = np.pad(_window("hann", size - odd), (0, odd))
+    return Complex(*_short_time(x, window, frame_step, fft_length or 1 << (size - 1).bit_length()))
+
+
+def _rfft(x: Value, fft_length: Any = None) -> list[Value]:
+    z = spectra.transform(x, fft_length or x.shape[-1], False, True)
+    return [z.real, z.imag]
+
+
+def _irfft(x: list[Value], fft_length: Any = None) -> Any:
+    return spectra.transform(Complex(*x), fft_length or 2 * (x[0].shape[-1] - 1), True, True)
+
+
+def _frames(x: Value, sequence_length: int, sequence_stride: int) -> Value:
+    return windows.frames(x, x.rank - 1, sequence_length, sequence_stride)
+
+
+def _overlap_and_add(x: Value, frame_step: int) -> Value:
+    size = fourier.bounded(x.shape[-1], "the length of a frame")
+    frames, places = x.unsqueeze(0).merge(0, -3), np.eye(size, dtype=FLOAT32)[None]
+    y = windows.conv(frames, places, None, frame_step, 1, [(0, 0)], transposed=True)
+    return y.reshape((*x.shape[:-2], y.shape[1]))
+
+
+def _cast(x: Value, dtype: Any) -> Any:
+    wanted = dtype_of(dtype)
+    return spectra.as_complex(x.cast(FLOAT32)) if wanted.kind == "c" else x.cast(wanted)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "stft": _stft,
+    "rfft": _rfft,
+    "irfft": _irfft,
+    "extract_sequences": _frames,
+}
+
+TENSORFLOW: dict[str, Callable[..., Any]] = {
+    "stft": _tensorflow_stft,
+    "frame": _frames,
+    "overlap_and_add": _overlap_and_add,
+    "complex": spectra.joined,
+    "cast": _cast,
+}
