@@ -72,9 +72,7 @@ def test_a_fused_slice_is_still_checked(engine):
 
 def test_new_lengths_and_scales_compile_nothing(monkeypatch):
     rng = np.random.default_rng(0)
-    first = cellgate.Session(unrolled_cell(rng, "int8"), raw=True)
-    for batch in (2, 4):  # a process compiles what replays plans once, when a length changes
-        first.run((values(rng, (batch, 19), "int8"),) * 2)
+    cellgate.Session(unrolled_cell(rng, "int8"), raw=True).run((values(rng, (2, 19), "int8"),) * 2)
     monkeypatch.setattr(compiler, "function_address", None)
     session = cellgate.Session(unrolled_cell(rng, "int8", steps=5), raw=True)
     for batch in (1, 3, 300):

@@ -5,7 +5,7 @@ import pytest
 
 import cellgate
 from cellgate import Quantization, Tensor
-from cellgate.backend.cpu import compiler
+from cellgate.backend.cpu import compiler, pool, replay
 from cellgate.layers import Dense, Lstm
 from tests.support.cases import VARIANTS, assert_same, recurrent_model, reference, to_lstm, to_model
 from tests.support.random_layers import BIAS, random_input, random_layer
@@ -108,11 +108,13 @@ def test_uint8_from_the_joined_matrix():
 
 
 def test_a_new_shape_compiles_nothing(monkeypatch):
+    replay.interpreter.cache_clear()
+    pool.worker_address.cache_clear()
     layer = random_layer("int8", 5, 19)
-    session = cellgate.Session(to_model(layer), threads=1)
+    session = cellgate.Session(to_model(layer), threads=2)
     session.run(random_input(layer, 1, 1))
     monkeypatch.setattr(compiler, "function_address", lambda *args: pytest.fail("compiled"))
-    for steps, batch in [(2, 1), (100, 1), (3, 70), (0, 2)]:
+    for steps, batch in [(2, 1), (100, 1), (3, 70), (0, 2), (90, 70)]:
         assert session.run(random_input(layer, steps, batch))[0].shape == (steps, batch, 19)
 
 

@@ -12,7 +12,7 @@ from ..kernels import memory
 from ..kernels.backend import KernelBackend
 from ..kernels.copies import COPY, copy
 from ..kernels.kernel import Operation
-from . import compiler, host, pool
+from . import compiler, host, pool, replay
 from .operations import operation
 from .plan import CpuPlan
 
@@ -37,6 +37,10 @@ class CpuBackend(KernelBackend):
         prepared = operation(node, self.isa, self.threads)
         for kernel in (*prepared.kernels, *COPY):
             compiler.kernel_address(self.isa, kernel)
+        # What only a later shape may need, so that it need not wait for the compiler.
+        replay.interpreter()
+        if self.threads > 1:
+            pool.worker_address()
         return prepared
 
     def plan(self, graph: Graph, prepared: Mapping[str, Any]) -> Plan:

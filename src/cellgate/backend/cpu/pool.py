@@ -73,13 +73,13 @@ def start_workers(threads: int) -> None:
     prototype = ctypes.PYFUNCTYPE(ctypes.c_ulong, ctypes.c_size_t, ctypes.c_size_t)
     for box in mailboxes()[1:threads]:
         if not box[_LOCK] and os.name == "posix":
-            worker = _worker_address()
+            worker = worker_address()
             box[_LOCK] = allocate()
             prototype(("PyThread_start_new_thread", ctypes.pythonapi))(worker, box.ctypes.data)
 
 
 @functools.cache
-def _worker_address() -> int:
+def worker_address() -> int:
     return compiler.function_address(PORTABLE, _define_worker)
 
 

@@ -36,7 +36,7 @@ class Replay:
         self._registers = np.array(tape.values, np.int64)
         rows = [(*key, result.register) for key, result in tape.instructions.items()]
         self._program = np.array(rows, np.int32)
-        self._run = functools.partial(_interpreter(), self._program, len(rows))
+        self._run = functools.partial(interpreter(), self._program, len(rows))
 
     def __call__(self, inputs: Sequence[int]) -> Array | None:
         """None unless every guard holds, and every number fits."""
@@ -51,7 +51,7 @@ class Replay:
 
 
 @functools.cache
-def _interpreter() -> Callable[[Array, int, Array], int]:
+def interpreter() -> Callable[[Array, int, Array], int]:
     prototype = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_int, ctypes.py_object)
     return prototype(compiler.function_address(PORTABLE, _define))
 
