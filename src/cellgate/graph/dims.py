@@ -58,9 +58,13 @@ class Size:
     terms: tuple[tuple[_Factors, int], ...]
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is int and other == 0:
+            return self
         return _collect(self.terms + _terms(other))
 
     def __mul__(self, other: Dim) -> Dim:
+        if type(other) is int and other == 1:
+            return self
         return _collect((f + g, m * n) for f, m in self.terms for g, n in _terms(other))
 
     __radd__, __rmul__ = __add__, __mul__
