@@ -80,7 +80,8 @@ def models(tasks, folder):
             seconds, left = time.perf_counter() - start, small.report.float_layers
             lstms_left = sum(node.kind == "lstm" and node.name in left for node in small.layers)
             result = score(name, task, task.outputs(small), folder)
-            floats = f"{len(left)} ({lstms_left} LSTMs)"
+            wide = sum(note.startswith("int16") for note in small.report.notes.values())
+            floats = f"{len(left)} ({lstms_left} LSTMs), {wide} in int16"
             yield name, label, f"{snr(task, small):.1f}", result, floats, f"{seconds:.1f}"
     task, published = tasks["mnist_lstm"], cellgate.load(folder / "mnist_lstm_int8.tflite")
     result = score("mnist_lstm", task, task.outputs(published), folder)

@@ -98,7 +98,7 @@ def test_scales_that_fail_on_samples_held_out_are_reported(caplog):
 def test_an_snr_from_few_results_is_called_doubtful(caplog):
     net = cellgate.Builder()
     model = net.model(net.add(lstm(), net.input("x", (1, 10, 6)))[1])
-    cellgate.quantize(model, draw(60))
+    cellgate.quantize(model, draw(120))
     assert not caplog.text
     cellgate.quantize(model, SAMPLES)
     assert "can overstate" in caplog.text

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from .abilities import Scheme
 from .fidelity import Fidelity, worst
 
-_FEWEST_ROWS = 30  # of an output; fewer are likely to miss the inputs on which it errs most
+_FEWEST_ROWS = 100  # of an output; fewer are likely to miss the inputs on which it errs most
 _CHANCE = 3.0  # dB by which samples held out may fall short, since fewer were left to calibrate on
 
 
