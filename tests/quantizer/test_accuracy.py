@@ -70,6 +70,16 @@ def test_the_input_of_a_sigmoid_is_clipped_where_it_is_flat():
     assert 255 * small.layers[0].outputs[0].scale < 20
 
 
+@pytest.mark.parametrize("side", [-1, 1])
+def test_a_detector_calibrated_on_one_class_still_detects_the_other(side):
+    loud = dense(6, 1).map_parameters(lambda w: Tensor.of(w.array * 8))
+    model, rows = chain(loud, Elementwise(function="sigmoid")), np.concatenate(SAMPLES, 1)
+    (chances,) = cellgate.Session(model).run(rows)
+    small = cellgate.quantize(model, [rows[:, side * (chances[0, :, 0] - 0.5) > 0.3]])
+    assert types(small, "elementwise") == ["int8"]
+    assert snr(model, small, UNSEEN) > 25
+
+
 def test_raw_features_with_units_and_offsets_are_equalised_at_the_input():
     def undoing(gate):
         weights = gate.input.array / UNITS

@@ -24,6 +24,7 @@ from .abilities import (
     has_one_scale,
     is_embedding,
     is_passive,
+    origins,
     quantizes,
     real_operands,
 )
@@ -88,6 +89,7 @@ class Layout:
             if isinstance(node.layer, Lstm) and node.name in self._integer:
                 for x in (node.operands[0], *node.outputs):
                     self._lstms[x].append(node)
+        self._shown = {x for y in graph.outputs for x in origins(graph, y)}
         self._chosen = functools.cache(self._choose)
 
     def storage(self, x: Tensor) -> Storage:
@@ -235,6 +237,8 @@ class Layout:
         if x in graph.results or (maker and isinstance(maker.layer, Lstm)):
             yield Reading(spread, output=x in graph.results)
         for node in graph.consumers[x]:
+            if function_of(node) == "sigmoid" and node.outputs[0] in self._shown:
+                yield ranges.either_way(spread)
             moved = is_passive(node) and self._group(node.outputs[0]) == self._group(x)
             if isinstance(node.layer, Lstm) and x is not node.inputs[0]:
                 yield Reading(Spread.between(*spread.extremes))  # one step is not worth a margin

@@ -135,9 +135,8 @@ def _held_out(
         return {}
     totals, folds = judge.totals(), list(judge.samples.folds(_FOLDS))
     weights = sum(w.array.size for n in judge.graph.nodes for _, w in n.layer.parameters())
-    for rest, part in track(
-        folds[: 1 if weights > _LARGE else None], "Checking on samples held out"
-    ):
+    folds = folds[:1] if weights > _LARGE else folds
+    for rest, part in track(folds, "Checking on samples held out"):
         judge.on(part).add(totals, options.remake(integer, rest))
     return {name: errors.result() for name, errors in totals.items() if folds}
 

@@ -23,6 +23,7 @@ _UNNOTICED = 0.02 * 2**-16 / 12  # a fiftieth of the noise of rounding the respo
 # layers that follow a tensor soften its rare large errors.
 _OUTPUT_MARGIN, _INNER_MARGIN = 0.8, 0.4
 _SHRINKS = np.geomspace(1, 1 / 32, 31)
+_CONFIDENT, _CERTAIN = 2.0, 5.0  # logits
 _UNSEEN = 0.1  # the weight of the stretched rows, beside the drawn ones
 
 
@@ -45,6 +46,12 @@ def response_of(node: Node) -> Response | None:
         return lambda rows: _softmax(beta * rows)
     responses: dict[str, Response] = {"tanh": np.tanh, "sigmoid": lambda x: np.tanh(x / 2)}
     return responses.get(function_of(node))
+
+
+def either_way(logits: Spread) -> Reading:
+    """A detector whose samples are all of one class must still be able to name the other."""
+    reach = min(max(map(abs, logits.extremes)), _CERTAIN)
+    return Reading(Spread.between(-reach, reach) if reach > _CONFIDENT else Spread.between(0, 0))
 
 
 def _softmax(rows: Array) -> Array:
