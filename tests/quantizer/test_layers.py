@@ -138,6 +138,15 @@ def test_an_embedding_keeps_the_rows_that_no_sample_looks_up():
     assert small.layers[0].outputs[0].scale * 127 > 0.95 * np.abs(table).max()
 
 
+def test_the_channels_of_an_embedding_are_not_scaled_by_the_rows_that_were_seen():
+    net, table = cellgate.Builder(), np.random.default_rng(0).uniform(-1, 1, (20, 6))
+    table[:10, :3] /= 100
+    rows = net.one(kinds.Gather(), Tensor.of(table), net.input("ids", (1, 10), "int32"))
+    model, ids = net.model(net.one(lstm(), rows)), np.arange(10, dtype=np.int32)[None]
+    small = cellgate.quantize(model, [ids], scheme="int16", full_integer=True)
+    assert snr(model, small, [ids + 10]) > 28
+
+
 def test_a_class_index_is_judged_by_its_scores():
     small = cellgate.quantize(chain(lstm(), dense(12, 4), kinds.ArgMax(axis=2)), SAMPLES)
     assert 30 < small.report.snr["y"] < 50

@@ -148,6 +148,12 @@ def test_movement(target, dtype):
         assert written(layer, [x, *rest], target)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_the_smallest_whole_numbers(dtype):
+    x = np.array([[3, np.iinfo(dtype).min, 3, 0, np.iinfo(dtype).max]], dtype)
+    assert written(ly.TopK(axis=1, count=5, largest=False), [Tensor.of(x)], "litert")
+
+
 def test_int64_tokens_are_int32_in_micro():
     table = values(np.random.default_rng(0), (9, 4))
     net, tokens = cellgate.Builder(), np.int32([[8, 0, 3]])

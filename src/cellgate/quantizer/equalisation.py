@@ -42,7 +42,7 @@ class Scaling:
     """Where layers may be put in to equalise a tensor, and in what arithmetic."""
 
     readers: Set[str]  # the layers that may have them in front
-    coarse: Set[str]  # the layers whose results are rounded too much to gain by it
+    coarse: Set[str]  # the layers whose results may not have them behind
     in_int16: bool  # or else in float
 
 

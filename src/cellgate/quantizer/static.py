@@ -11,7 +11,16 @@ import numpy as np
 
 from ..graph import Array, Graph, Node, Tensor
 from ..graph.layers import Elementwise, Lstm
-from .abilities import Recipe, compares, computes, function_of, has_int16, objection, real_operands
+from .abilities import (
+    Recipe,
+    compares,
+    computes,
+    function_of,
+    has_int16,
+    is_embedding,
+    objection,
+    real_operands,
+)
 from .calibration import Statistics, calibrate
 from .conversion import Conversion, Memory
 from .equalisation import Equaliser, Scaling, equalise, find_equalisers
@@ -99,7 +108,9 @@ class Static:
             graph = _with_nodes(graph, tuning.refitted)
         # Relief is an approximation, which a layer in float can do without.
         graph = _with_nodes(graph, [n for n in self._graph.nodes if n.name not in integer])
-        scaling = Scaling(scaled, integer - wide, in_int16=recipe.full_integer)
+        # The samples need not show every row of an embedding, so they cannot scale its channels.
+        tables = {node.name for node in graph.nodes if is_embedding(node)}
+        scaling = Scaling(scaled, (integer - wide) | tables, in_int16=recipe.full_integer)
         graph, statistics = equalise(graph, statistics, equalisers, integer, scaling)
         own = {node.name for node in self._graph.nodes}
         added = [n.name for n in graph.nodes if isinstance(n.layer, Elementwise)]

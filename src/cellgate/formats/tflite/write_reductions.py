@@ -55,13 +55,22 @@ def _arg_max(w: Emitter, layer: ArgMax, node: Node) -> Tensor:
 
 def _top_k(w: Emitter, layer: TopK, node: Node) -> Sequence[Tensor]:
     x = compose.move_axis(w, node.operands[0], layer.axis, -1)
-    if not layer.largest and x.dtype != FLOAT32:
+    if not layer.largest and x.dtype not in (FLOAT32, INT32, INT64):
         raise w.lacks(f"operator for the smallest elements of {x.dtype}")
-    key = x if layer.largest else compose.apply(w, "negative", x)
+
+    def ordered(values: Tensor) -> Tensor:
+        """Reverses the order if the smallest are wanted, and is its own inverse."""
+        if layer.largest:
+            return values
+        if x.dtype == FLOAT32:
+            return compose.apply(w, "negative", values)
+        return compose.apply(w, "subtract", -1, values)  # which cannot overflow
+
+    key = ordered(x)
     shape = (*x.shape[:-1], layer.count)
     values, indices = x.like(shape), Tensor(shape, INT32)
     w.emit(Operator("TOPK_V2", [key, ints(values.sizes[-1])], [values, indices]))
-    values = values if layer.largest else compose.apply(w, "negative", values)
+    values = ordered(values)
     return [compose.move_axis(w, y, -1, layer.axis) for y in (values, w.convert(indices, INT64))]
 
 
