@@ -107,5 +107,7 @@ def test_16x8_is_closer_to_float_on_dtln(tmp_path):
     # With noise, both are bound by what they share: int8 weights, and gates that saturate.
     gains = np.diff(scores).ravel()
     assert gains[0] > 3
-    assert gains.mean() > 1
-    assert np.min(scores) > 27
+    assert gains.min() > 0
+    assert gains.mean() > 2
+    assert np.min(scores) > 27.5
+    assert np.mean(scores, 0)[1] > 31.5

@@ -18,7 +18,7 @@ from .static import Static, Tuning
 from .storage import LARGEST_CELL
 
 _AMPLE, _AMPLE_IN_INT16 = 35.0, 50.0  # dB; above this, costlier means to accuracy are not tried
-_CELL_LIMITS = (8.0, 16.0, 4.0)
+_CELL_LIMITS = (8.0, 16.0, 32.0, 4.0)
 # New inputs will be clipped more than the samples are, so the trial clips harder than the result.
 _TRIED_SHARE, _TAKEN_SHARE = 0.7, 0.85
 _MANY = 100  # sequences, which show what clipping costs
@@ -47,7 +47,8 @@ class Tuner:
             return new if grade(new) > grade(old) + _CLEAR_GAIN else old
 
         # A few cells that count up for ever would leave too few bits for those that change slowly.
-        # Since tanh is flat out there, clipping them often costs less.
+        # Since tanh is flat out there, clipping them often costs less. A range of 32 has a step that
+        # rounds away what leaks through a shut gate, whose argument stops at -8.
         clipped = [replace(start, cell_limit=n) for n in _CELL_LIMITS if n < static.cell_peak]
         # Where no range holds them anyway, it is the widest that has to prove itself.
         unbounded = static.cell_peak > LARGEST_CELL
