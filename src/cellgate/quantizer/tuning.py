@@ -47,7 +47,7 @@ class Tuner:
             return new if grade(new) > grade(old) + _CLEAR_GAIN else old
 
         # A few cells that count up for ever would leave too few bits for those that change slowly.
-        # Since tanh is flat out there, clipping them often costs less. A range of 32 has a step that
+        # Since tanh is flat out there, clipping them often costs less. The step of a range of 32
         # rounds away what leaks through a shut gate, whose argument stops at -8.
         clipped = [replace(start, cell_limit=n) for n in _CELL_LIMITS if n < static.cell_peak]
         # Where no range holds them anyway, it is the widest that has to prove itself.
