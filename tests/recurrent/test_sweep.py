@@ -68,6 +68,12 @@ def test_sizes_around_the_tiles(engine, kind):
         check(engine, to_model(layer), *(random_input(layer, t, b) for t, b in shapes))
 
 
+@pytest.mark.parametrize(("kind", "cells"), [("float", 75), ("int8", 83)])
+def test_a_stage_of_an_odd_number_of_vectors(engine, kind, cells):
+    layer = random_layer(kind, 5, cells, peephole=True, layer_norm=True, cell_log2=-12)
+    check(engine, to_model(layer), random_input(layer, 7, 3))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("valid", [None, "lengths", "mask"])
 def test_orders_directions_and_lengths(engine, kind, valid):

@@ -160,7 +160,7 @@ class Lanes(ABC):
         return exact()
 
     def together(self, *computations: Callable[[], Value]) -> list[Value]:
-        """The results of independent computations without effects, which may be interleaved."""
+        """The results of computations, which may be interleaved: none reads what another writes."""
         return [compute() for compute in computations]
 
     def activations16(self, a: Value) -> Activations16:

@@ -38,7 +38,7 @@ class RowMemory:
 
 
 class VectorRow(Row):
-    """A value has `span` lanes for each row. Only a single row can have sums."""
+    """A value has a piece of a span for each row. Only a single row can have sums."""
 
     lanes: LlvmCode
 
@@ -46,8 +46,9 @@ class VectorRow(Row):
         self, code: LlvmCode, layer: LayerMemory, rows: Sequence[RowMemory], span: int
     ) -> None:
         self.lanes, self.layer, self.rows, self.span = code, layer, rows, span
+        self._piece = span & -span  # LLVM moves a value lane by lane unless it is a power of two
         self._numbers: dict[str, Value] = {}
-        self._known: dict[str, Value] = {}  # the vectors that this span has already set
+        self._known: dict[str, Value] = {}  # the vectors that this piece has already set
         self._sums: dict[str, Variable] = {}
         self._start = self._left = code.index(0)
 
@@ -63,13 +64,22 @@ class VectorRow(Row):
             }
             width = self.layer.widths[phase.width]
             with code.loop(width, step=self.span) as start:
-                self._start, self._left, self._known = start, width - start, {}
-                phase.run(self)
+                starts = (start + offset for offset in range(0, self.span, self._piece))
+                pieces = [functools.partial(self._run_piece, phase, at, width) for at in starts]
+                if phase.sums:  # which each piece reads and then writes
+                    for piece in pieces:
+                        piece()
+                else:
+                    code.together(*pieces)
             self._numbers |= {name: code.across("sum", v.get()) for name, v in self._sums.items()}
+
+    def _run_piece(self, stage: Stage, start: Symbolic, width: Symbolic) -> None:
+        self._start, self._left, self._known = start, width - start, {}
+        stage.run(self)
 
     def _load(self, buffers: Iterable[Buffer]) -> Symbolic:
         return self.lanes.join(
-            [self.lanes.load_vector(b + self._start, self.span) for b in buffers]
+            [self.lanes.load_vector(b + self._start, self._piece) for b in buffers]
         )
 
     def input(self, gate: str) -> Value:
@@ -101,7 +111,7 @@ class VectorRow(Row):
             self._numbers[name] = value
             return
         self._known[name] = value
-        for row, part in zip(self.rows, code.split(value, self.span), strict=True):
+        for row, part in zip(self.rows, code.split(value, self._piece), strict=True):
             code.store_vector(row.vectors[name] + self._start, part)
             if name in row.staged:
                 products, buffer = row.staged[name]
@@ -120,7 +130,7 @@ class VectorRow(Row):
         self._accumulate(squares, code.cast(squared, INT64))
 
     def _live(self, value: Symbolic) -> Value:
-        return self.lanes.where(self.lanes.lanes_below(self._left, self.span), value, 0)
+        return self.lanes.where(self.lanes.lanes_below(self._left, self._piece), value, 0)
 
     def _folded(self, value: Symbolic) -> Symbolic:
         return functools.reduce(operator.add, self.lanes.split(value, self.lanes.width))

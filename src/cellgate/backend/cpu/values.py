@@ -231,7 +231,7 @@ class VectorValues(Code):
             results.append(compute())
             streams.append(self.writer.lines)
         self.writer.lines = lines
-        straight = all(line.startswith("  %") for stream in streams for line in stream)
+        straight = all(line.startswith(("  %", "  store")) for stream in streams for line in stream)
         lines += filter(
             None, itertools.chain(*(itertools.zip_longest(*streams) if straight else streams))
         )
