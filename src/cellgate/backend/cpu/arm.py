@@ -36,8 +36,6 @@ class _ArmCode(LlvmCode):
 class _VectorCode(_ArmCode):
     """NEON and Helium have the same rounding instructions, under different names."""
 
-    smallest_register: int  # bytes
-
     @abstractmethod
     def _sqrdmulh(self, a: Symbolic, b: Symbolic) -> Symbolic:
         """H, for one register."""
@@ -46,26 +44,19 @@ class _VectorCode(_ArmCode):
     def _srshl(self, x: Symbolic, bits: Symbolic) -> Symbolic:
         """Shift one register left, or right by a negative count with ties up."""
 
-    def _register_width(self, *operands: Value) -> int:
-        """The lanes of these integers that fill a register; 0 if they are too few or too wide."""
-        x = self.alike(*operands)[0]
-        size = min(x.width * x.dtype.itemsize, self.isa.bytes)
-        fits = x.dtype in (INT16, INT32) and size >= self.smallest_register
-        return size // x.dtype.itemsize if fits else 0
-
     def high_product(self, a: Value, b: Value) -> Value:
-        if width := self._register_width(a, b):
+        if width := self.register_width(a, b):
             return self.by_register(width, self._sqrdmulh, a, b)
         return super().high_product(a, b)
 
     def shift_half_up(self, x: Value, bits: Value) -> Value:
-        if width := self._register_width(x):
+        if width := self.register_width(x):
             return self.by_register(width, self._srshl, x, -self.cast(bits, x.dtype))
         return super().shift_half_up(x, bits)
 
     def shift_half_away(self, x: Value, bits: Value) -> Value:
         """Taking 1 off a negative number turns ties up into ties away, if bits is not 0."""
-        if not self._register_width(x):
+        if not self.register_width(x):
             return super().shift_half_away(x, bits)
         nudge = (x & -self.cast(bits, x.dtype)) >> (8 * x.dtype.itemsize - 1)
         return self.shift_half_up(self.add_saturating(x, nudge), bits)
@@ -92,7 +83,7 @@ class NeonCode(_VectorCode):
         return super().saturate(x, dtype)
 
     def shift_left_saturating(self, x: Value, bits: int) -> Value:
-        if bits and (width := self._register_width(x)):
+        if bits and (width := self.register_width(x)):
             return self.by_register(width, partial(self._neon, "sqshl", x.dtype, width), x, bits)
         return super().shift_left_saturating(x, bits)
 
@@ -201,8 +192,6 @@ class DspCode(_ScalarSumCode):
 
 
 class HeliumCode(_VectorCode, _ScalarSumCode):
-    smallest_register = 16
-
     def _mve(self, name: str, result: Symbolic, *operands: Symbolic | str) -> Symbolic:
         return self.call(f"llvm.arm.mve.{name}", result.dtype, result.width, *operands)
 

@@ -28,10 +28,19 @@ class LlvmCode(VectorValues):
     Python: it has no threads and is never interrupted, and its frame is only the failure word.
     """
 
+    smallest_register = 16  # bytes
+
     def __init__(self, isa: InstructionSet, hosted: bool = True) -> None:
         self.isa, self.hosted, self.writer = isa, hosted, ir.Writer(isa.attributes)
         self.width, self.index_type = isa.lanes, np.dtype(f"int{isa.pointer_bits}")
         self.frame = Buffer(self, "%frame", self.index_type)
+
+    def register_width(self, *operands: Value) -> int:
+        """The lanes of these integers that fill a register; 0 if they are too few or too wide."""
+        x = self.alike(*operands)[0]
+        size = min(x.width * x.dtype.itemsize, self.isa.bytes)
+        fits = x.dtype in (INT16, INT32) and size >= self.smallest_register
+        return size // x.dtype.itemsize if fits else 0
 
     def dot(self, sums: Symbolic, rows: Symbolic, weights: Symbolic) -> Symbolic:
         """Add to each int32 lane the products of a group of a row with that lane's weights.

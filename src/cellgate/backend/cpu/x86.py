@@ -67,15 +67,9 @@ class X86Code(LlvmCode):
             result.set(exact())
         return result.get()
 
-    def _register_width(self, *operands: Value) -> int:
-        """The lanes of these values that fill a register; 0 if they are too few."""
-        x = self.alike(*operands)[0]
-        size = min(x.width * x.dtype.itemsize, self.isa.bytes)
-        return size // x.dtype.itemsize if size >= 16 else 0
-
     def on_words(self, instruction: str, *operands: Value) -> Symbolic:
         """An instruction of int16 values."""
-        width = self._register_width(*operands)
+        width = self.register_width(*operands)
         one = partial(self.call, _BY_SIZE[instruction][2 * width], INT16, width)
         return self.by_register(width, one, *operands)
 
@@ -87,11 +81,11 @@ class X86Code(LlvmCode):
         return same
 
     def activations16(self, a: Value) -> Activations16:
-        return X86Activations(self) if self._register_width(a) else super().activations16(a)
+        return X86Activations(self) if self.register_width(a) else super().activations16(a)
 
     def high_product(self, a: Value, b: Value) -> Value:
-        width = self._register_width(a, b)
-        if not width or a.dtype not in (INT16, INT32):
+        width = self.register_width(a, b)
+        if not width:
             return super().high_product(a, b)
         if a.dtype == INT16:
             return self.on_words("pmulhrsw", a, b)
@@ -127,12 +121,12 @@ class X86Code(LlvmCode):
         return self.where(x < 0, -magnitude, magnitude)
 
     def rescale(self, x: Value, by: Multiplier) -> Value:
-        if isinstance(by, NarrowMultiplier) and (width := self._register_width(x)):
+        if isinstance(by, NarrowMultiplier) and (width := self.register_width(x)):
             return x86_int32.rescale(self, width, x, by, away=True)
         return super().rescale(x, by)
 
     def rescale_half_up(self, x: Value, by: Multiplier) -> Value:
-        if isinstance(by, NarrowMultiplier) and (width := self._register_width(x)):
+        if isinstance(by, NarrowMultiplier) and (width := self.register_width(x)):
             return x86_int32.rescale(self, width, x, by, away=False)
         return super().rescale_half_up(x, by)
 
