@@ -23,6 +23,12 @@ def bounded(n: object, role: str, most: int = _LONGEST) -> int:
     return n
 
 
+def centred(window: Array, length: int, role: str) -> Array:
+    """The window in the middle of a frame of zeros."""
+    spare = bounded(length, role) - len(window)
+    return np.pad(window, (spare // 2, spare - spare // 2))
+
+
 def basis(given: int, parts: int, length: int, inverse: bool, onesided: bool) -> Array:
     """[results, their parts, points used, their parts], for `given` points.
 

@@ -38,9 +38,7 @@ def _stft(
     window: Any = "hann",
     center: bool = True,
 ) -> list[Value]:
-    """The window lies in the middle of a frame."""
-    spare = fourier.bounded(fft_length, "fft_length") - sequence_length
-    shape = np.pad(_window(window, sequence_length), (spare // 2, spare - spare // 2))
+    shape = fourier.centred(_window(window, sequence_length), fft_length, "fft_length")
     x = windows.pad(x, {x.rank - 1: (center * (fft_length // 2),) * 2}, "reflect")
     return _short_time(x, shape, sequence_stride, fft_length)
 

@@ -59,10 +59,7 @@ def _transform(
 
 
 def _window(window: Value | None, length: int | None, n_fft: int) -> Array:
-    """In the middle of a frame."""
-    values = window.array if window else np.ones(length or n_fft)
-    spare = fourier.bounded(n_fft, "n_fft") - len(values)
-    return np.pad(values, (spare // 2, spare - spare // 2))
+    return fourier.centred(window.array if window else np.ones(length or n_fft), n_fft, "n_fft")
 
 
 def _stft(
