@@ -19,8 +19,8 @@ import numpy as np
 from ..backend.cpu.llvm.code import LlvmCode
 from ..backend.embedded.code import EmbeddedCode
 from ..backend.embedded.recurrent import RecurrentKernel
-from ..backend.kernels.branches import emit_steps
 from ..backend.kernels.code import Buffer, Symbolic
+from ..backend.kernels.control_flow import emit_steps
 from ..backend.kernels.kernel import Kernel
 from ..backend.kernels.memory import MemoryPlan, Place, Step
 from ..graph import Array, DType

@@ -16,10 +16,10 @@ from ...graph import DType, Node, Tensor
 from ...graph.layers import Conv, Dense, Layer
 from ...graph.tensor import INT16, INT64
 from ...lowering import weighted
-from ..kernels import numbers, sums, windows
+from ..kernels import constant_pool, requantization, windows
 from ..kernels.code import Code, Span, Symbolic
+from ..kernels.conv import ConvKernel, ConvOperation
 from ..kernels.kernel import Argument, Call, Kernel, Operation, Scratch
-from ..kernels.products import Convolve, Products
 from .code import PANEL, EmbeddedCode
 from .product import RowProduct, Run, StagedRow, tiled_columns
 
@@ -59,7 +59,7 @@ class Epilogue:
     @staticmethod
     def of(node: Node) -> tuple[Epilogue, dict[str, Argument]]:
         """With the constant arguments that `signature` names."""
-        taken = numbers.Numbers()
+        taken = constant_pool.ConstantPool()
         formula = taken.take(weighted.finish(node))
         vectors = {f"vector {i}": vector for i, vector in enumerate(taken.vectors)}
         epilogue = Epilogue(formula, tuple(vector.dtype for vector in taken.vectors), node.dtype)
@@ -67,7 +67,7 @@ class Epilogue:
 
     def signature(self) -> dict[str, DType | None]:
         vectors = {f"vector {i}": dtype for i, dtype in enumerate(self.vectors)}
-        return {"y": self.result, **vectors, **numbers.signature(self.formula)}
+        return {"y": self.result, **vectors, **constant_pool.signature(self.formula)}
 
     def __call__(
         self, code: Code, args: Mapping[str, Any], span: Span, channel: Value, total: Symbolic
@@ -75,7 +75,7 @@ class Epilogue:
         """The results for a span of outputs that starts at this channel."""
         vectors = [span.load(args[f"vector {i}"] + channel) for i in range(len(self.vectors))]
         wide = code.cast(total, INT64) if self.result == INT16 else total
-        return numbers.loaded(code, args, self.formula, vectors)(code, wide)
+        return constant_pool.loaded(code, args, self.formula, vectors)(code, wide)
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def _reader(args: Mapping[str, Any], span: Span, column: Symbolic) -> Any:
 
 
 @dataclass(frozen=True)
-class DirectConv(Convolve):
+class DirectConv(ConvKernel):
     """The portable convolution, for depthwise layers and for sums that need 64 bits."""
 
     epilogue: Epilogue
@@ -149,7 +149,7 @@ class DirectConv(Convolve):
         return self.epilogue(code, args, span, channel, total)
 
 
-class ConvOperation(Operation):
+class EmbeddedConvOperation(Operation):
     """A dense layer or a convolution."""
 
     def __init__(self, node: Node, core: type[EmbeddedCode]) -> None:
@@ -158,9 +158,13 @@ class ConvOperation(Operation):
         groups = layer.groups if isinstance(layer, Conv) else 1
         outputs = matrix.weights.shape[1] // groups
         epilogue, self._args = Epilogue.of(node)
-        self._direct: Products | None = None
+        self._direct: ConvOperation | None = None
         if (groups > 1 and outputs < PANEL) or not matrix.sums_fit():
-            self._direct = Products(sums.split(node, "")[0] if sums.needs_rescaling(node) else node)
+            self._direct = ConvOperation(
+                requantization.split(node, "")[0]
+                if requantization.needs_requantization(node)
+                else node
+            )
             self.kernels = [DirectConv(**vars(self._direct.kernels[0]), epilogue=epilogue)]
             return
         uncopied = outputs <= _FEW_OUTPUTS or matrix.weights.shape[-1] >= _LONG_ROW

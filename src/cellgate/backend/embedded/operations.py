@@ -13,7 +13,7 @@ from ..kernels.loops import LoopOperation
 from . import activations
 from .chains import Chain, with_chains
 from .code import EmbeddedCode
-from .conv import ConvOperation, WithEpilogue
+from .conv import EmbeddedConvOperation, WithEpilogue
 from .pipeline import PipelineOperation
 from .recurrent import RecurrentOperation
 
@@ -39,7 +39,7 @@ def operation(node: Node, core: type[EmbeddedCode]) -> Operation:
     if isinstance(node.layer, Recurrent):
         return RecurrentOperation(node, core)
     if isinstance(node.layer, Dense | Conv | WithEpilogue):
-        return ConvOperation(node, core)
+        return EmbeddedConvOperation(node, core)
     if isinstance(node.layer, Chain):
         return PipelineOperation(lambda step: operation(_compact(step), core))
     if isinstance(node.layer, Scan):

@@ -18,9 +18,9 @@ from ...graph import DType, Node, Tensor
 from ...graph.layers import Recurrent, Reshape
 from ...graph.tensor import INT32
 from ..kernels.code import Code, Symbolic
-from ..kernels.copies import bits_of, copy
+from ..kernels.copies import copy, storage_type
 from ..kernels.kernel import Argument, Branch, Call, Kernel, Operation, Part
-from ..kernels.loops import TRIP, Counter
+from ..kernels.loops import TRIP, CounterKernel
 from .chains import Chain, Link
 from .code import EmbeddedCode
 
@@ -157,7 +157,7 @@ class _Pipeline:
         args = self._timed(x=self._latest, window=x, fill=np.full(1, window.fill, x.dtype))
         args |= {"x stride": size * whole, "size": size, "kept": size * (window.span - 1)}
         self._body += [] if whole else [self._end_of_step()]
-        self._body.append(Call(SlideWindow(bits_of(x.dtype)), args, 1))
+        self._body.append(Call(SlideWindow(storage_type(x.dtype)), args, 1))
         delay, spacing = period * (window.span - 1 - window.before), period * window.stride
         self._latest, self._timing = x, Timing(first + delay, spacing, link.steps)
         self._tick_count = max(self._tick_count, first + delay + (link.steps - 1) * spacing + 1)
@@ -172,7 +172,7 @@ class _Pipeline:
             *self._before,
             self._tick(opens=True),
             *self._body,
-            Call(StoreStep(bits_of(y.dtype)), args, int(total > 0)),
+            Call(StoreStep(storage_type(y.dtype)), args, int(total > 0)),
             self._end_of_step(),
             self._tick(opens=False),
         ]
@@ -182,12 +182,12 @@ class _Pipeline:
 
     def _tick(self, opens: bool) -> Call:
         args: dict[str, Argument] = {"going": self._ticks, "trips": self._tick_count}
-        return Call(Counter(opens, False), args, 1, branch=Branch(opens, self._tick_count))
+        return Call(CounterKernel(opens, False), args, 1, branch=Branch(opens, self._tick_count))
 
     def _end_of_step(self) -> Call:
         """Close what `StepDue` opened. A counter that starts with no trips clears the flag."""
         args: dict[str, Argument] = {"going": self._due, "trips": 0}
-        return Call(Counter(True, False), args, 1, branch=Branch(False, None))
+        return Call(CounterKernel(True, False), args, 1, branch=Branch(False, None))
 
 
 def _moved(value: Argument, old: Tensor, new: Tensor) -> Argument:

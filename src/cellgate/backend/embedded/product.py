@@ -22,9 +22,9 @@ from ...arithmetic.primitives import Value
 from ...graph import Array, DType
 from ...graph.tensor import FLOAT32, INT8, INT16, INT32
 from ...lowering.matrix import Form, Matrix
+from ..kernels.accumulators import Accumulator
 from ..kernels.code import Buffer, Symbolic
-from ..kernels.products import row_scale
-from ..kernels.totals import Total
+from ..kernels.conv import row_scale
 from .code import PANEL, EmbeddedCode
 
 
@@ -130,7 +130,7 @@ class RowProduct:
     def _total(self, code: EmbeddedCode, row: Buffer) -> Symbolic | None:
         if not self.form.offset_weights:
             return None
-        total = Total(code, "sum", INT32)
+        total = Accumulator(code, "sum", INT32)
         for span in code.spans(self.depth):
             total.add(code.cast(span.load(row), INT32), span)
         return total.whole

@@ -27,9 +27,9 @@ from ...lowering.fused import Fused
 from ...lowering.lstm import lower
 from ...lowering.pointwise import Pointwise
 from ..kernels import operations
+from ..kernels.conv import ConvOperation, bounds_of
 from ..kernels.kernel import Call, Operation
 from ..kernels.loops import LoopOperation
-from ..kernels.products import Products, bounds_of
 from .kernels.limits import Limits
 from .kernels.product import PackedMatrix, Rows
 from .kernels.recurrent import PortableRecurrent
@@ -114,7 +114,7 @@ class Operations:
     def _weighted(self, node: Node) -> Operation:
         layer, x = node.layer, node.operands[0]
         if not isinstance(layer, Dense) or x.dtype == INT16:  # whose sums have 64 bits
-            return Products(node)
+            return ConvOperation(node)
         key = (layer.weights, layer.bias, layer.symmetric, x.dtype, x.zero_point)
         if key not in self._packed:
             self._packed[key] = PackedMatrix(weighted.weights(node), self._float16)

@@ -20,7 +20,7 @@ from ...graph.layers.movement import Movement, View, Viewing, row_major
 from ...graph.scan import Scan
 from ...lowering.fused import Fused
 from ...lowering.pointwise import Pointwise
-from ..kernels import memory, walk
+from ..kernels import loop_nest, memory
 from ..kernels.copies import copy
 from ..kernels.fusion import fuse
 from ..kernels.kernel import Argument, Call, Operation, Part
@@ -202,7 +202,7 @@ class _Fusion:
         whole, skipped = maker.operands[0], 0
         if isinstance(maker.layer, Slice):
             shape, view = maker.layer.view(whole.sizes, View(0, row_major(whole.sizes)))
-            if [axis.strides for axis in walk.collapsed(shape, [view.strides])] != [(1,)]:
+            if [axis.strides for axis in loop_nest.coalesced(shape, [view.strides])] != [(1,)]:
                 return Part(x, 0)
             skipped = view.offset
         source = self._source(whole)

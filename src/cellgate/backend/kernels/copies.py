@@ -8,10 +8,10 @@ from ...graph import DType, Node, Tensor
 from ...graph.layers import Movement
 from ...graph.layers.movement import Move, View
 from .kernel import Call, Operation
-from .maps import Map, Stream
-from .placeholder_shapes import typical, typical_shape
+from .map_kernel import MapKernel, MapOperand
+from .placeholder_shapes import placeholder_shape, with_placeholders
 
-_BYTES = Map((Stream("uint8", 1),) * 2, 1, (), (0,))
+_BYTES = MapKernel((MapOperand("uint8", 1),) * 2, 1, (), (0,))
 COPY = (_BYTES,)
 
 
@@ -21,16 +21,16 @@ def copy(source: Tensor, target: Tensor) -> Call:
     return _BYTES.call((size,), [(source, View(0, (1,))), (target, View(0, (1,)))], {})
 
 
-def bits_of(dtype: DType) -> str:
+def storage_type(dtype: DType) -> str:
     """The type that moves elements of this one."""
     return f"uint{8 * dtype.itemsize}"
 
 
-class Copies(Operation):
-    def __init__(self, node: Node, maps: type[Map] = Map) -> None:
+class CopyOperation(Operation):
+    def __init__(self, node: Node, maps: type[MapKernel] = MapKernel) -> None:
         layer, shapes = (
-            typical(node.layer),
-            [typical_shape(x) for x in (*node.outputs, *node.operands)],
+            with_placeholders(node.layer),
+            [placeholder_shape(x) for x in (*node.outputs, *node.operands)],
         )
         assert isinstance(layer, Movement)
         moves = layer.moves(*shapes)
@@ -46,7 +46,7 @@ class Copies(Operation):
         ]
 
 
-def _kernel(move: Move, dtype: DType, maps: type[Map]) -> Map:
+def _kernel(move: Move, dtype: DType, maps: type[MapKernel]) -> MapKernel:
     views = (move.source, move.target)
-    dtypes = [bits_of(dtype)] * 2
+    dtypes = [storage_type(dtype)] * 2
     return maps.fitting(dtypes, move.extents, views, inputs=1, steps=(), results=(0,))

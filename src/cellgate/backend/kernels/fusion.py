@@ -14,7 +14,7 @@ from ...graph.scan import Scan
 from ...graph.tensor import FLOAT16, FLOAT32
 from ...lowering import pointwise
 from ...lowering.fused import Fused
-from . import sums
+from . import requantization
 
 _STEPS = 24  # in one kernel, at most: longer ones run out of registers and are shared less
 
@@ -56,7 +56,11 @@ def _with_sums_apart(graph: Graph) -> Iterator[Node]:
     taken = {node.name for node in graph.nodes}
     names = (name for i in itertools.count() if (name := f"rescale {i}") not in taken)
     for node in graph.nodes:
-        yield from sums.split(node, next(names)) if sums.needs_rescaling(node) else (node,)
+        yield from (
+            requantization.split(node, next(names))
+            if requantization.needs_requantization(node)
+            else (node,)
+        )
 
 
 def _with_loops_fused(graph: Graph) -> Iterator[Node]:

@@ -15,13 +15,13 @@ from ...graph.layers import Gather, GatherElements, ScatterElements
 from ...graph.recording import larger
 from ...graph.tensor import INT64
 from .code import Code, Failure, Symbolic
-from .copies import COPY, bits_of, copy
+from .copies import COPY, copy, storage_type
 from .kernel import Argument, Call, Kernel, Operation
-from .walk import ITEM_ELEMENTS, around
+from .loop_nest import ITEM_ELEMENTS, split_at
 
 
 @dataclass(frozen=True)
-class _Indexed(Kernel):
+class _IndexingKernel(Kernel):
     """The data is [outer, length, inner], and `count` indices stand in for its middle axis."""
 
     element: str
@@ -33,7 +33,9 @@ class _Indexed(Kernel):
         return {"x": element, "y": element, "indices": self.index, **sizes}
 
 
-def from_start(code: Code, args: Mapping[str, Any], given: Symbolic) -> tuple[Symbolic, Symbolic]:
+def normalize_index(
+    code: Code, args: Mapping[str, Any], given: Symbolic
+) -> tuple[Symbolic, Symbolic]:
     """An index counted from the start, and whether it is inside its axis. If not, the run fails."""
     index = code.cast(given, INT64)
     lowest, length = (code.cast(args[name], INT64) for name in ("lowest", "length"))
@@ -45,13 +47,13 @@ def from_start(code: Code, args: Mapping[str, Any], given: Symbolic) -> tuple[Sy
 @contextmanager
 def _checked(code: Code, args: Mapping[str, Any], place: Symbolic) -> Iterator[Symbolic]:
     """Gives the index at a place. For one outside its axis, the body is skipped."""
-    index, inside = from_start(code, args, code.load(args["indices"], place))
+    index, inside = normalize_index(code, args, code.load(args["indices"], place))
     with code.when(inside):
         yield index
 
 
 @dataclass(frozen=True)
-class Taking(_Indexed):
+class GatherKernel(_IndexingKernel):
     """An item copies runs of `inner` for a `block` of the indices, at one outer position.
 
     Each `sharing` outer positions have the same indices. If runs are `single`, lanes are indices.
@@ -71,7 +73,7 @@ class Taking(_Indexed):
         if self.single:
             for span in code.spans(stop - first):
                 given = span.keep(span.load(args["indices"] + (listed + first)), 0)
-                index, inside = from_start(code, args, given)
+                index, inside = normalize_index(code, args, given)
                 with code.when(args["length"] > 0):
                     value = code.load(
                         args["x"] + outer * args["length"], code.where(inside, index, 0)
@@ -85,7 +87,7 @@ class Taking(_Indexed):
 
 
 @dataclass(frozen=True)
-class Along(_Indexed):
+class AlongAxisKernel(_IndexingKernel):
     """An item is one (outer, inner) position, and goes through its indices in order."""
 
     scatter: bool
@@ -103,17 +105,17 @@ class Along(_Indexed):
 
 def _arguments(node: Node, axis: int, count: int, from_end: bool = True) -> dict[str, Argument]:
     x, indices = node.operands[:2]
-    _, length, inner = around(x.sizes, axis)
+    _, length, inner = split_at(x.sizes, axis)
     sizes = {"length": length, "inner": inner, "count": count, "lowest": -length * from_end}
     return {"x": x, "y": node.outputs[0], "indices": indices, **sizes}
 
 
-class Gathers(Operation):
+class GatherOperation(Operation):
     def __init__(self, node: Node) -> None:
         assert isinstance(node.layer, Gather)
         x, indices = node.operands
         single = all(n == 1 for n in x.shape[node.layer.axis + 1 :])
-        self.kernels = (Taking(bits_of(node.dtype), indices.dtype, single),)
+        self.kernels = (GatherKernel(storage_type(node.dtype), indices.dtype, single),)
 
     def calls(self, node: Node) -> list[Call]:
         layer, (x, indices) = node.layer, node.operands
@@ -121,21 +123,21 @@ class Gathers(Operation):
         count = math.prod(indices.sizes[layer.batch_axes :])
         args = _arguments(node, layer.axis, count, layer.from_end)
         args["sharing"] = math.prod(x.sizes[layer.batch_axes : layer.axis])
-        outer, _, inner = around(x.sizes, layer.axis)
+        outer, _, inner = split_at(x.sizes, layer.axis)
         args["block"] = block = larger(1, ITEM_ELEMENTS // larger(inner, 16))
         work = outer * count * (8 + inner // 8)
         return [Call(self.kernels[0], args, outer * -(-count // block), work)]
 
 
-class AlongAxis(Operation):
+class AlongAxisOperation(Operation):
     def __init__(self, node: Node) -> None:
         self._scatter = isinstance(node.layer, ScatterElements)
-        along = Along(bits_of(node.dtype), node.operands[1].dtype, self._scatter)
+        along = AlongAxisKernel(storage_type(node.dtype), node.operands[1].dtype, self._scatter)
         self.kernels = (along, *COPY)
 
     def calls(self, node: Node) -> list[Call]:
         assert isinstance(node.layer, GatherElements | ScatterElements)
-        outer, count, inner = around(node.operands[1].sizes, node.layer.axis)
+        outer, count, inner = split_at(node.operands[1].sizes, node.layer.axis)
         args = _arguments(node, node.layer.axis, count)
         if self._scatter:
             args["x"] = node.operands[2]

@@ -21,17 +21,17 @@ from ...graph.scan import Scan
 from ...graph.tensor import BOOL, INT32, UINT8
 from . import memory
 from .code import Code, Failure, Symbolic
-from .copies import COPY, bits_of, copy
+from .copies import COPY, copy, storage_type
 from .kernel import Argument, Branch, Call, Kernel, Operation, Part
+from .loop_nest import ITEM_ELEMENTS
 from .memory import Place, Step
-from .walk import ITEM_ELEMENTS
 
-GOING, TRIP = range(2)  # the int32 words of a loop's counter
+FLAG, TRIP = range(2)  # the int32 words of a loop's counter
 _CALL_WORK = 50  # vector instructions that take as long as calling a kernel
 
 
 @dataclass(frozen=True)
-class Counter(Kernel):
+class CounterKernel(Kernel):
     """Starts or advances the trip number, and notes whether the body is to run."""
 
     starts: bool
@@ -46,11 +46,11 @@ class Counter(Kernel):
         if self.conditional:
             going &= code.load(args["condition"])
         code.store(args["going"], TRIP, trip)
-        code.store(args["going"], GOING, code.cast(going, INT32))
+        code.store(args["going"], FLAG, code.cast(going, INT32))
 
 
 @dataclass(frozen=True)
-class LimitCheck(Kernel):
+class TripLimitKernel(Kernel):
     """Fails if a loop has stopped although its condition still holds."""
 
     def signature(self) -> dict[str, DType | None]:
@@ -61,7 +61,7 @@ class LimitCheck(Kernel):
 
 
 @dataclass(frozen=True)
-class TripCopy(Kernel):
+class TripCopyKernel(Kernel):
     """Copies `count` elements. Each side moves on by its stride with every trip."""
 
     element: str
@@ -90,9 +90,11 @@ class LoopOperation(Operation):
         }
         self.kernels = (
             *(kernel for inner in self._operations.values() for kernel in inner.kernels),
-            *dict.fromkeys(TripCopy(bits_of(x.dtype)) for x in (*node.operands, *node.outputs)),
-            *(Counter(starts, scan.conditional) for starts in (True, False)),
-            *[LimitCheck()] * scan.conditional,
+            *dict.fromkeys(
+                TripCopyKernel(storage_type(x.dtype)) for x in (*node.operands, *node.outputs)
+            ),
+            *(CounterKernel(starts, scan.conditional) for starts in (True, False)),
+            *[TripLimitKernel()] * scan.conditional,
             *COPY,
         )
 
@@ -130,7 +132,9 @@ class LoopOperation(Operation):
             count = math.prod(min(x, y, key=lambda side: side.rank).sizes)
             args: dict[str, Argument] = {"x": x, "y": y, "counter": counter, "count": count}
             args |= {"x stride": count * (x.rank > y.rank), "y stride": count * (y.rank > x.rank)}
-            return Call(TripCopy(bits_of(x.dtype)), args, -(-count // ITEM_ELEMENTS), count // 8)
+            return Call(
+                TripCopyKernel(storage_type(x.dtype)), args, -(-count // ITEM_ELEMENTS), count // 8
+            )
 
         def counted(first: bool) -> Call:
             trips = dims.known(scan.steps)
@@ -142,7 +146,7 @@ class LoopOperation(Operation):
             if first and not scan.conditional:
                 work = trips * sum(step.call.work for step in layout.steps)
             branch = Branch(first, None if scan.conditional else trips)
-            return Call(Counter(first, scan.conditional), args, 1, work, branch=branch)
+            return Call(CounterKernel(first, scan.conditional), args, 1, work, branch=branch)
 
         return [
             *map(copy, starts, states),
@@ -152,7 +156,7 @@ class LoopOperation(Operation):
             *map(moved, results, stacks),
             *(moved(end, x) for end, x in zip(ends, states, strict=True) if end is not x),
             counted(first=False),
-            *(Call(LimitCheck(), {"condition": x}, 1) for x in states[: scan.conditional]),
+            *(Call(TripLimitKernel(), {"condition": x}, 1) for x in states[: scan.conditional]),
         ]
 
 

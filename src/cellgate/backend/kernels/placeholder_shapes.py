@@ -9,9 +9,9 @@ _LENGTH = 61
 _Layer = TypeVar("_Layer", bound=Layer)
 
 
-def typical(layer: _Layer) -> _Layer:
+def with_placeholders(layer: _Layer) -> _Layer:
     return layer.map_dims(lambda _: _LENGTH)
 
 
-def typical_shape(x: Tensor) -> tuple[int, ...]:
+def placeholder_shape(x: Tensor) -> tuple[int, ...]:
     return tuple(n if isinstance(n, int) else _LENGTH for n in x.shape)

@@ -15,11 +15,11 @@ from ...graph.layers import ArgMax, TopK
 from ...graph.tensor import FLOAT32, INT32, INT64
 from .code import Code, Symbolic
 from .kernel import Argument, Call, Kernel, Operation
-from .walk import around
+from .loop_nest import split_at
 
 
 @dataclass(frozen=True)
-class Ranking(Kernel):
+class TopKKernel(Kernel):
     """An item is one (outer, inner) position of [outer, length, inner].
 
     The axis is cut into blocks, and each lane holds the best that is left of one. After a pick,
@@ -116,20 +116,20 @@ class _Best:
         return key, code.cast(code.across("min", code.cast(places, np.uint32)), INT32)
 
 
-class Ranks(Operation):
+class TopKOperation(Operation):
     def __init__(self, node: Node) -> None:
         layer, (x,) = node.layer, node.operands
         assert isinstance(layer, ArgMax | TopK)
         adjacent = all(n == 1 for n in x.shape[layer.axis + 1 :])
         if isinstance(layer, ArgMax):
-            self.kernels = (Ranking(x.dtype, adjacent, layer.smallest, layer.last, False),)
+            self.kernels = (TopKKernel(x.dtype, adjacent, layer.smallest, layer.last, False),)
         else:
-            self.kernels = (Ranking(x.dtype, adjacent, not layer.largest, False, True),)
+            self.kernels = (TopKKernel(x.dtype, adjacent, not layer.largest, False, True),)
 
     def calls(self, node: Node) -> list[Call]:
         assert isinstance(node.layer, ArgMax | TopK)
         (x,), (*values, indices) = node.operands, node.outputs
-        outer, length, inner = around(x.sizes, node.layer.axis)
+        outer, length, inner = split_at(x.sizes, node.layer.axis)
         count = indices.sizes[node.layer.axis]
         args: dict[str, Argument] = {"length": length, "inner": inner, "count": count}
         args |= {"x": x, "indices": indices} | ({"values": values[0]} if values else {})

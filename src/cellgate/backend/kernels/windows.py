@@ -38,7 +38,7 @@ def arguments(node: Node) -> dict[str, Argument]:
     }
 
 
-class Reach(NamedTuple):
+class TapRange(NamedTuple):
     """A window on one axis. Tap t lies at `origin + t * dilation`."""
 
     origin: Symbolic
@@ -46,14 +46,14 @@ class Reach(NamedTuple):
     stop: Symbolic
 
 
-def _reach(code: Code, args: Mapping[str, Any], axis: int, position: Symbolic) -> Reach:
+def _tap_range(code: Code, args: Mapping[str, Any], axis: int, position: Symbolic) -> TapRange:
     length, _, extent, stride, dilation, before = (args[f"{name} {axis}"] for name in _SIZES)
     origin = position * stride - before
     first, stop = (code.variable(code.maximum(n, 0)) for n in (-origin, length - origin))
     with code.when(dilation != 1):  # dividing takes longer than a small window does
         for distance in (first, stop):
             distance.set((distance.get() + dilation - 1) // dilation)
-    return Reach(origin, first.get(), code.minimum(stop.get(), extent))
+    return TapRange(origin, first.get(), code.minimum(stop.get(), extent))
 
 
 class Window(NamedTuple):
@@ -62,21 +62,21 @@ class Window(NamedTuple):
     code: Code
     args: Mapping[str, Any]
     batch: Symbolic
-    reaches: tuple[Reach, ...]
+    reaches: tuple[TapRange, ...]
 
     @staticmethod
     def at(code: Code, args: Mapping[str, Any], rank: int, number: Symbolic) -> Window:
         """By the row-major number of an output position in the batch and those axes."""
-        reaches: tuple[Reach, ...] = ()
+        reaches: tuple[TapRange, ...] = ()
         for axis in reversed(range(rank)):
             positions = args[f"positions {axis}"]
-            reaches = (_reach(code, args, axis, number % positions), *reaches)
+            reaches = (_tap_range(code, args, axis, number % positions), *reaches)
             number = number // positions
         return Window(code, args, number, reaches)
 
     def further(self, position: Symbolic) -> Window:
         """With the next axis too."""
-        reach = _reach(self.code, self.args, len(self.reaches), position)
+        reach = _tap_range(self.code, self.args, len(self.reaches), position)
         return self._replace(reaches=(*self.reaches, reach))
 
     @property

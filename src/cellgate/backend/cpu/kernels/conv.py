@@ -16,7 +16,7 @@ from ....graph.layers import Conv
 from ....graph.layers.movement import row_major
 from ....graph.recording import runs, smaller, table
 from ....lowering.matrix import Matrix
-from ...kernels import walk, windows
+from ...kernels import loop_nest, windows
 from ...kernels.code import Code, Symbolic
 from ...kernels.kernel import Argument, Call, Kernel, Operation, Scratch
 from ...kernels.windows import SEGMENT, Segment
@@ -149,7 +149,7 @@ class DirectConv(_Convolution):
         return calls + staging
 
 
-def window_places(node: Node, x: Tensor, pitch: int) -> tuple[list[walk.Axis], list[int]]:
+def window_places(node: Node, x: Tensor, pitch: int) -> tuple[list[loop_nest.Axis], list[int]]:
     """Where each window starts in the padded input, whose lines are `pitch` apart, and each tap."""
     layer, (*lines, _, channels) = node.layer, x.sizes
     assert isinstance(layer, Conv)
@@ -157,7 +157,9 @@ def window_places(node: Node, x: Tensor, pitch: int) -> tuple[list[walk.Axis], l
     steps = [n * step for n, step in zip((1, *layer.strides), strides, strict=True)]
     for extent, gap, stride in zip(layer.extents, layer.dilations, strides[1:], strict=True):
         taps = [tap + i * gap * stride for tap in taps for i in range(extent)]
-    return walk.collapsed(node.outputs[0].sizes[:-1], [steps]) or [walk.Axis(1, (0,))], taps
+    return loop_nest.coalesced(node.outputs[0].sizes[:-1], [steps]) or [
+        loop_nest.Axis(1, (0,))
+    ], taps
 
 
 def padded(node: Node, im2col: Im2col, positions: Sequence[int]) -> tuple[list[Call], Tensor]:

@@ -17,10 +17,10 @@ from ....graph.layers import Weighted
 from ....graph.recording import below, clamped, larger, runs, smaller
 from ....graph.tensor import FLOAT32, INT32, UINT8
 from ....lowering.matrix import Matrix
-from ...kernels import walk
+from ...kernels import loop_nest
 from ...kernels.code import Buffer, Code, Symbolic
+from ...kernels.conv import bounds_of, output_clamp
 from ...kernels.kernel import Argument, Call, Kernel, Operation, Part, Scratch
-from ...kernels.products import bounded, bounds_of
 from ..llvm.code import LlvmCode
 from .gemm import Gemm
 from .gemm_selection import Target, has_many_rows, rounded_to_float16, select_gemm
@@ -36,7 +36,7 @@ ROWS: dict[str, DType | None] = {
     "line": None,
     "step": None,
     "count": None,
-    **walk.signature("lines"),
+    **loop_nest.signature("lines"),
 }
 
 
@@ -120,7 +120,7 @@ class GemmKernel(Kernel):
         detour = code.address(spare + (0 - full * across))
         target = code.pointer(code.where(ragged, detour, code.address(y)), self.result)
         stride = code.where(ragged, across, args["y row"])
-        clamp = bounded(code, args)
+        clamp = output_clamp(code, args)
 
         def finish(row: Symbolic, column: Symbolic, sums: Symbolic) -> None:
             if self.result != FLOAT32:
@@ -152,7 +152,7 @@ class GemmKernel(Kernel):
                 )
 
 
-def row_arguments(rows: Sequence[walk.Axis]) -> dict[str, Argument]:
+def row_arguments(rows: Sequence[loop_nest.Axis]) -> dict[str, Argument]:
     """`ROWS`, for a row at each position of these axes."""
     *lines, line = rows
     count = math.prod(axis.length for axis in rows)
@@ -160,7 +160,7 @@ def row_arguments(rows: Sequence[walk.Axis]) -> dict[str, Argument]:
         "line": line.length,
         "step": line.strides[0],
         "count": count,
-        **walk.arguments("lines", lines),
+        **loop_nest.arguments("lines", lines),
     }
 
 
@@ -169,7 +169,7 @@ def row_starts(code: LlvmCode, args: Mapping[str, Any], top: Symbolic, count: Sy
     starts, done = code.stack(code.index_type, code.isa.block_rows), code.variable(code.index(0))
     with code.repeat(lambda: done.get() < count):
         first, length = done.get(), args["line"]
-        (origin,) = walk.offsets(code, args, "lines", (top + first) // length, 1)
+        (origin,) = loop_nest.offsets(code, args, "lines", (top + first) // length, 1)
         skipped = (top + first) % length - first
         done.set(code.minimum(count, length - skipped))
         for span in code.spans(done.get() - first):
@@ -248,10 +248,15 @@ class Product:
     def calls(self, x: Argument, count: int, y: Tensor, start: int, staged: Scratch) -> list[Call]:
         """From `count` adjacent rows to those of `y`, from its element `start` on."""
         calls, rows, step = self.stage(x, count, self.depth, staged)
-        return [*calls, self.multiply(rows, [walk.Axis(count, (step,))], y, start)]
+        return [*calls, self.multiply(rows, [loop_nest.Axis(count, (step,))], y, start)]
 
     def multiply(
-        self, x: Argument, rows: Sequence[walk.Axis], y: Tensor, start: int, **changes: Argument
+        self,
+        x: Argument,
+        rows: Sequence[loop_nest.Axis],
+        y: Tensor,
+        start: int,
+        **changes: Argument,
     ) -> Call:
         """Of staged rows that start at each position of these axes; `changes` are the kernel's."""
         products, packed = self._products, self._weights.packed

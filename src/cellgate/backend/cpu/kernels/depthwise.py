@@ -17,8 +17,8 @@ from ....graph.tensor import FLOAT32, INT32
 from ....lowering.matrix import Matrix
 from ...kernels import windows
 from ...kernels.code import Code, Symbolic
+from ...kernels.conv import bounds_of, output_clamp
 from ...kernels.kernel import Argument, Call, Kernel, Operation
-from ...kernels.products import bounded, bounds_of
 from ...kernels.windows import Segment
 from ..llvm.code import LlvmCode
 
@@ -48,7 +48,7 @@ class Depthwise(Kernel):
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         assert isinstance(code, LlvmCode)
         window, line, first, stop = Segment.at(code, args, self.rank, item)
-        last, channels, clamp = self.rank - 1, args["channels"], bounded(code, args)
+        last, channels, clamp = self.rank - 1, args["channels"], output_clamp(code, args)
         length = args[f"length {last}"]
         # Which (position, tap) pairs use the input at each distance from the tile's origin.
         uses: dict[int, list[tuple[int, int]]] = {}

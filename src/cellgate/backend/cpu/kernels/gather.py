@@ -10,7 +10,7 @@ from ....graph import Node
 from ....graph.layers import Gather
 from ....graph.tensor import INT32
 from ...kernels.code import Code, Symbolic
-from ...kernels.indexing import Gathers, Taking, from_start
+from ...kernels.indexing import GatherKernel, GatherOperation, normalize_index
 from ...kernels.kernel import Call
 from ..llvm.code import LlvmCode
 
@@ -18,7 +18,7 @@ _ROWS = 8  # of one item
 
 
 @dataclass(frozen=True)
-class PermuteKernel(Taking):
+class PermuteKernel(GatherKernel):
     """An item is a `block` of the indices in a few rows. Lanes are indices.
 
     Where a vector's indices lie close together, one load and one permutation fetch them all.
@@ -31,7 +31,9 @@ class PermuteKernel(Taking):
         top, first = item // blocks * _ROWS, item % blocks * block
         bottom = code.minimum(top + _ROWS, args["sharing"])
         for span in code.spans(code.minimum(block, count - first)):
-            index, inside = from_start(code, args, span.keep(span.load(args["indices"] + first), 0))
+            index, inside = normalize_index(
+                code, args, span.keep(span.load(args["indices"] + first), 0)
+            )
             index = code.where(inside, index, 0)
             start = code.minimum(code.lane(index, 0), length - lanes)
             offsets = index - start
@@ -56,7 +58,7 @@ def suits(node: Node) -> bool:
     )
 
 
-class LastAxisGather(Gathers):
+class LastAxisGather(GatherOperation):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self.kernels = (PermuteKernel(**vars(self.kernels[0])),)

@@ -15,10 +15,10 @@ from typing import Any
 from ....graph import DType, Node
 from ....graph.recording import larger
 from ....graph.tensor import FLOAT32
+from ...kernels.accumulators import Accumulator
 from ...kernels.code import Code, Symbolic
+from ...kernels.conv import ConvOperation
 from ...kernels.kernel import Call, Kernel, Operation
-from ...kernels.products import Products
-from ...kernels.totals import Total
 
 _BLOCK = 4096  # output elements, roughly, that one item looks at
 _VECTORS = 4  # that are added up side by side
@@ -37,7 +37,10 @@ class RepairNan(Kernel):
         first = item * args["block"]
         stop = code.minimum(first + args["block"], args["total"])
         y, count = args["y"] + first * args["outputs"], (stop - first) * args["outputs"]
-        totals, share = [Total(code, "sum", FLOAT32) for _ in range(_VECTORS)], count // _VECTORS
+        totals, share = (
+            [Accumulator(code, "sum", FLOAT32) for _ in range(_VECTORS)],
+            count // _VECTORS,
+        )
         for span in code.spans(share):
             for k, total in enumerate(totals):
                 total.add(span.load(y + k * share), span)
@@ -52,7 +55,7 @@ class RepairNan(Kernel):
 
 class WithNanRepair(Operation):
     def __init__(self, node: Node, fast: Operation) -> None:
-        self._fast, self._plain = fast, Products(node)
+        self._fast, self._plain = fast, ConvOperation(node)
         self._kernel = RepairNan(*self._plain.kernels)
         self.kernels = [*fast.kernels, self._kernel]
 

@@ -14,10 +14,10 @@ from ....graph.layers import Conv, Weighted
 from ....graph.recording import table
 from ....graph.tensor import FLOAT32, INT32
 from ....lowering.matrix import Matrix
-from ...kernels import walk, windows
+from ...kernels import loop_nest, windows
 from ...kernels.code import Code, Symbolic
+from ...kernels.conv import bounds_of, output_clamp
 from ...kernels.kernel import Argument, Call, Kernel, Operation
-from ...kernels.products import bounded, bounds_of
 from ..llvm.code import LlvmCode
 from ..llvm.instruction_set import InstructionSet
 from .conv import Im2col, padded, window_places
@@ -43,7 +43,7 @@ class DotKernel(Kernel):
         lanes, outputs, top = code.width, self.outputs, item * code.isa.block_rows
         tall, count = min(lanes // outputs, _TALLEST), args["count"] - top
         count = code.minimum(count, code.isa.block_rows)
-        starts, clamp = row_starts(code, args, top, count), bounded(code, args)
+        starts, clamp = row_starts(code, args, top, count), output_clamp(code, args)
         zero, bias = (
             code.spread(code.literal(0, FLOAT32), lanes),
             code.load_vector(args["bias"], lanes),
@@ -122,7 +122,7 @@ class NarrowDense(Operation):
     def calls(self, node: Node) -> list[Call]:
         layer, (x,), (y,) = node.layer, node.operands, node.outputs
         count, calls = math.prod(y.sizes[:-1]), list[Call]()
-        rows, places = [walk.Axis(count, x.sizes[-1:])], [0]
+        rows, places = [loop_nest.Axis(count, x.sizes[-1:])], [0]
         if isinstance(layer, Conv):
             calls, x = padded(node, self._padding, y.sizes[1:-1])
             rows, taps = window_places(node, x, math.prod(x.sizes[-2:]))

@@ -18,9 +18,9 @@ from ....graph.scan import Scan
 from ....graph.tensor import FLOAT32
 from ....lowering import weighted
 from ...kernels import operations
+from ...kernels.conv import ConvOperation
 from ...kernels.kernel import Operation
-from ...kernels.products import Products
-from ...kernels.reductions import Pools, Reduction
+from ...kernels.reductions import PoolOperation, ReduceOperation
 from ..llvm.instruction_set import InstructionSet
 from . import gather, narrow_dense, winograd
 from .conv import DirectConv, Im2colConv, merged
@@ -52,22 +52,22 @@ def operation(
     if isinstance(node.layer, PlannedConstant):
         return RangeOperation(node)
     if isinstance(node.layer, Pool):
-        return Pools(node, together=4)
+        return PoolOperation(node, together=4)
     if isinstance(node.layer, Softmax | LayerNorm) and node.dtype == FLOAT32:
-        from .rows import FloatRows
+        from .norms import FloatNormOperation
 
-        return FloatRows(node, isa)
+        return FloatNormOperation(node, isa)
     if gather.suits(node):
         return gather.LastAxisGather(node)
     if isinstance(node.layer, Reduce):
-        return Reduction(node, shared=threads > 1)
+        return ReduceOperation(node, shared=threads > 1)
     return operations.operation(node, lambda part: _weighted(part, target))
 
 
 def _weighted(node: Node, target: Target) -> Operation:
     layer, matrix, isa = node.layer, weighted.weights(node), target.isa
     if not matrix.sums_fit():
-        return Products(node)
+        return ConvOperation(node)
     assert isinstance(layer, Weighted)
     if narrow_dense.suits(layer, matrix, isa):
         return narrow_dense.NarrowDense(node, matrix, isa)
@@ -83,7 +83,7 @@ def _weighted(node: Node, target: Target) -> Operation:
     count = max((n for n in fitting if layer.groups % n == 0), default=1)
     groups = layer.groups // count
     if groups > 1 and outputs < _NARROWEST_GROUP * groups:
-        return Products(node)
+        return ConvOperation(node)
     matrix = merged(layer, matrix, count) if count > 1 else matrix
     unfolds = isa.matrix_tiles and outputs >= _FEWEST_TILED_OUTPUTS * groups
     products = select_gemm(isa, matrix, windows=not unfolds)

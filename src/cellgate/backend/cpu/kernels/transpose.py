@@ -11,9 +11,9 @@ import numpy as np
 
 from ....graph import DType, Node
 from ....graph.layers import Transpose
-from ...kernels import walk
+from ...kernels import loop_nest
 from ...kernels.code import Code, Symbolic
-from ...kernels.copies import Copies, bits_of
+from ...kernels.copies import CopyOperation, storage_type
 from ...kernels.kernel import Argument, Call, Kernel
 from ..llvm.code import LlvmCode
 
@@ -32,11 +32,15 @@ class TransposeKernel(Kernel):
 
     def signature(self) -> dict[str, DType | None]:
         sizes = dict.fromkeys(("rows", "columns", "x row", "y column"))
-        return {**dict.fromkeys("xy", np.dtype(self.element)), **sizes, **walk.signature("blocks")}
+        return {
+            **dict.fromkeys("xy", np.dtype(self.element)),
+            **sizes,
+            **loop_nest.signature("blocks"),
+        }
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         assert isinstance(code, LlvmCode)
-        source, target, top, left = walk.offsets(code, args, "blocks", item, 4)
+        source, target, top, left = loop_nest.offsets(code, args, "blocks", item, 4)
         rows, columns, down, across = (args[n] for n in ("rows", "columns", "x row", "y column"))
         with (
             code.loop(code.minimum(left + _BLOCK, columns), left, _SIDE) as j,
@@ -61,27 +65,27 @@ def _transposed(code: LlvmCode, square: list[Symbolic]) -> list[Symbolic]:
     return square
 
 
-class TransposeOperation(Copies):
+class TransposeOperation(CopyOperation):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
-        self._kernel = TransposeKernel(bits_of(node.dtype))
+        self._kernel = TransposeKernel(storage_type(node.dtype))
         self.kernels = [*self.kernels, self._kernel]
 
     def calls(self, node: Node) -> list[Call]:
         assert isinstance(node.layer, Transpose)
         (x,), (y,) = node.operands, node.outputs
         (move,) = node.layer.moves(y.sizes, x.sizes)
-        outer = walk.collapsed(y.sizes, [move.source.strides, move.target.strides])
-        rows = walk.take_last(outer, 2)
+        outer = loop_nest.coalesced(y.sizes, [move.source.strides, move.target.strides])
+        rows = loop_nest.take_last(outer, 2)
         columns = next((axis for axis in outer if axis.strides[0] == 1), None)
         if not columns or min(rows.length, columns.length) < _SIDE:
             return super().calls(node)
         blocks = [
-            *(walk.Axis(n, (*steps, 0, 0)) for n, steps in outer if steps != columns.strides),
-            walk.Axis(-(-columns.length // _BLOCK), (0, 0, 0, _BLOCK)),
-            walk.Axis(-(-rows.length // _BLOCK), (0, 0, _BLOCK, 0)),
+            *(loop_nest.Axis(n, (*steps, 0, 0)) for n, steps in outer if steps != columns.strides),
+            loop_nest.Axis(-(-columns.length // _BLOCK), (0, 0, 0, _BLOCK)),
+            loop_nest.Axis(-(-rows.length // _BLOCK), (0, 0, _BLOCK, 0)),
         ]
-        args: dict[str, Argument] = {"x": x, "y": y, **walk.arguments("blocks", blocks)}
+        args: dict[str, Argument] = {"x": x, "y": y, **loop_nest.arguments("blocks", blocks)}
         args |= {"rows": rows.length, "x row": rows.strides[0]}
         args |= {"columns": columns.length, "y column": columns.strides[1]}
         items = math.prod(axis.length for axis in blocks)

@@ -26,11 +26,11 @@ from ....graph.layers import UNBOUNDED, Conv
 from ....graph.recording import larger, runs, smaller
 from ....graph.tensor import FLOAT32
 from ....lowering.matrix import Matrix
-from ...kernels import walk
+from ...kernels import loop_nest
 from ...kernels.code import Buffer, Code, Symbolic
+from ...kernels.conv import bounds_of, output_clamp
 from ...kernels.kernel import Argument, Call, Kernel, Operation
-from ...kernels.placeholder_shapes import typical_shape
-from ...kernels.products import bounded, bounds_of
+from ...kernels.placeholder_shapes import placeholder_shape
 from ..llvm.code import LlvmCode
 from ..llvm.instruction_set import InstructionSet
 from .conv import Im2col, padded
@@ -46,7 +46,7 @@ _IMAGES: dict[str, DType | None] = {
     **dict.fromkeys(("input", "output", "output bounds"), FLOAT32),
     **dict.fromkeys(f"{image} {size}" for image in ("input", "output") for size in _SIZES),
     **dict.fromkeys(("down", "across")),
-    **walk.signature("tiles"),
+    **loop_nest.signature("tiles"),
 }
 _NO_BOUNDS = np.array(UNBOUNDED, np.float32)
 
@@ -123,7 +123,7 @@ def _pixels(
     code: Code, args: Mapping[str, Any], image: str, tile: Symbolic, side: int
 ) -> list[list[tuple[Buffer, Symbolic]]]:
     """A square from a tile's corner on: each pixel's channels, and whether it is in the image."""
-    batch, top, left = walk.offsets(code, args, "tiles", tile, 3)
+    batch, top, left = loop_nest.offsets(code, args, "tiles", tile, 3)
     height, width, channels = (args[f"{image} {size}"] for size in _SIZES)
     rows, columns = (
         [n + i * args[gap] for i in range(side)] for n, gap in ((top, "down"), (left, "across"))
@@ -144,7 +144,7 @@ def _to_terms(code: Code, args: Mapping[str, Any], tile: Symbolic, terms: Buffer
 
 def _from_terms(code: Code, args: Mapping[str, Any], tile: Symbolic, terms: Buffer) -> None:
     places = [pixel for row in _pixels(code, args, "output", tile, 2) for pixel in row]
-    clamp, term = bounded(code, {"bounds": args["output bounds"]}), args["outputs"] // _TERMS
+    clamp, term = output_clamp(code, {"bounds": args["output bounds"]}), args["outputs"] // _TERMS
     for span in code.spans(args["output channels"]):
         square = ([span.load(terms + (4 * i + j) * term) for j in range(4)] for i in range(4))
         for (pixel, inside), value in zip(places, _both_ways(_of_products, square), strict=True):
@@ -153,7 +153,7 @@ def _from_terms(code: Code, args: Mapping[str, Any], tile: Symbolic, terms: Buff
 
 
 def suits(node: Node, matrix: Matrix) -> bool:
-    layer, (_, *space, _) = node.layer, typical_shape(node.outputs[0])
+    layer, (_, *space, _) = node.layer, placeholder_shape(node.outputs[0])
     assert isinstance(layer, Conv)
     tiles = math.prod(
         -(-n // (2 * gap)) * gap for n, gap in zip(space, layer.dilations, strict=True)
@@ -197,7 +197,7 @@ class WinogradConv(Operation):
         corners = [(1, 0, 0, 0, 0), (0, 2 * down, 1, 0, 0), (0, 0, 0, 2 * across, 1)]
         images: dict[str, Argument] = {"input": x, "output": y, "output bounds": self._bounds}
         images |= {"down": down, "across": across}
-        images |= walk.arguments("tiles", walk.collapsed(grid, corners))
+        images |= loop_nest.arguments("tiles", loop_nest.coalesced(grid, corners))
         for image, tensor in (("input", x), ("output", y)):
             images |= {f"{image} {s}": n for s, n in zip(_SIZES, tensor.sizes[1:], strict=True)}
         # A vector more keeps neighbouring rows out of each other's places in the cache.
@@ -206,7 +206,7 @@ class WinogradConv(Operation):
         return calls + make(math.prod(grid), widths, images)
 
     def _multiply(self, count: int, inputs: Tensor, sums: Tensor) -> Call:
-        rows = [walk.Axis(count, inputs.sizes[1:])]
+        rows = [loop_nest.Axis(count, inputs.sizes[1:])]
         return self._product.multiply(inputs, rows, sums, 0, bounds=_NO_BOUNDS)
 
     def _one_call(

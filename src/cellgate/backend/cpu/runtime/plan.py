@@ -12,7 +12,7 @@ from ....errors import InputError
 from ....graph import Array, Graph
 from ....graph.recording import Tape, smaller
 from ...base import Plan, Recipe, Shortcut
-from ...kernels import branches
+from ...kernels import control_flow
 from ...kernels.code import Failure
 from ...kernels.memory import MemoryPlan, Step
 from ..llvm import frame
@@ -77,7 +77,7 @@ class CpuPlan(Plan):
 def _steps(steps: Sequence[Step], shares: Sequence[Share], arguments: Arguments) -> list[int]:
     """The words of the steps for a run without threads, and then for one with them."""
     words: tuple[list[int], list[int]] = [], []
-    partners = branches.partners(steps)
+    partners = control_flow.matching_branches(steps)
     for i, (step, shared) in enumerate(zip(steps, shares, strict=True)):
         kernel, start = arguments.add(step.call.kernel, step.args)
         for table, share in zip(words, (alone(step), shared), strict=True):

@@ -9,7 +9,7 @@ import numpy as np
 
 from ....graph import Graph
 from ....graph.tensor import INT32, INT64
-from ...kernels import branches
+from ...kernels import control_flow
 from ...kernels.memory import MemoryPlan, Place, Step
 from ..kernels import tables
 from .device import Device, launch_config
@@ -85,7 +85,9 @@ class Binding:
         """The launches of one run, each of which must be made before the next is asked for."""
         if not self._loops:
             return iter(self._launches)
-        return map(self._launches.__getitem__, branches.running_order(self._steps, self._is_going))
+        return map(
+            self._launches.__getitem__, control_flow.running_order(self._steps, self._is_going)
+        )
 
     def _is_going(self, step: Step) -> bool:
         flag, place, staging = np.empty(1, INT32), step.args["going"], self._device.staging

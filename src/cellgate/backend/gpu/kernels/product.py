@@ -14,8 +14,8 @@ from ....graph import Array, DType
 from ....graph.tensor import FLOAT16, FLOAT32, INT8, INT16, INT32
 from ....lowering.matrix import Form, Matrix
 from ...kernels.code import Buffer, Symbolic
+from ...kernels.conv import output_clamp
 from ...kernels.kernel import Argument, Call, Kernel, Scratch
-from ...kernels.products import bounded
 from .code import GpuCode, held, stored
 from .source import GpuKernel
 
@@ -191,7 +191,9 @@ class Multiply(GpuKernel):
                 first, *rest = (code.read(parts, i + s * tile) for s in range(_SLICES))
                 scale = code.read(args["row_scales"], row) if terms.form.dynamic else None
                 result = terms.finish(code, args, sum(rest, first), column, scale)
-                code.write(args["y"], row * args["columns"] + column, bounded(code, args)(result))
+                code.write(
+                    args["y"], row * args["columns"] + column, output_clamp(code, args)(result)
+                )
 
 
 class PackedMatrix:

@@ -17,12 +17,12 @@ import numpy as np
 from ....graph import Array, DType, Node, Tensor
 from ....graph.layers import Movement
 from ....graph.layers.movement import View
-from ...kernels import numbers, walk
+from ...kernels import constant_pool, loop_nest
 from ...kernels.code import Buffer, Symbolic
-from ...kernels.copies import Copies, bits_of
-from ...kernels.elements import Elements
+from ...kernels.copies import CopyOperation, storage_type
+from ...kernels.elementwise import ElementwiseOperation
 from ...kernels.kernel import Argument, Call
-from ...kernels.maps import Map, Stream
+from ...kernels.map_kernel import MapKernel, MapOperand
 from ..kernels.product import pieces
 from ..kernels.source import GpuKernel
 from . import division
@@ -37,7 +37,7 @@ _UNROLLED, _LARGE = 4, 1 << 18  # elements for each lane, in a tensor of at leas
 class FlatMap(GpuKernel):
     """Lanes take consecutive elements of the output, and find their place on each axis."""
 
-    map: Map
+    map: MapKernel
     rank: int
     each: int  # elements for each lane
 
@@ -51,7 +51,7 @@ class FlatMap(GpuKernel):
         for i, stream in enumerate(self.map.streams):
             found |= {f"x{i}": np.dtype(stream.dtype), f"x{i} start": None}
             found |= dict.fromkeys(f"x{i} stride {axis}" for axis in range(self.rank))
-        return found | numbers.signature(self.map.steps)
+        return found | constant_pool.signature(self.map.steps)
 
     def write(self, code: NvidiaCode, args: Mapping[str, Any], item: Symbolic) -> None:
         positions = [(item * self.each + j) * LANES + code.lane for j in range(self.each)]
@@ -86,8 +86,8 @@ class FlatMap(GpuKernel):
         return offsets
 
 
-class FlatCalls(Map):
-    """A `Map` whose calls are to `FlatMap`."""
+class FlatCalls(MapKernel):
+    """A `MapKernel` whose calls are to `FlatMap`."""
 
     def call(
         self,
@@ -95,15 +95,15 @@ class FlatCalls(Map):
         operands: Sequence[tuple[Tensor | Array, View]],
         constants: Mapping[str, Array],
     ) -> Call:
-        axes = walk.collapsed(shape, [view.strides for _, view in operands])
-        axes, count = axes or [walk.take_last([], len(operands))], math.prod(shape)
+        axes = loop_nest.coalesced(shape, [view.strides for _, view in operands])
+        axes, count = axes or [loop_nest.take_last([], len(operands))], math.prod(shape)
         args: dict[str, Argument] = {"count": count, **constants}
         for i, (x, view) in enumerate(operands):
             args |= {f"x{i}": x, f"x{i} start": view.offset}
         for number, axis in enumerate(axes):
             args |= division.arguments(f"length {number}", axis.length)
             args |= {f"x{i} stride {number}": stride for i, stride in enumerate(axis.strides)}
-        streams = tuple(Stream(stream.dtype, None) for stream in self.streams)
+        streams = tuple(MapOperand(stream.dtype, None) for stream in self.streams)
         plain = dataclasses.replace(self, streams=streams, vectors=1)
         kernel = FlatMap(plain, len(axes), _UNROLLED if count >= _LARGE else 1)
         return Call(kernel, args, pieces(count, kernel.each * LANES))
@@ -112,13 +112,13 @@ class FlatCalls(Map):
 def strided_copy(
     shape: Sequence[int], source: tuple[Tensor, View], target: tuple[Tensor, View]
 ) -> Call:
-    streams = (Stream(bits_of(target[0].dtype), None),) * 2
+    streams = (MapOperand(storage_type(target[0].dtype), None),) * 2
     return FlatCalls(streams, 1, (), (0,)).call(shape, [source, target], {})
 
 
 class TunedElements(TunedOperation):
     def __init__(self, node: Node) -> None:
-        kind = Copies if isinstance(node.layer, Movement) else Elements
+        kind = CopyOperation if isinstance(node.layer, Movement) else ElementwiseOperation
         self._operation = kind(node, FlatCalls)
 
     def calls(self, node: Node) -> list[Call]:

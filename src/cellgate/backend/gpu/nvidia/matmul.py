@@ -11,7 +11,7 @@ from typing import Any
 from ....graph import DType, Node
 from ....graph.layers.movement import broadcast_strides
 from ....graph.tensor import FLOAT32
-from ...kernels import walk
+from ...kernels import loop_nest
 from ...kernels.code import Symbolic
 from ...kernels.kernel import Argument, Call
 from ..kernels.limits import Limits
@@ -35,10 +35,10 @@ class TiledMatMul(GpuKernel):
 
     def signature(self) -> dict[str, DType | None]:
         sizes = dict.fromkeys(("rows", "depth", "columns"))
-        return {**dict.fromkeys("aby", FLOAT32), **sizes, **walk.signature("blocks")}
+        return {**dict.fromkeys("aby", FLOAT32), **sizes, **loop_nest.signature("blocks")}
 
     def write(self, code: NvidiaCode, args: Mapping[str, Any], item: Symbolic) -> None:
-        *starts, top, left = walk.offsets(code, args, "blocks", item, 5)
+        *starts, top, left = loop_nest.offsets(code, args, "blocks", item, 5)
         a, b, y = (args[name] + start for name, start in zip("aby", starts, strict=True))
         rows, depth, columns = args["rows"], args["depth"], args["columns"]
         side, own = _SIDE * self.each, range(self.each)
@@ -87,10 +87,18 @@ class TunedMatMul(TunedOperation):
         side = _SIDE * kernel.each
         strides = [broadcast_strides(x.sizes, y.rank)[:-2] for x in (a, b, y)]
         blocks = [
-            *(walk.Axis(n, (*steps, 0, 0)) for n, steps in walk.collapsed(batch, strides)),
-            walk.Axis(pieces(rows, side), (0, 0, 0, side, 0)),
-            walk.Axis(pieces(columns, side), (0, 0, 0, 0, side)),
+            *(
+                loop_nest.Axis(n, (*steps, 0, 0))
+                for n, steps in loop_nest.coalesced(batch, strides)
+            ),
+            loop_nest.Axis(pieces(rows, side), (0, 0, 0, side, 0)),
+            loop_nest.Axis(pieces(columns, side), (0, 0, 0, 0, side)),
         ]
-        args: dict[str, Argument] = {"a": a, "b": b, "y": y, **walk.arguments("blocks", blocks)}
+        args: dict[str, Argument] = {
+            "a": a,
+            "b": b,
+            "y": y,
+            **loop_nest.arguments("blocks", blocks),
+        }
         args |= {"rows": rows, "depth": a.sizes[-1], "columns": columns}
         return [Call(kernel, args, math.prod(axis.length for axis in blocks))]

@@ -15,10 +15,10 @@ from ....graph import DType, Node
 from ....graph.layers import Reduce
 from ....graph.tensor import INT64
 from ....lowering import folds
-from ...kernels import numbers, windows
+from ...kernels import constant_pool, windows
+from ...kernels.accumulators import Accumulator
 from ...kernels.code import Symbolic
 from ...kernels.kernel import Argument, Call, Scratch
-from ...kernels.totals import Total
 from ..kernels.limits import Limits
 from ..kernels.product import pieces
 from .elementwise import LANES, FlatMap
@@ -41,7 +41,12 @@ class _Folding(NvidiaKernel):
         return NvidiaCode(LANES)
 
     def signature(self) -> dict[str, DType | None]:
-        return {"x": self.source, "y": self.result, "inner": None, **numbers.signature(self.fold)}
+        return {
+            "x": self.source,
+            "y": self.result,
+            "inner": None,
+            **constant_pool.signature(self.fold),
+        }
 
 
 @dataclass(frozen=True)
@@ -71,13 +76,13 @@ class SplitReduction(_Folding):
         return [value for ((_, _, value),) in self.prologue.compute(code, own, places)]
 
     def write(self, code: NvidiaCode, args: Mapping[str, Any], item: Symbolic) -> None:
-        fold, inner = numbers.loaded(code, args, self.fold), args["inner"]
+        fold, inner = constant_pool.loaded(code, args, self.fold), args["inner"]
         across, down = pieces(inner, self.columns), LANES // self.columns
         line, column = item // across, item % across * self.columns + code.lane % self.columns
         top = line % args["parts"] * args["part"]
         stop = code.minimum(top + args["part"], args["length"])
         first = line // args["parts"] * args["length"] * inner + column
-        total = Total(code, fold.combine, np.dtype(fold.dtype))
+        total = Accumulator(code, fold.combine, np.dtype(fold.dtype))
         with code.when(column < inner):
             with code.loop(stop, top + code.lane // self.columns, down * _LOADS) as start:
                 rows = [start + i * down for i in range(_LOADS)]
@@ -103,11 +108,14 @@ class FlatPooling(_Folding):
         return super().signature() | windows.signature(self.rank) | {"count": None}
 
     def write(self, code: NvidiaCode, args: Mapping[str, Any], item: Symbolic) -> None:
-        fold, channels = numbers.loaded(code, args, self.fold), args["inner"]
+        fold, channels = constant_pool.loaded(code, args, self.fold), args["inner"]
         index = item * LANES + code.lane
         with code.when(index < args["count"]):
             window = windows.Window.at(code, args, self.rank, index // channels)
-            total, x = Total(code, fold.combine, np.dtype(fold.dtype)), args["x"] + index % channels
+            total, x = (
+                Accumulator(code, fold.combine, np.dtype(fold.dtype)),
+                args["x"] + index % channels,
+            )
             with window.taps() as (_, place):
                 total.add(fold.read(code, code.read(x, place * channels)))
             size = code.cast(window.size, INT64)
@@ -116,7 +124,7 @@ class FlatPooling(_Folding):
 
 class _Folds(TunedOperation):
     def __init__(self, node: Node, limits: Limits) -> None:
-        taken = numbers.Numbers()
+        taken = constant_pool.ConstantPool()
         self._fold, self._limits = taken.take(folds.lower(node)), limits
         self._numbers = taken.buffers()
 

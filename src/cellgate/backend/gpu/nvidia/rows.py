@@ -15,11 +15,11 @@ from ....arithmetic.folds import Combine, neutral
 from ....arithmetic.rows import Each, Row
 from ....graph import DType, Node
 from ....graph.tensor import INT64
-from ...kernels import numbers
+from ...kernels import constant_pool
+from ...kernels.accumulators import Accumulator
 from ...kernels.code import Buffer, Symbolic
 from ...kernels.kernel import Call, Scratch
-from ...kernels.rows import Normalizing, Rows
-from ...kernels.totals import Total
+from ...kernels.norms import NormKernel, NormOperation
 from ..kernels.code import stored
 from ..kernels.limits import Limits
 from ..kernels.product import pieces
@@ -39,7 +39,7 @@ class SplitRows(NvidiaKernel):
     left. The pass after the last fold writes the results.
     """
 
-    whole: Normalizing
+    whole: NormKernel
     number: int
 
     def new_code(self, most_lanes: int) -> NvidiaCode:
@@ -71,7 +71,7 @@ class SplitRows(NvidiaKernel):
                 return code.literal(neutral(combine, dtype), dtype)
             slots = args["totals"] + number * args["blocks"]
             totals = Buffer(code, f"((global {stored(dtype)} *){slots.text})", dtype)
-            total = Total(code, combine, dtype)
+            total = Accumulator(code, combine, dtype)
             if number < self.number:
                 with code.loop(args["parts"], code.lane, LANES) as i:
                     total.add(code.read(totals, row * args["parts"] + i))
@@ -86,7 +86,7 @@ class SplitRows(NvidiaKernel):
             replacements.append(term)
             return total
 
-        formula = numbers.loaded(code, args, self.whole.formula)
+        formula = constant_pool.loaded(code, args, self.whole.formula)
         each = formula(code, Row(args["count"], fold, replace))
         if self.number == done:
             with code.unrolled(4, stop, first + code.lane, LANES) as i:
@@ -98,7 +98,7 @@ class SplitRows(NvidiaKernel):
 
 
 @functools.cache
-def _count_folds(whole: Normalizing) -> int:
+def _count_folds(whole: NormKernel) -> int:
     kernel, code = SplitRows(whole, 0), NvidiaCode(LANES)
     args = {
         name: code.lane if dtype is None else Buffer(code, "unused", dtype)
@@ -109,13 +109,13 @@ def _count_folds(whole: Normalizing) -> int:
 
 class TunedRows(TunedOperation):
     def __init__(self, node: Node, limits: Limits) -> None:
-        self._rows, self._limits = Rows(node), limits
+        self._rows, self._limits = NormOperation(node), limits
 
     def calls(self, node: Node) -> list[Call]:
         (call,), (*outer, count) = self._rows.calls(node), node.operands[0].sizes
         if count < _LONG or math.prod(outer) >= self._limits.units:
             return [resized(call, count)]
-        assert isinstance(call.kernel, Normalizing)
+        assert isinstance(call.kernel, NormKernel)
         parts = min(pieces(count, _PART), pieces(8 * self._limits.units, max(call.items, 1)))
         blocks, folds = call.items * parts, _count_folds(call.kernel)
         sizes = {"part": pieces(count, parts), "parts": parts, "blocks": blocks}

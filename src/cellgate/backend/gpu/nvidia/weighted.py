@@ -14,11 +14,11 @@ from ....graph import Array, DType, Node
 from ....graph.layers import Conv, Weighted
 from ....graph.tensor import FLOAT32
 from ....lowering import weighted
-from ...kernels import numbers
+from ...kernels import constant_pool
 from ...kernels.code import Symbolic
+from ...kernels.conv import bounds_of, output_clamp
 from ...kernels.kernel import Argument, Call
-from ...kernels.maps import Map
-from ...kernels.products import bounded, bounds_of
+from ...kernels.map_kernel import MapKernel
 from ..kernels.code import stored
 from ..kernels.limits import Limits
 from ..kernels.product import Rows, pieces
@@ -40,7 +40,7 @@ class Results(Epilogue):
     """Clamps float results, applies the elementwise layers `then`, and stores what comes out."""
 
     sums: DType
-    then: Map | None  # its streams are the results, vectors along the columns, and y
+    then: MapKernel | None  # its streams are the results, vectors along the columns, and y
     whole_quads: bool  # whether the number of columns is a multiple of four
 
     def signature(self) -> dict[str, DType | None]:
@@ -49,10 +49,10 @@ class Results(Epilogue):
             return found | {"y": self.sums}
         _, *vectors, y = (np.dtype(stream.dtype) for stream in self.then.streams)
         found |= {f"x{i}": dtype for i, dtype in enumerate(vectors, 1)}
-        return found | numbers.signature(self.then.steps) | {"y": y}
+        return found | constant_pool.signature(self.then.steps) | {"y": y}
 
     def begin(self, code: NvidiaCode, args: Mapping[str, Any], column: Symbolic) -> Store:
-        clamp, inside = bounded(code, args), [column + i < args["columns"] for i in range(4)]
+        clamp, inside = output_clamp(code, args), [column + i < args["columns"] for i in range(4)]
         names = [f"x{i}" for i in range(1, len(self.then.streams) - 1 if self.then else 0)]
         vectors = [[code.read(args[n], column + i, inside[i]) for n in names] for i in range(4)]
 
@@ -121,7 +121,9 @@ class TunedProduct(TunedOperation):
             assert isinstance(then.kernel, FlatMap)
             steps = then.kernel.map
             *vectors, result = (f"x{i}" for i in range(1, len(steps.streams)))
-            args |= {name: then.args[name] for name in (*vectors, *numbers.signature(steps.steps))}
+            args |= {
+                name: then.args[name] for name in (*vectors, *constant_pool.signature(steps.steps))
+            }
             args["y"] = then.args[result]
         epilogue = Results(y.dtype, steps, columns % 4 == 0)
         few = rows * columns * self._depth <= _FEW_PRODUCTS

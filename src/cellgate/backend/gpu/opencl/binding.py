@@ -12,7 +12,7 @@ import pyopencl as cl
 
 from ....errors import InputError
 from ....graph import Graph
-from ...kernels import branches
+from ...kernels import control_flow
 from ...kernels.kernel import Kernel
 from ...kernels.memory import MemoryPlan, Place, Step, byte_size
 from ..kernels import tables
@@ -108,7 +108,7 @@ class Binding:
 
         if not self._loops:
             return iter(self.launches)
-        return map(self.launches.__getitem__, branches.running_order(self._steps, is_going))
+        return map(self.launches.__getitem__, control_flow.running_order(self._steps, is_going))
 
     def launch(self, buffers: list[Any], launches: Iterable[_Launch]) -> Any:
         """Returns the last one's event."""

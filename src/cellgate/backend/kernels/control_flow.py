@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, ExitStack
 from .memory import Step
 
 
-def partners(steps: Sequence[Step]) -> dict[int, int]:
+def matching_branches(steps: Sequence[Step]) -> dict[int, int]:
     """For the position of each call that opens or closes a loop, the position of the other."""
     found: dict[int, int] = {}
     opened: list[int] = []
@@ -31,7 +31,7 @@ def running_order(steps: Sequence[Step], is_going: Callable[[Step], bool]) -> It
     `is_going` reads the flag of a step that has just been launched. It is needed only in loops that
     data ends, so the launches of other loops never wait for the device.
     """
-    other, position = partners(steps), 0
+    other, position = matching_branches(steps), 0
     made: dict[int, int] = {}  # trips so far, by the position of the opening call
     while position < len(steps):
         yield position

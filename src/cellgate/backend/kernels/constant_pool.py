@@ -30,7 +30,7 @@ class Slot(NamedTuple):
         return f"<{self.dtype} {self.kind} {self.position}>"
 
 
-class Numbers:
+class ConstantPool:
     """What has been taken out: a buffer for each type, and the vectors along the last axis."""
 
     def __init__(self) -> None:

@@ -13,15 +13,26 @@ from ...graph.layers.movement import View, broadcast_strides, row_major, spread
 from ...graph.tensor import FLOAT32
 from ...lowering import pointwise
 from ...lowering.fused import Fused
+from .constant_pool import ConstantPool
 from .kernel import Call, Operation
-from .maps import Map, Step
-from .numbers import Numbers
-from .placeholder_shapes import typical, typical_shape
+from .map_kernel import MapKernel, MapStep
+from .placeholder_shapes import placeholder_shape, with_placeholders
 
-_SLOW = {"sigmoid", "tanh", "erf", "exp", "expm1", "log", "log1p", "softplus", "atan", "atan2"}
+_TRANSCENDENTAL = {
+    "sigmoid",
+    "tanh",
+    "erf",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "softplus",
+    "atan",
+    "atan2",
+}
 
 
-def _alone(node: Node) -> Fused:
+def _as_fused(node: Node) -> Fused:
     """An elementwise node that was not fused."""
     sources = tuple(x.like(x.shape) for x in node.operands)
     body = (Node(node.name, node.layer, sources, node.outputs),)
@@ -32,35 +43,35 @@ def _constant(lanes: Lanes, *, value: Value) -> Value:
     return value
 
 
-def _is_slow(node: Node) -> bool:
+def _is_transcendental(node: Node) -> bool:
     return (
         node.dtype == FLOAT32
         and isinstance(node.layer, Elementwise)
-        and node.layer.function in _SLOW
+        and node.layer.function in _TRANSCENDENTAL
     )
 
 
-class Elements(Operation):
-    def __init__(self, node: Node, maps: type[Map] = Map) -> None:
-        layer = node.layer if isinstance(node.layer, Fused) else _alone(node)
-        self._layer, self._numbers = layer, Numbers()
-        values, steps = {x: i for i, x in enumerate(layer.sources)}, list[Step]()
+class ElementwiseOperation(Operation):
+    def __init__(self, node: Node, maps: type[MapKernel] = MapKernel) -> None:
+        layer = node.layer if isinstance(node.layer, Fused) else _as_fused(node)
+        self._layer, self._numbers = layer, ConstantPool()
+        values, steps = {x: i for i, x in enumerate(layer.sources)}, list[MapStep]()
         for member in layer.body:
             for x in member.operands:
                 if x not in values:
                     values[x] = len(values)
-                    steps.append(Step(formula(_constant, value=x.array.flat[0]), ()))
+                    steps.append(MapStep(formula(_constant, value=x.array.flat[0]), ()))
             operands = tuple(values[x] for x in member.operands)
-            steps.append(Step(pointwise.lower(member), operands, pointwise.refuses_nan(member)))
+            steps.append(MapStep(pointwise.lower(member), operands, pointwise.refuses_nan(member)))
             values[member.outputs[0]] = len(values)
         taken = self._numbers.take(tuple(steps))
         self._constants = self._numbers.buffers()
-        shape = typical_shape(node.outputs[0])
+        shape = placeholder_shape(node.outputs[0])
         self._kernel = maps.fitting(
             [x.dtype.name for x in self._streams(node)],
             shape,
-            self._views(typical(layer), map(typical_shape, node.operands), shape),
-            slow=any(map(_is_slow, layer.body)),
+            self._views(with_placeholders(layer), map(placeholder_shape, node.operands), shape),
+            slow=any(map(_is_transcendental, layer.body)),
             inputs=len(layer.sources),
             steps=taken,
             results=tuple(values[y] for y in layer.results),

@@ -16,16 +16,16 @@ from ...graph.tensor import FLOAT32, INT8, INT32
 from ...lowering import weighted
 from ...lowering.matrix import Form
 from . import windows
+from .accumulators import Accumulator
 from .code import Buffer, Code, Span, Symbolic
 from .kernel import Argument, Call, Kernel, Operation
-from .totals import Total
 
 Grouping: TypeAlias = Literal["whole", "depthwise", "grouped"]
 _COLUMNS = 256  # of one item
 
 
 @dataclass(frozen=True)
-class Convolve(Kernel):
+class ConvKernel(Kernel):
     """An item is some outputs at one position; lanes are outputs. Float results are clamped."""
 
     form: Form
@@ -59,7 +59,7 @@ class Convolve(Kernel):
         if form.dynamic:
             scale = row_scale(code, form, _window_spans(code, args, window))
         for span in code.spans(code.minimum(outputs - left, _COLUMNS)):
-            total, read = Total(code, "sum", wide), self._reader(code, args, span, left)
+            total, read = Accumulator(code, "sum", wide), self._reader(code, args, span, left)
             with window.taps() as (tap, place), code.loop(args["depth"]) as k:
                 x = read(args["x"] + (place * args["channels"] + k))
                 w = span.load(args["weights"] + ((tap * args["depth"] + k) * outputs + left))
@@ -84,7 +84,7 @@ class Convolve(Kernel):
         self, code: Code, args: Mapping[str, Any], span: Span, channel: Symbolic, total: Symbolic
     ) -> Any:
         """What is stored for a span of sums that starts at this channel."""
-        return bounded(code, args)(total)
+        return output_clamp(code, args)(total)
 
     def _reader(
         self, code: Code, args: Mapping[str, Any], span: Span, left: Symbolic
@@ -107,7 +107,7 @@ def _window_spans(
 
 
 def row_scale(code: Code, form: Form, values: Iterator[Symbolic]) -> dynamic.RowScale:
-    low, high, poison = (Total(code, combine, FLOAT32) for combine in ("min", "max", "sum"))
+    low, high, poison = (Accumulator(code, combine, FLOAT32) for combine in ("min", "max", "sum"))
     for x in values:
         low.add(x)
         high.add(x)
@@ -116,7 +116,7 @@ def row_scale(code: Code, form: Form, values: Iterator[Symbolic]) -> dynamic.Row
     return dynamic.row_scale(code, *ends, poison.whole, form.dynamic == "symmetric")
 
 
-def bounded(code: Code, args: Mapping[str, Any]) -> Callable[[Symbolic], Symbolic]:
+def output_clamp(code: Code, args: Mapping[str, Any]) -> Callable[[Symbolic], Symbolic]:
     """Clamps results to the two numbers in `bounds`. Integer sums have none."""
     if "bounds" not in args:
         return lambda y: y
@@ -129,7 +129,7 @@ def bounds_of(layer: Weighted) -> Array:
         return np.array(layer.bounds, np.float32)
 
 
-class Products(Operation):
+class ConvOperation(Operation):
     """A dense or convolution layer: its float results, or its integer sums."""
 
     def __init__(self, node: Node) -> None:
@@ -144,7 +144,7 @@ class Products(Operation):
             if (depth, outputs) == (1, groups)
             else "grouped"
         )
-        self.kernels = (Convolve(matrix.form, node.dtype, windows.rank_of(node), layout),)
+        self.kernels = (ConvKernel(matrix.form, node.dtype, windows.rank_of(node), layout),)
         args: dict[str, Argument] = {
             "weights": np.ascontiguousarray(matrix.weights[0].T),
             "bias": matrix.bias,

@@ -13,34 +13,34 @@ from ...arithmetic.formula import Formula
 from ...graph import Array, DType, Tensor
 from ...graph.layers.movement import View
 from ...graph.recording import clamped, larger
-from . import numbers, walk
+from . import constant_pool, loop_nest
 from .code import Code, Failure, Symbolic
 from .kernel import Argument, Call, Kernel
 
 _VECTORS, _LONG = 4, 64  # at once, in a run of at least this many elements
 
 
-class Step(NamedTuple):
+class MapStep(NamedTuple):
     formula: Formula
     operands: tuple[int, ...]  # values count through the inputs, and then the steps
     refuses_nan: bool = False
 
 
-class Stream(NamedTuple):
+class MapOperand(NamedTuple):
     dtype: str
     stride: int | None  # from lane to lane: 1, 0, or any
 
 
 @dataclass(frozen=True)
-class Map(Kernel):
+class MapKernel(Kernel):
     """Streams are the inputs, then the formulas' vectors, then an output for each of `results`.
 
     An item is a block of up to `block rows` by `block columns` elements. Lanes are columns.
     """
 
-    streams: tuple[Stream, ...]
+    streams: tuple[MapOperand, ...]
     inputs: int
-    steps: tuple[Step, ...]
+    steps: tuple[MapStep, ...]
     results: tuple[int, ...]
     vectors: int = 1  # worked on at once, so that one long chain of instructions hides another
 
@@ -52,18 +52,18 @@ class Map(Kernel):
         views: Sequence[View],
         slow: bool = False,
         **rest: Any,
-    ) -> Map:
+    ) -> MapKernel:
         """The kernel that is best for this shape. It is right for any other.
 
         `slow` steps are long chains of float arithmetic.
         """
-        axes = walk.collapsed(shape, [view.strides for view in views])
-        inner = axes[-1] if axes else walk.Axis(1, (1,) * len(views))
+        axes = loop_nest.coalesced(shape, [view.strides for view in views])
+        inner = axes[-1] if axes else loop_nest.Axis(1, (1,) * len(views))
         longest = max(axes, default=inner, key=lambda axis: axis.length)
-        if inner.length < walk.SHORT and longest.length > walk.SHORT * inner.length:
+        if inner.length < loop_nest.SHORT and longest.length > loop_nest.SHORT * inner.length:
             inner = longest
         strides = (stride if stride in (0, 1) else None for stride in inner.strides)
-        streams = tuple(map(Stream, dtypes, strides))
+        streams = tuple(map(MapOperand, dtypes, strides))
         wide = inner.length >= _LONG and all(s.stride is not None for s in streams)
         return cls(streams, vectors=_VECTORS if slow and wide else 1, **rest)
 
@@ -75,10 +75,10 @@ class Map(Kernel):
             found |= {f"x{i}": np.dtype(stream.dtype), f"x{i} start": None, f"x{i} row": None}
             if stream.stride is None:
                 found[f"x{i} column"] = None
-        return found | walk.signature("blocks") | numbers.signature(self.steps)
+        return found | loop_nest.signature("blocks") | constant_pool.signature(self.steps)
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
-        *starts, top, left = walk.offsets(code, args, "blocks", item, len(self.streams) + 2)
+        *starts, top, left = loop_nest.offsets(code, args, "blocks", item, len(self.streams) + 2)
         columns = code.minimum(args["block columns"], args["columns"] - left)
         read = len(self.streams) - len(self.results)
         with code.loop(code.minimum(args["block rows"], args["rows"] - top)) as row:
@@ -104,7 +104,7 @@ class Map(Kernel):
     ) -> list[Symbolic]:
         """The results, from an element of each stream that is read. `keep` is as in `Span`."""
         values = list(given[: self.inputs])
-        for step in numbers.loaded(code, args, self.steps, given[self.inputs :]):
+        for step in constant_pool.loaded(code, args, self.steps, given[self.inputs :]):
             operands = [values[i] for i in step.operands]
             if step.refuses_nan:
                 live = keep(operands[0], 0.0)
@@ -118,12 +118,12 @@ class Map(Kernel):
         operands: Sequence[tuple[Tensor | Array, View]],
         constants: Mapping[str, Array],
     ) -> Call:
-        axes = walk.collapsed(shape, [view.strides for _, view in operands])
-        columns, rows = self._inner(axes), walk.take_last(axes, len(operands))
-        wide = clamped(columns.length, 1, walk.ITEM_ELEMENTS)
-        tall = clamped(rows.length, 1, walk.ITEM_ELEMENTS // larger(wide, 16))
+        axes = loop_nest.coalesced(shape, [view.strides for _, view in operands])
+        columns, rows = self._inner(axes), loop_nest.take_last(axes, len(operands))
+        wide = clamped(columns.length, 1, loop_nest.ITEM_ELEMENTS)
+        tall = clamped(rows.length, 1, loop_nest.ITEM_ELEMENTS // larger(wide, 16))
         blocks = [
-            *(walk.Axis(axis.length, (*axis.strides, 0, 0)) for axis in axes),
+            *(loop_nest.Axis(axis.length, (*axis.strides, 0, 0)) for axis in axes),
             _blocks(rows, tall, (tall, 0)),
             _blocks(columns, wide, (0, wide)),
         ]
@@ -132,7 +132,7 @@ class Map(Kernel):
             "columns": columns.length,
             "block rows": tall,
             "block columns": wide,
-            **walk.arguments("blocks", blocks),
+            **loop_nest.arguments("blocks", blocks),
             **constants,
         }
         for i, (x, view) in enumerate(operands):
@@ -142,7 +142,7 @@ class Map(Kernel):
         work = math.prod(shape) * (2 * len(operands) + len(self.steps)) // 4
         return Call(self, args, math.prod(axis.length for axis in blocks), work)
 
-    def _inner(self, axes: list[walk.Axis]) -> walk.Axis:
+    def _inner(self, axes: list[loop_nest.Axis]) -> loop_nest.Axis:
         """Remove the axis for the lanes: the innermost that has the strides this kernel is for."""
         fits = [
             i
@@ -150,10 +150,10 @@ class Map(Kernel):
             if all(s.stride in (n, None) for s, n in zip(self.streams, axis.strides, strict=True))
         ]
         if not fits:
-            return walk.take_last([], len(self.streams))
-        short = len(fits) > 1 and axes[fits[-1]].length < walk.SHORT
+            return loop_nest.take_last([], len(self.streams))
+        short = len(fits) > 1 and axes[fits[-1]].length < loop_nest.SHORT
         return axes.pop(max(fits, key=lambda i: axes[i].length) if short else fits[-1])
 
 
-def _blocks(axis: walk.Axis, size: int, corner: tuple[int, int]) -> walk.Axis:
-    return walk.Axis(-(-axis.length // size), (*(size * s for s in axis.strides), *corner))
+def _blocks(axis: loop_nest.Axis, size: int, corner: tuple[int, int]) -> loop_nest.Axis:
+    return loop_nest.Axis(-(-axis.length // size), (*(size * s for s in axis.strides), *corner))

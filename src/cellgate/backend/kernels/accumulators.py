@@ -10,7 +10,7 @@ from .code import Code, Span, Symbolic
 BLOCK = 256  # additions in a row, whose rounding errors stay under 4e-6 of their sum
 
 
-class Total:
+class Accumulator:
     """One total in each lane. NaN wins."""
 
     def __init__(self, code: Code, combine: Combine, dtype: DType, width: int = 0) -> None:
@@ -56,7 +56,7 @@ class Total:
         return extreme
 
 
-class BlockedSum(Total):
+class CompensatedSum(Accumulator):
     """A float32 sum whose error does not grow with its length.
 
     Each lane adds a block of values in order, so a short sum has the bits of a plain one. The sums
@@ -94,11 +94,13 @@ def is_long(count: Dim, lanes: int = 1) -> bool:
     return not isinstance(count, int) or count > BLOCK * lanes
 
 
-def total_for(code: Code, combine: Combine, dtype: DType, long: bool, width: int = 0) -> Total:
+def accumulator_for(
+    code: Code, combine: Combine, dtype: DType, long: bool, width: int = 0
+) -> Accumulator:
     """A total that stays accurate over a `long` run of values."""
     if long and combine == "sum" and dtype == FLOAT32:
-        return BlockedSum(code, width)
-    return Total(code, combine, dtype, width)
+        return CompensatedSum(code, width)
+    return Accumulator(code, combine, dtype, width)
 
 
 def _in_order(bits: Symbolic) -> Symbolic:

@@ -16,15 +16,15 @@ from ...arithmetic.rows import Each, Row
 from ...graph import DType, Node
 from ...graph.layers import CumulativeSum
 from ...lowering import rows
-from . import numbers
+from . import constant_pool
+from .accumulators import Accumulator, accumulator_for, is_long
 from .code import Code, Symbolic
 from .kernel import Argument, Call, Kernel, Operation
-from .totals import Total, is_long, total_for
-from .walk import around
+from .loop_nest import split_at
 
 
 @dataclass(frozen=True)
-class Accumulating(Kernel):
+class CumulativeSumKernel(Kernel):
     """An item is one [length, inner] matrix; lanes run along `inner`."""
 
     dtype: DType
@@ -34,27 +34,27 @@ class Accumulating(Kernel):
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         for span in code.spans(args["inner"]):
-            total = Total(code, "sum", self.dtype)
+            total = Accumulator(code, "sum", self.dtype)
             with code.loop(args["length"]) as i:
                 start = (item * args["length"] + i) * args["inner"]
                 total.add(span.load(args["x"] + start))
                 span.store(args["y"] + start, total.lanes)
 
 
-class RunningSums(Operation):
+class CumulativeSumOperation(Operation):
     def __init__(self, node: Node) -> None:
-        self.kernels = (Accumulating(node.dtype),)
+        self.kernels = (CumulativeSumKernel(node.dtype),)
 
     def calls(self, node: Node) -> list[Call]:
         assert isinstance(node.layer, CumulativeSum)
         (x,), (y,) = node.operands, node.outputs
-        outer, length, inner = around(x.sizes, node.layer.axis)
+        outer, length, inner = split_at(x.sizes, node.layer.axis)
         args: dict[str, Argument] = {"x": x, "y": y, "length": length, "inner": inner}
         return [Call(self.kernels[0], args, outer, math.prod(x.sizes) // 4)]
 
 
 @dataclass(frozen=True)
-class Normalizing(Kernel):
+class NormKernel(Kernel):
     """An item is one row."""
 
     formula: Formula
@@ -65,40 +65,40 @@ class Normalizing(Kernel):
     def signature(self) -> dict[str, DType | None]:
         vectors = {f"vector {i}": dtype for i, dtype in enumerate(self.vectors)}
         buffers = {"x": self.dtype, "y": self.dtype, **vectors}
-        return {**buffers, "count": None, **numbers.signature(self.formula)}
+        return {**buffers, "count": None, **constant_pool.signature(self.formula)}
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         count = args["count"]
         x, y = args["x"] + item * count, args["y"] + item * count
 
         def fold(combine: Combine, dtype: DTypeLike, term: Each) -> Symbolic:
-            total = total_for(code, combine, np.dtype(dtype), self.long)
+            total = accumulator_for(code, combine, np.dtype(dtype), self.long)
             for span in code.spans(count):
                 total.add(term(span.load(x)), span)
             return total.whole
 
         def replace(term: Each) -> Symbolic:
             nonlocal x
-            total = total_for(code, "sum", self.dtype, self.long)
+            total = accumulator_for(code, "sum", self.dtype, self.long)
             for span in code.spans(count):
                 span.store(y, value := term(span.load(x)))
                 total.add(value, span)
             x = y
             return total.whole
 
-        each = numbers.loaded(code, args, self.formula)(code, Row(count, fold, replace))
+        each = constant_pool.loaded(code, args, self.formula)(code, Row(count, fold, replace))
         for span in code.spans(count):
             vectors = (span.load(args[f"vector {i}"]) for i in range(len(self.vectors)))
             span.store(y, each(span.load(x), *vectors))
 
 
-class Rows(Operation):
+class NormOperation(Operation):
     """Softmax or layer norm."""
 
     def __init__(self, node: Node) -> None:
-        (formula, vectors), taken = rows.lower(node), numbers.Numbers()
+        (formula, vectors), taken = rows.lower(node), constant_pool.ConstantPool()
         dtypes, long = tuple(v.dtype for v in vectors), is_long(node.operands[0].shape[-1])
-        self.kernels = (Normalizing(taken.take(formula), node.dtype, dtypes, long),)
+        self.kernels = (NormKernel(taken.take(formula), node.dtype, dtypes, long),)
         self._constants = taken.buffers() | {f"vector {i}": v for i, v in enumerate(vectors)}
 
     def calls(self, node: Node) -> list[Call]:

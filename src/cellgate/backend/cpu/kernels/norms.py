@@ -14,11 +14,11 @@ from ....graph import DType, Node
 from ....graph.layers import Softmax
 from ....graph.recording import clamped
 from ....graph.tensor import FLOAT32
-from ...kernels import numbers
+from ...kernels import constant_pool
+from ...kernels.accumulators import Accumulator, accumulator_for, is_long
 from ...kernels.code import Buffer, Code, Symbolic
 from ...kernels.kernel import Call, Scratch
-from ...kernels.rows import Normalizing, Rows
-from ...kernels.totals import Total, is_long, total_for
+from ...kernels.norms import NormKernel, NormOperation
 from ..llvm.code import LlvmCode
 from ..llvm.instruction_set import InstructionSet
 from ..runtime.lockstep import Lockstep
@@ -31,7 +31,7 @@ _FOLDS = 3  # at most, in any formula
 
 
 @dataclass(frozen=True)
-class RowKernel(Normalizing):
+class RowKernel(NormKernel):
     """An item is one row."""
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
@@ -41,14 +41,14 @@ class RowKernel(Normalizing):
 
 class _Passes:
     def __init__(
-        self, kernel: Normalizing, code: LlvmCode, args: Mapping[str, Any], row: Symbolic
+        self, kernel: NormKernel, code: LlvmCode, args: Mapping[str, Any], row: Symbolic
     ) -> None:
         self.kernel, self.code, self.args, self.count = kernel, code, args, args["count"]
         self.x, self.y = (args[name] + row * self.count for name in "xy")
 
     def emit(self) -> None:
         code, args = self.code, self.args
-        formula = numbers.loaded(code, args, self.kernel.formula)
+        formula = constant_pool.loaded(code, args, self.kernel.formula)
         each = formula(code, Row(self.count, self.fold, self.replace))
         vectors = [args[f"vector {i}"] for i in range(len(self.kernel.vectors))]
         for start, count in self.parts():
@@ -74,7 +74,7 @@ class _Passes:
     ) -> Symbolic:
         """Sums take one vector at a time, in order. An extreme is the same in any order."""
         code, chains = self.code, 1 if combine == "sum" else 2
-        totals = [total_for(code, combine, FLOAT32, self.kernel.long) for _ in range(chains)]
+        totals = [accumulator_for(code, combine, FLOAT32, self.kernel.long) for _ in range(chains)]
         for span in code.wide_spans(count, _VECTORS):
             value = term(span.load(self.x + start))
             if keep:
@@ -88,7 +88,7 @@ class _Passes:
 
 
 @dataclass(frozen=True)
-class LongRowKernel(Normalizing):
+class LongRowKernel(NormKernel):
     """An item is one of the `slices` of each of a `share` of the rows.
 
     Each pass is a turn in lockstep, and leaves a result for each block of the row in scratch.
@@ -112,7 +112,7 @@ class LongRowKernel(Normalizing):
 class _BlockPasses(_Passes):
     def __init__(
         self,
-        kernel: Normalizing,
+        kernel: NormKernel,
         code: LlvmCode,
         args: Mapping[str, Any],
         row: Symbolic,
@@ -134,14 +134,14 @@ class _BlockPasses(_Passes):
         code, partial = self.code, next(self.partials)
         for start, count in self.parts():
             code.store(partial, start // _BLOCK, self.fold_part(start, count, combine, term, keep))
-        total = Total(code, combine, FLOAT32)
+        total = Accumulator(code, combine, FLOAT32)
         for span in code.spans(self.blocks):
             total.add(span.load(partial), span)
         return total.whole
 
 
 @dataclass(frozen=True)
-class ShortRowKernel(Normalizing):
+class ShortRowKernel(NormKernel):
     """Lanes are rows, which are shorter than two vectors. An item is a vector of rows."""
 
     def signature(self) -> dict[str, DType | None]:
@@ -159,7 +159,7 @@ class ShortRowKernel(Normalizing):
                 yield j, columns + j * lanes
 
         def fold(combine: Combine, dtype: DTypeLike, term: Each, keep: bool = False) -> Symbolic:
-            total = Total(code, combine, FLOAT32)
+            total = Accumulator(code, combine, FLOAT32)
             for _, column in each_column():
                 total.add(value := term(code.load_vector(column, lanes)))
                 if keep:
@@ -172,18 +172,18 @@ class ShortRowKernel(Normalizing):
                 value = code.with_lane(value, i, code.load(args["x"] + row, j))
             code.store_vector(column, value)
         row = Row(count, fold, lambda term: fold("sum", FLOAT32, term, keep=True))
-        each = numbers.loaded(code, args, self.formula)(code, row)
+        each = constant_pool.loaded(code, args, self.formula)(code, row)
         for j, column in each_column():
             value = each(code.load_vector(column, lanes))
             for i, start in enumerate(rows):
                 code.store(args["y"] + start, j, code.lane(value, i))
 
 
-class FloatRows(Rows):
+class FloatNormOperation(NormOperation):
     def __init__(self, node: Node, isa: InstructionSet) -> None:
         super().__init__(node)
         length, softmax = node.operands[0].shape[-1], isinstance(node.layer, Softmax)
-        kind: type[Normalizing] = RowKernel
+        kind: type[NormKernel] = RowKernel
         if length >= _LONG if isinstance(length, int) else not softmax:
             kind = LongRowKernel
         elif softmax and isinstance(length, int) and length < 2 * isa.lanes:

@@ -21,7 +21,7 @@ class Axis(NamedTuple):
     strides: tuple[int, ...]  # one for each tensor
 
 
-def collapsed(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Axis]:
+def coalesced(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Axis]:
     """As few axes as visit the same elements in the same order, given each tensor's strides."""
     axes: list[Axis] = []
     for length, steps in zip(shape, zip(*strides, strict=True), strict=True):
@@ -33,7 +33,7 @@ def collapsed(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Ax
     return axes
 
 
-def around(shape: tuple[int, ...], axis: int) -> tuple[int, int, int]:
+def split_at(shape: tuple[int, ...], axis: int) -> tuple[int, int, int]:
     """The same elements as [outer, length, inner]."""
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 

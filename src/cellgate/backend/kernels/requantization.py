@@ -29,7 +29,7 @@ def _sums_for(y: Tensor) -> Tensor:
     return Tensor(y.shape, INT64 if y.dtype == INT16 else INT32)
 
 
-def needs_rescaling(node: Node) -> bool:
+def needs_requantization(node: Node) -> bool:
     return isinstance(node.layer, Dense | Conv) and node.outputs[0].quantization is not None
 
 
@@ -43,7 +43,7 @@ def split(node: Node, name: str) -> tuple[Node, Node]:
     )
 
 
-class Rescaled(Operation):
+class RequantizedOperation(Operation):
     """Both parts, for a node that `fuse` has not split."""
 
     def __init__(self, node: Node, operation: Callable[[Node], Operation]) -> None:
