@@ -15,8 +15,9 @@ from ..llvm.frame import POLL_WORK
 from ..runtime.work_split import Division, LockstepCall, threads_for
 from .gemm_selection import Target, has_many_rows, rounded_to_float16, select_gemm
 from .packing import aligned_bytes, round_up
-from .recurrent_kernel import RecurrentKernel, has_summary
+from .recurrent_kernel import RecurrentKernel
 from .recurrent_schedule import Schedule, Scheduler, interleaved_rows, stage_span
+from .recurrent_slices import has_summary
 
 _CACHE_LINES = 128  # bytes in the pair of lines that a core fetches together
 

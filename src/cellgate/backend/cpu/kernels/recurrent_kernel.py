@@ -1,13 +1,8 @@
 """The kernel that runs any recurrent cell over a whole sequence.
 
-A *group* of rows of the batch is taken a *block* of rows at a time. For each *chunk* of steps the
-kernel multiplies all their inputs at once, so that only the recurrence is left in the time loop.
-Each row of the block has a *record* in scratch, with its vectors and its products' results.
-
-An item is one *slice* of the cells of one group. Slices run in lockstep, each with scratch of its
-own, and pass their parts of the state to each other through an exchange buffer. That has two
-copies, used on alternate steps, so one barrier for each product is enough. Layer norm needs whole
-rows, so for such a cell the first slice gets all the sums and runs all the stages.
+A work item is one slice of the cells (see `recurrent_slices`) of one *group* of the batch's rows.
+It takes the group a *block* of rows at a time. For each *chunk* of steps it multiplies all their
+inputs at once, so that only the recurrence is left in the time loop.
 """
 
 from __future__ import annotations
@@ -15,12 +10,11 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ....arithmetic.cell import Cell, Product, Stage, Summary, Width
+from ....arithmetic.cell import Cell, Product, Stage, Summary
 from ....arithmetic.primitives import Multiplier
 from ....graph import DType
 from ....graph.tensor import BOOL, INT32, UINT8
@@ -30,9 +24,10 @@ from ..llvm import frame
 from ..llvm.code import LlvmCode
 from ..runtime import lockstep
 from .gemm import Gemm
+from .recurrent_memory import Memory
+from .recurrent_slices import WIDTHS
 from .stages import LayerMemory, RowMemory, Sums, VectorRow
 
-_WIDTHS: tuple[Width, ...] = ("cells", "outputs")
 _SIZES = (
     *("steps", "batch", "cells", "outputs", "depth", "first", "direction"),
     *(f"{name}_{axis}" for name in ("x", "y", "valid") for axis in ("step", "row")),
@@ -40,10 +35,6 @@ _SIZES = (
     *("thread", "upstream", "upstream threads"),
     *("item_bytes", "record_bytes", "staged_inputs", "input_sums", "input_row"),
 )
-
-
-def has_summary(cell: Cell) -> bool:
-    return any(isinstance(phase, Summary) for phase in cell.phases)
 
 
 @dataclass(frozen=True)
@@ -84,7 +75,7 @@ class RecurrentKernel(Kernel):
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         assert isinstance(code, LlvmCode)
-        _Schedule(self, code, args, item).emit()
+        TimeLoop(self, code, args, item).emit()
 
 
 def _parts(cell: Cell) -> list[tuple[list[int], list[Stage | Summary]]]:
@@ -101,27 +92,14 @@ def _parts(cell: Cell) -> list[tuple[list[int], list[Stage | Summary]]]:
     return parts
 
 
-class _Schedule:
+class TimeLoop(Memory):
+    """Writes the code of one work item."""
+
     def __init__(
         self, kernel: RecurrentKernel, code: LlvmCode, args: Mapping[str, Any], item: Symbolic
     ) -> None:
-        self.kernel, self.cell = kernel, kernel.cell
-        self.code, self.args = code, args
-        self.products = kernel.products
-        self.phases = dict(enumerate((p for p in self.cell.phases if isinstance(p, Product)), 1))
-        self.parts = _parts(self.cell)
-        self.normed = has_summary(self.cell)
-        self.slices = args["slices"] if kernel.sliced else code.index(1)
-        self.group, self.lockstep = item // self.slices, None
-        self.first_item = self.group * self.slices
-        if kernel.sliced:
-            first = args["thread"] + self.first_item
-            self.lockstep = lockstep.Lockstep(code, first, self.slices, item - self.first_item)
-            units = self.slices * args["granule"]
-            self.slice_widths = {
-                width: (args[width] + units - 1) // units * args["granule"] for width in _WIDTHS
-            }
-        self.common = args["scratch"] + self.first_item * args["item_bytes"]  # the first slice's
+        super().__init__(code, args, item, kernel.cell, kernel.products, kernel.sliced)
+        self.kernel, self.span, self.parts = kernel, kernel.span, _parts(kernel.cell)
         self.constants: dict[str, Buffer | Symbolic] = {
             name: code.load(code.view(args["numbers"] + 8 * i, dtype))
             for i, (name, dtype) in enumerate(kernel.numbers)
@@ -144,127 +122,6 @@ class _Schedule:
                     with code.when(code.present(args[f"{name} out"])):
                         target = args[f"{name} out"] + (first + row) * self.length(name)
                         self.copy(self.vector(row, name), target, *self.own(name))
-
-    # Slices
-
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Work that every slice does before any goes on. Only in here is there a current slice."""
-        code = self.code
-        with self.lockstep.turn() if self.lockstep else nullcontext(code.index(0)) as number:
-            self.slice, self.scratch = number, self.common + number * self.args["item_bytes"]
-            self.sums_home = self.common if self.normed else self.scratch
-            yield
-
-    def on_stage_owner(self) -> Any:
-        """Skips the body for slices that run no stages."""
-        return self.code.when(self.slice == 0) if self.normed and self.lockstep else nullcontext()
-
-    def when_sliced(self) -> Any:
-        return self.code.when(self.slices > 1)
-
-    def cut(self, width: Width) -> tuple[Any, Any]:
-        """The start and the end of the current slice."""
-        code, length = self.code, self.args[width]
-        if not self.lockstep:
-            return code.index(0), length
-        start = code.minimum(self.slice * self.slice_widths[width], length)
-        return start, code.minimum(start + self.slice_widths[width], length)
-
-    def stage_range(self, width: Width) -> tuple[Any, Any]:
-        return (self.code.index(0), self.args[width]) if self.normed else self.cut(width)
-
-    def own(self, vector: str) -> tuple[Any, Any]:
-        """The elements of a vector that the current slice's stages set."""
-        return self.stage_range(self.cell.vectors[vector].width)
-
-    def panels(self, product: int) -> dict[str, Any]:
-        """Those that hold the current slice's columns."""
-        if not self.lockstep:
-            return {"first": 0, "last": self.args[f"panels {product}"]}
-        phase, across = self.phases.get(product), self.products[product].panel_columns
-        targets = len(phase.targets if phase else self.cell.gates)
-        count = self.slice_widths[phase.width if phase else "cells"] * targets // across
-        last = self.code.minimum((self.slice + 1) * count, self.args[f"panels {product}"])
-        return {"first": self.code.minimum(self.slice * count, last), "last": last}
-
-    def exchange(self, product: int, step: Symbolic, row: Symbolic) -> Buffer:
-        """Where the slices put together the row that a product multiplies at a step."""
-        args, copy = self.args, 2 * (product - 1) + (step & 1)
-        place = args["exchange"] + (copy * args["block"] + row) * args["exchange_row"]
-        dtype = self.cell.vectors[self.phases[product].source].dtype
-        return self.code.view(self.common + place, dtype)
-
-    def publish(self, products: Sequence[int], step: Symbolic) -> None:
-        """Give the other slices this one's part of what these products multiply at a step."""
-        for i in products if self.lockstep else ():
-            source = self.phases[i].source
-            with self.when_sliced(), self.code.loop(self.rows) as row:
-                self.copy(self.vector(row, source), self.exchange(i, step, row), *self.own(source))
-
-    def prefetch_stores(self, step: Symbolic, products: Sequence[int], later: Symbolic) -> None:
-        """Take over the cache lines of y and of `publish`, or the barrier would wait for them."""
-        if not self.lockstep or self.normed:
-            return
-        code, row = self.code, self.code.index(0)
-        targets = [(self.exchange(i, later, row), self.phases[i].source) for i in products]
-        targets.append((self.args["y"] + self.position("y", step, row), self.cell.result))
-        with self.when_sliced():
-            for target, vector in targets:
-                start, stop = self.own(vector)
-                with code.loop(stop, start, 64 // target.dtype.itemsize) as i:
-                    code.prefetch(target + i, write=True)
-
-    # Where things are
-
-    def length(self, vector: str) -> Any:
-        return self.args[self.cell.vectors[vector].width]
-
-    def in_record(self, row: Symbolic | int, place: str, dtype: DType) -> Buffer:
-        scratch = self.sums_home if place.startswith("sums") else self.scratch
-        return self.code.view(scratch + (row * self.args["record_bytes"] + self.args[place]), dtype)
-
-    def vector(self, row: Symbolic | int, name: str) -> Buffer:
-        return self.in_record(row, f"at {name}", self.cell.vectors[name].dtype)
-
-    def input_sums(self) -> Buffer:
-        sums = self.sums_home + self.args["input_sums"]
-        return self.code.view(sums, self.products[0].form.result)
-
-    def staged(self, row: Symbolic | int) -> dict[str, tuple[Gemm, Buffer]]:
-        return {
-            phase.source: (
-                self.products[i],
-                self.in_record(row, f"staged {i}", self.products[i].operand),
-            )
-            for i, phase in self.phases.items()
-            if self.products[i].form.integer and not self.products[i].has_row_words
-        }
-
-    def time(self, step: Symbolic) -> Any:
-        return self.args["first"] + step * self.args["direction"]
-
-    def position(self, name: str, step: Symbolic, row: Symbolic) -> Any:
-        """Of a row of the block at a step, in x, y or the mask."""
-        return (
-            self.time(step) * self.args[f"{name}_step"]
-            + (self.first_row + row) * self.args[f"{name}_row"]
-        )
-
-    def operand(self, product: int) -> Buffer:
-        """The first row that a product multiplies."""
-        staged = self.products[product].form.integer
-        return self.in_record(
-            0, f"staged {product}" if staged else f"at {self.phases[product].source}", UINT8
-        )
-
-    def copy(self, source: Buffer, target: Buffer, start: Any, stop: Symbolic) -> None:
-        width = self.code.isa.bytes // source.dtype.itemsize
-        width = min(width, 1 << self.kernel.span.bit_length() - 1)
-        for span in self.code.spans(stop - start, width):
-            span.store(target + start, span.load(source + start))
-
-    # The schedule
 
     def load_state(self, row: Symbolic) -> None:
         code, args = self.code, self.args
@@ -329,18 +186,22 @@ class _Schedule:
             part = [steps * rows * (self.slice + i) // self.slices for i in (0, 1)]
             products.stage_rows(code, (part[0], part[1]), args["depth"], places)
         with self.turn():
-            products.store_sums(
-                code,
+            self.multiply(
+                0,
+                rows,
                 rows=staged,
                 row_stride=stride,
                 count=steps * rows,
-                weights=args["weights 0"],
                 depth=args["depth"],
                 sums=self.input_sums(),
                 sum_stride=self.args["input_row"],
                 backward=0,
-                **self.panels(0),
             )
+
+    def multiply(self, product: int, live_rows: Symbolic, /, **arguments: Any) -> None:
+        """Store the current slice's sums of a product, for steps that have so many rows."""
+        weights, panels = self.args[f"weights {product}"], self.panels(product)
+        self.products[product].store_sums(self.code, weights=weights, **panels, **arguments)
 
     def run_step(self, step: Symbolic, rows: Symbolic, skipped: Symbolic, report: Any) -> None:
         """Its input sums come after `skipped` rows of them. `report` is for a wavefront."""
@@ -360,9 +221,7 @@ class _Schedule:
                 self.prefetch_stores(step, *following)
                 multiply([] if self.normed else products)
                 with self.on_stage_owner():
-                    self.run_stages(
-                        stages, step, rows, self.input_sums() + skipped * self.args["input_row"]
-                    )
+                    self.run_stages(stages, step, rows, skipped)
                     self.publish(*following)
                     if last:
                         with code.when(code.present(self.args["y"])), code.loop(self.rows) as row:
@@ -382,17 +241,16 @@ class _Schedule:
         if products.has_row_words or (self.lockstep and products.form.integer):
             with code.when(stale):
                 self.stage_operand(i, (0, rows))
-        products.store_sums(
-            code,
+        self.multiply(
+            i,
+            rows,
             rows=self.operand(i),
             row_stride=args["record_bytes"],
             count=rows,
-            weights=args[f"weights {i}"],
             depth=length,
             sums=self.in_record(0, f"sums {i}", INT32),
             sum_stride=args["record_bytes"] >> 2,
             backward=step & 1,
-            **self.panels(i),
         )
 
     def stage_operand(self, product: int, rows: tuple[Any, Any]) -> None:
@@ -412,10 +270,10 @@ class _Schedule:
         return self.time(step) < code.index(code.load(args["valid"], self.first_row + row))
 
     def run_stages(
-        self, stages: Sequence[Stage | Summary], step: Symbolic, rows: Symbolic, inputs: Buffer
+        self, stages: Sequence[Stage | Summary], step: Symbolic, rows: Symbolic, skipped: Symbolic
     ) -> None:
         code, (count, span) = self.code, self.kernel.interleaved_rows
-        ranges = {width: self.stage_range(width) for width in _WIDTHS}
+        ranges = {width: self.stage_range(width) for width in WIDTHS}
         layer = LayerMemory(self.cell, ranges, self.constants, dict(self.kernel.kinds))
         done = code.variable(code.index(0))
 
@@ -426,13 +284,13 @@ class _Schedule:
 
         if count > 1:
             with code.repeat(group_is_live):
-                group = [self.row_memory(done.get() + i, inputs) for i in range(count)]
+                group = [self.row_memory(done.get() + i, skipped) for i in range(count)]
                 VectorRow(code, layer, group, span).run(stages)
                 done.set(done.get() + count)
         with code.loop(rows, done.get()) as row, code.when(self.live(step, row)):
-            VectorRow(code, layer, [self.row_memory(row, inputs)], self.kernel.span).run(stages)
+            VectorRow(code, layer, [self.row_memory(row, skipped)], self.kernel.span).run(stages)
 
-    def row_memory(self, row: Symbolic, inputs: Buffer) -> RowMemory:
+    def row_memory(self, row: Symbolic, skipped: Symbolic) -> RowMemory:
         def by_target(sums: Buffer, targets: Sequence[str]) -> dict[str, Sums]:
             lanes = self.code.isa.lanes
             return {name: Sums(sums + t * lanes, len(targets)) for t, name in enumerate(targets)}
@@ -442,7 +300,9 @@ class _Schedule:
             sums = self.in_record(row, f"sums {i}", self.products[i].form.result)
             products |= by_target(sums, phase.targets)
         return RowMemory(
-            by_target(inputs + row * self.args["input_row"], self.cell.gates),
+            by_target(
+                self.input_sums() + (skipped + row) * self.args["input_row"], self.cell.gates
+            ),
             products,
             {name: self.vector(row, name) for name in self.cell.vectors},
             self.staged(row),
