@@ -11,19 +11,19 @@ BLOCK = 256  # additions in a row, whose rounding errors stay under 4e-6 of thei
 
 
 class Accumulator:
-    """One total in each lane. NaN wins."""
+    """One accumulator in each lane. NaN propagates."""
 
     def __init__(self, code: Code, combine: Combine, dtype: DType, width: int = 0) -> None:
         self._code, self._combine, self._neutral = code, combine, neutral(combine, dtype)
         first = code.spread(code.literal(self._neutral, dtype), width or code.width)
         self._total = code.variable(first)
-        # An extreme keeps NaN apart, since each step has to wait for the one before.
+        # A minimum or maximum tracks NaN separately, which keeps its dependency chain short.
         self._nan = (
             code.variable(first) if dtype.kind == "f" and combine in ("min", "max") else None
         )
 
     def add(self, value: Symbolic, span: Span | None = None) -> None:
-        """Given the span, its lanes past the end are left out."""
+        """Accumulate a value. With a `span`, its masked lanes are left out."""
         code, total = self._code, self._total.get()
         value = span.keep(value, self._neutral) if span else value
         if self._nan is None:
@@ -38,6 +38,7 @@ class Accumulator:
 
     @property
     def lanes(self) -> Symbolic:
+        """The result in each lane."""
         total = self._total.get()
         if self._nan is not None:
             nan = self._nan.get()
@@ -46,10 +47,11 @@ class Accumulator:
 
     @property
     def whole(self) -> Symbolic:
+        """The result over all lanes."""
         code, lanes = self._code, self.lanes
         if self._nan is None or lanes.dtype != FLOAT32:
             return code.across(self._combine, lanes)
-        # Integers are much the cheaper to compare across lanes. Both ends of them are NaN.
+        # Integer keys reduce across lanes much faster. The extreme keys decode to NaN.
         nan = -(2**31) if self._combine == "min" else 2**31 - 1
         keys = code.where(lanes != lanes, nan, _in_order(code.bitcast(lanes, INT32)))
         extreme: Symbolic = code.bitcast(_in_order(code.across(self._combine, keys)), FLOAT32)
@@ -97,12 +99,12 @@ def is_long(count: Dim, lanes: int = 1) -> bool:
 def accumulator_for(
     code: Code, combine: Combine, dtype: DType, long: bool, width: int = 0
 ) -> Accumulator:
-    """A total that stays accurate over a `long` run of values."""
+    """An accumulator, which is compensated if it sums a `long` run of float32 values."""
     if long and combine == "sum" and dtype == FLOAT32:
         return CompensatedSum(code, width)
     return Accumulator(code, combine, dtype, width)
 
 
 def _in_order(bits: Symbolic) -> Symbolic:
-    """From the bits of floats to integers that are in their order, or back."""
+    """Map the bits of floats to integers that sort in the same order. It is its own inverse."""
     return bits ^ ((bits >> 31) & (2**31 - 1))

@@ -1,4 +1,4 @@
-"""What the backends that generate kernels have in common."""
+"""The base class of the backends that generate kernels."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
-"""Lanes that write a program instead of computing: what LLVM IR and OpenCL C have in common.
+"""The code generator that kernels are written against, for LLVM IR, C, OpenCL C and CUDA C++.
 
 A kernel is written for one *item* of work, which one vector processes: a SIMD register on a CPU,
 a work-group on a GPU. A value is either uniform (`width` 1) or has a lane for each element of that
-vector; where the two meet, the uniform one is repeated. Branches and loop bounds are uniform.
+vector; where the two meet, the uniform one is broadcast. Branches and loop bounds are uniform.
 """
 
 from __future__ import annotations
@@ -100,12 +100,12 @@ class Variable(ABC):
 
 
 class Span(ABC):
-    """One vector's worth of a run of elements. In the last span, some lanes may be past the end."""
+    """One iteration of a vectorized loop. In the last, the lanes past the end are masked."""
 
     @property
     @abstractmethod
     def index(self) -> Symbolic:
-        """Each lane's position in the run."""
+        """Each lane's position in the loop."""
 
     @abstractmethod
     def load(self, buffer: Buffer, stride: Value = 1) -> Symbolic:
@@ -149,7 +149,7 @@ class Code(Lanes):
 
     @abstractmethod
     def spread(self, value: Symbolic, width: int) -> Symbolic:
-        """A uniform value in every lane. One that has this width already stays as it is."""
+        """Broadcast a uniform value to every lane. A value of this width is returned unchanged."""
 
     @abstractmethod
     def binary(self, symbol: str, a: Symbolic, b: Symbolic) -> Symbolic:
@@ -157,11 +157,11 @@ class Code(Lanes):
 
     @abstractmethod
     def advance(self, buffer: Buffer, elements: Value) -> Buffer:
-        """Further along by a uniform number of elements."""
+        """The pointer moved on by a uniform number of elements."""
 
     @abstractmethod
     def load(self, buffer: Buffer, index: Value = 0) -> Symbolic:
-        """One element for a uniform index, or one for each lane."""
+        """Load one element at a uniform index, or gather one for each lane."""
 
     @abstractmethod
     def store(self, buffer: Buffer, index: Value, value: Value) -> None:
@@ -182,10 +182,10 @@ class Code(Lanes):
 
     @abstractmethod
     def spans(self, count: Value) -> Iterator[Span]:
-        """Loop over `count` elements, a vector at a time. The body may be written twice."""
+        """Loop over `count` elements, a vector at a time. A masked tail repeats the body."""
 
     def wide_spans(self, count: Value, vectors: int) -> Iterator[Span]:
-        """As `spans`, but where it pays, up to this power of two of vectors at a time."""
+        """As `spans`, unrolled up to `vectors` times (a power of two) on targets that gain."""
         return self.spans(count)
 
     def fma(self, a: Value, b: Value, c: Value) -> Symbolic:
@@ -195,7 +195,7 @@ class Code(Lanes):
 
     @abstractmethod
     def across(self, combine: Combine, value: Symbolic) -> Symbolic:
-        """Combine the lanes of a value into a uniform one. NaN wins."""
+        """Reduce the lanes of a value to a uniform one. NaN propagates."""
 
     @abstractmethod
     def fail(self, condition: Symbolic, failure: Failure) -> None:

@@ -1,4 +1,4 @@
-"""Takes the numbers out of formulas, so that a kernel reads them when it runs."""
+"""Moves the constants of formulas into buffers, so that layers of one structure share a kernel."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _Tree = TypeVar("_Tree", bound=tuple[Any, ...])
 
 
 class Slot(NamedTuple):
-    """Where a number or a table lies in the buffer of its type; or which vector is meant."""
+    """The offset of a scalar or a table in the buffer of its type, or the number of a vector."""
 
     kind: Literal["number", "table", "vector"]
     dtype: str
@@ -31,7 +31,7 @@ class Slot(NamedTuple):
 
 
 class ConstantPool:
-    """What has been taken out: a buffer for each type, and the vectors along the last axis."""
+    """Scalars and tables in a buffer for each type, and per-channel `vectors` one by one."""
 
     def __init__(self) -> None:
         self._parts: defaultdict[str, list[Any]] = defaultdict(list)
@@ -39,7 +39,7 @@ class ConstantPool:
         self.vectors: list[Array] = []
 
     def take(self, value: Any) -> Any:
-        """A formula, or any tuple that holds formulas, with slots for its numbers."""
+        """Copy a formula, or a tuple that holds formulas, with a `Slot` for each constant."""
         if isinstance(value, np.generic):
             return self._append("number", value)
         if isinstance(value, np.ndarray):
@@ -102,9 +102,9 @@ def signature(tree: Any) -> dict[str, DType | None]:
 def loaded(
     code: Code, args: Mapping[str, Any], tree: _Tree, vectors: Sequence[Value] = ()
 ) -> _Tree:
-    """With values for the slots: numbers read, buffers for tables, and lanes of `vectors`.
+    """Replace each slot by its value in the kernel: a load, a buffer, or one of `vectors`.
 
-    Each formula reads its numbers when it is called. They would not all fit in registers, and a
+    Each formula loads its scalars when it is called. They would not all fit in registers, and a
     load is as cheap from their buffer as from the stack.
     """
 

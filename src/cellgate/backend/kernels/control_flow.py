@@ -1,7 +1,7 @@
-"""Control flow in a list of steps: the three ways in which a runner can follow it.
+"""Loops in a list of steps, followed by a jump table, by the host, or by structured code.
 
-A loop is a run of steps between two calls that have a `Branch`. Both leave an int32 at their first
-argument, "going", which is nonzero if the body is to run (again).
+A loop is a run of steps between two calls that have a `Branch`. Both write a flag to their first
+argument, "going": an int32 that is nonzero if the body is to run (again).
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Dense layers and convolutions for any device. A backend may have faster ones."""
+"""Direct convolution, which also runs dense layers. Backends fall back on it for unusual shapes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _COLUMNS = 256  # of one item
 
 @dataclass(frozen=True)
 class ConvKernel(Kernel):
-    """An item is some outputs at one position; lanes are outputs. Float results are clamped."""
+    """An item is a block of output channels at one position, vectorized over those channels."""
 
     form: Form
     result: DType
@@ -83,13 +83,13 @@ class ConvKernel(Kernel):
     def finish(
         self, code: Code, args: Mapping[str, Any], span: Span, channel: Symbolic, total: Symbolic
     ) -> Any:
-        """What is stored for a span of sums that starts at this channel."""
+        """The epilogue for the sums from this channel on. Here it clamps float results."""
         return output_clamp(code, args)(total)
 
     def _reader(
         self, code: Code, args: Mapping[str, Any], span: Span, left: Symbolic
     ) -> Callable[[Buffer], Symbolic]:
-        """Loads, for each lane, the element this far into its group of channels."""
+        """A function that loads, for each output channel, the input at an offset into its group."""
         if self.layout == "whole":
             return code.load
         if self.layout == "depthwise":
@@ -107,6 +107,7 @@ def _window_spans(
 
 
 def row_scale(code: Code, form: Form, values: Iterator[Symbolic]) -> dynamic.RowScale:
+    """The dynamic quantization of a row. `poison` is NaN if any value is not finite."""
     low, high, poison = (Accumulator(code, combine, FLOAT32) for combine in ("min", "max", "sum"))
     for x in values:
         low.add(x)
@@ -117,7 +118,7 @@ def row_scale(code: Code, form: Form, values: Iterator[Symbolic]) -> dynamic.Row
 
 
 def output_clamp(code: Code, args: Mapping[str, Any]) -> Callable[[Symbolic], Symbolic]:
-    """Clamps results to the two numbers in `bounds`. Integer sums have none."""
+    """The fused activation: a clamp to the two numbers in `bounds`. Integer sums have none."""
     if "bounds" not in args:
         return lambda y: y
     low, high = (code.load(args["bounds"], i) for i in (0, 1))

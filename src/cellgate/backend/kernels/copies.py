@@ -16,22 +16,20 @@ COPY = (_BYTES,)
 
 
 def copy(source: Tensor, target: Tensor) -> Call:
-    """Between tensors of one size, of any type."""
+    """A call that copies the bytes of one tensor to another of the same size."""
     size = math.prod(source.sizes) * source.dtype.itemsize
     return _BYTES.call((size,), [(source, View(0, (1,))), (target, View(0, (1,)))], {})
 
 
 def storage_type(dtype: DType) -> str:
-    """The type that moves elements of this one."""
+    """The unsigned type of the same width. Copying in it lets all such types share a kernel."""
     return f"uint{8 * dtype.itemsize}"
 
 
 class CopyOperation(Operation):
     def __init__(self, node: Node, maps: type[MapKernel] = MapKernel) -> None:
-        layer, shapes = (
-            with_placeholders(node.layer),
-            [placeholder_shape(x) for x in (*node.outputs, *node.operands)],
-        )
+        layer = with_placeholders(node.layer)
+        shapes = [placeholder_shape(x) for x in (*node.outputs, *node.operands)]
         assert isinstance(layer, Movement)
         moves = layer.moves(*shapes)
         self.kernels = self._maps = [_kernel(move, node.dtype, maps) for move in moves]

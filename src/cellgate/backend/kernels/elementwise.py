@@ -33,7 +33,7 @@ _TRANSCENDENTAL = {
 
 
 def _as_fused(node: Node) -> Fused:
-    """An elementwise node that was not fused."""
+    """A single elementwise node, as a fused layer with one member."""
     sources = tuple(x.like(x.shape) for x in node.operands)
     body = (Node(node.name, node.layer, sources, node.outputs),)
     return Fused(body=body, sources=sources, views=((),) * len(sources), results=node.outputs)
@@ -54,7 +54,7 @@ def _is_transcendental(node: Node) -> bool:
 class ElementwiseOperation(Operation):
     def __init__(self, node: Node, maps: type[MapKernel] = MapKernel) -> None:
         layer = node.layer if isinstance(node.layer, Fused) else _as_fused(node)
-        self._layer, self._numbers = layer, ConstantPool()
+        self._layer, self._pool = layer, ConstantPool()
         values, steps = {x: i for i, x in enumerate(layer.sources)}, list[MapStep]()
         for member in layer.body:
             for x in member.operands:
@@ -64,14 +64,14 @@ class ElementwiseOperation(Operation):
             operands = tuple(values[x] for x in member.operands)
             steps.append(MapStep(pointwise.lower(member), operands, pointwise.refuses_nan(member)))
             values[member.outputs[0]] = len(values)
-        taken = self._numbers.take(tuple(steps))
-        self._constants = self._numbers.buffers()
+        taken = self._pool.take(tuple(steps))
+        self._constants = self._pool.buffers()
         shape = placeholder_shape(node.outputs[0])
         self._kernel = maps.fitting(
-            [x.dtype.name for x in self._streams(node)],
+            [x.dtype.name for x in self._operands(node)],
             shape,
             self._views(with_placeholders(layer), map(placeholder_shape, node.operands), shape),
-            slow=any(map(_is_transcendental, layer.body)),
+            transcendental=any(map(_is_transcendental, layer.body)),
             inputs=len(layer.sources),
             steps=taken,
             results=tuple(values[y] for y in layer.results),
@@ -79,19 +79,17 @@ class ElementwiseOperation(Operation):
         self.kernels = (self._kernel,)
 
     def calls(self, node: Node) -> list[Call]:
-        layer, shape = (
-            node.layer if isinstance(node.layer, Fused) else self._layer,
-            node.outputs[0].sizes,
-        )
+        layer = node.layer if isinstance(node.layer, Fused) else self._layer
+        shape = node.outputs[0].sizes
         views = self._views(layer, (x.sizes for x in node.operands), shape)
         return [
             self._kernel.call(
-                shape, list(zip(self._streams(node), views, strict=True)), self._constants
+                shape, list(zip(self._operands(node), views, strict=True)), self._constants
             )
         ]
 
-    def _streams(self, node: Node) -> list[Tensor | Array]:
-        return [*node.operands, *self._numbers.vectors, *node.outputs]
+    def _operands(self, node: Node) -> list[Tensor | Array]:
+        return [*node.operands, *self._pool.vectors, *node.outputs]
 
     def _views(
         self, layer: Fused, inputs: Iterable[tuple[int, ...]], shape: tuple[int, ...]
@@ -102,5 +100,5 @@ class ElementwiseOperation(Operation):
             for step in chain:
                 own, view = step.view(own, view)
             views.append(spread(own, view, len(shape)))
-        views += [View(0, broadcast_strides(v.shape, len(shape))) for v in self._numbers.vectors]
+        views += [View(0, broadcast_strides(v.shape, len(shape))) for v in self._pool.vectors]
         return views + [View(0, row_major(shape))] * len(layer.results)

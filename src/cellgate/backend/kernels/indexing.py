@@ -1,4 +1,4 @@
-"""Kernels whose positions come from data."""
+"""Gather and scatter kernels. Each index is checked against its axis."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _IndexingKernel(Kernel):
 def normalize_index(
     code: Code, args: Mapping[str, Any], given: Symbolic
 ) -> tuple[Symbolic, Symbolic]:
-    """An index counted from the start, and whether it is inside its axis. If not, the run fails."""
+    """Wrap a negative index, and say whether it is in bounds. If it is not, the run fails."""
     index = code.cast(given, INT64)
     lowest, length = (code.cast(args[name], INT64) for name in ("lowest", "length"))
     inside = (index >= lowest) & (index < length)
@@ -46,7 +46,7 @@ def normalize_index(
 
 @contextmanager
 def _checked(code: Code, args: Mapping[str, Any], place: Symbolic) -> Iterator[Symbolic]:
-    """Gives the index at a place. For one outside its axis, the body is skipped."""
+    """Load the index at `place`, and run the body only if it is in bounds."""
     index, inside = normalize_index(code, args, code.load(args["indices"], place))
     with code.when(inside):
         yield index
@@ -54,9 +54,10 @@ def _checked(code: Code, args: Mapping[str, Any], place: Symbolic) -> Iterator[S
 
 @dataclass(frozen=True)
 class GatherKernel(_IndexingKernel):
-    """An item copies runs of `inner` for a `block` of the indices, at one outer position.
+    """An item copies slices of `inner` elements for a `block` of indices, at one outer position.
 
-    Each `sharing` outer positions have the same indices. If runs are `single`, lanes are indices.
+    `sharing` consecutive outer positions use the same indices. If each slice is a `single` element,
+    the loop is vectorized over the indices.
     """
 
     single: bool
@@ -88,7 +89,7 @@ class GatherKernel(_IndexingKernel):
 
 @dataclass(frozen=True)
 class AlongAxisKernel(_IndexingKernel):
-    """An item is one (outer, inner) position, and goes through its indices in order."""
+    """GatherElements or ScatterElements. An item is one (outer, inner) position, in order."""
 
     scatter: bool
 

@@ -13,7 +13,11 @@ from .code import Code, Symbolic
 
 @dataclass(frozen=True)
 class Kernel(ABC):
-    """A program's structure, without sizes or weights. Its `repr` is its key in every cache."""
+    """A program's structure, without sizes or weights. Its `repr` is its key in every cache.
+
+    A call of a kernel is a parallel loop over *items*: tasks of a thread pool on a CPU, and
+    work-groups on a GPU.
+    """
 
     @abstractmethod
     def signature(self) -> dict[str, DType | None]:
@@ -26,14 +30,14 @@ class Kernel(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Scratch:
-    """Memory that lives for the calls of one node. It starts with anything in it."""
+    """Uninitialized workspace that lives for the calls of one node."""
 
     size: int  # bytes
 
 
 @dataclass(frozen=True)
 class Part:
-    """A tensor's memory, from an element on."""
+    """A pointer into a tensor, `offset` elements from its start."""
 
     tensor: Tensor
     offset: int
@@ -44,7 +48,7 @@ Argument: TypeAlias = Tensor | Part | Scratch | Array | int | None
 
 
 class Branch(NamedTuple):
-    """Marks the call before a loop's body, or the body's last call. See `branches`."""
+    """Marks the call before a loop's body, or the body's last call. See `control_flow.py`."""
 
     opens: bool
     trips: int | None  # None if data ends the loop
@@ -52,17 +56,19 @@ class Branch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Call:
+    """A kernel launch: its arguments, and how many items it has."""
+
     kernel: Kernel
     args: Mapping[str, Argument]
     items: int
-    work: int = 0  # roughly how many vector instructions all the items take; threads go by it
+    work: int = 0  # vector instructions in all, roughly; it sets the thread count
     branch: Branch | None = None
 
 
 class Operation(ABC):
     """A node made ready for any lengths: its kernels chosen and its constants packed."""
 
-    kernels: Sequence[Kernel]  # all that `calls` can ever name
+    kernels: Sequence[Kernel]  # every kernel that `calls` may use, so all are compiled ahead
 
     @abstractmethod
     def calls(self, node: Node) -> list[Call]:
@@ -70,7 +76,8 @@ class Operation(ABC):
 
 
 class StridedOperation(Operation):
-    """One that can write its first output straight into a concatenation along the last axis."""
+    """An operation that can write its first output straight into a concatenation along the last
+    axis."""
 
     @abstractmethod
     def calls_into(self, node: Node, target: Part) -> list[Call]:

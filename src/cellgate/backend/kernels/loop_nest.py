@@ -1,4 +1,7 @@
-"""Steps through several strided tensors at once, whatever their rank."""
+"""A loop nest over several strided tensors, passed to a kernel as a table of lengths and strides.
+
+One kernel thus serves every rank and shape.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,8 @@ from ...graph.tensor import INT32
 from .code import Code, Symbolic
 from .kernel import Argument
 
-SHORT = 8  # a run of fewer elements is not worth its vector, if another axis is much longer
-ITEM_ELEMENTS = 4096  # about how many one item takes: few enough to share out, enough to pay for it
+SHORT = 8  # an inner axis shorter than this is not vectorized if another is much longer
+ITEM_ELEMENTS = 4096  # elements of one item: few enough to share out, enough to hide the call
 
 
 class Axis(NamedTuple):
@@ -22,7 +25,7 @@ class Axis(NamedTuple):
 
 
 def coalesced(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Axis]:
-    """As few axes as visit the same elements in the same order, given each tensor's strides."""
+    """Merge the adjacent axes that are contiguous in every tensor, and drop those of length 1."""
     axes: list[Axis] = []
     for length, steps in zip(shape, zip(*strides, strict=True), strict=True):
         if length == 1:
@@ -34,7 +37,7 @@ def coalesced(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Ax
 
 
 def split_at(shape: tuple[int, ...], axis: int) -> tuple[int, int, int]:
-    """The same elements as [outer, length, inner]."""
+    """The shape as [outer, length, inner] around an axis."""
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
@@ -56,7 +59,7 @@ def arguments(name: str, axes: Sequence[Axis]) -> dict[str, Argument]:
 def offsets(
     code: Code, args: Mapping[str, Any], name: str, number: Symbolic, tensors: int
 ) -> list[Symbolic]:
-    """Where the position with this row-major number lies in each tensor."""
+    """Unravel a row-major position of the nest into an offset in each tensor."""
     rest, *totals = (code.variable(first) for first in (number, *[code.index(0)] * tensors))
     with code.loop(args[f"{name} rank"]) as axis:
         row = args[name] + axis * (tensors + 1)

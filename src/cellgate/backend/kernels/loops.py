@@ -26,7 +26,7 @@ from .kernel import Argument, Branch, Call, Kernel, Operation, Part
 from .loop_nest import ITEM_ELEMENTS
 from .memory import Place, Step
 
-FLAG, TRIP = range(2)  # the int32 words of a loop's counter
+FLAG, TRIP = range(2)  # the int32 words of a loop's counter: whether to go on, and the trip number
 _CALL_WORK = 50  # vector instructions that take as long as calling a kernel
 
 
@@ -42,11 +42,11 @@ class CounterKernel(Kernel):
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         trip = code.literal(0, INT32) if self.starts else code.load(args["going"], TRIP) + 1
-        going = code.index(trip) < args["trips"]
+        again = code.index(trip) < args["trips"]
         if self.conditional:
-            going &= code.load(args["condition"])
+            again &= code.load(args["condition"])
         code.store(args["going"], TRIP, trip)
-        code.store(args["going"], FLAG, code.cast(going, INT32))
+        code.store(args["going"], FLAG, code.cast(again, INT32))
 
 
 @dataclass(frozen=True)

@@ -17,32 +17,34 @@ from . import constant_pool, loop_nest
 from .code import Code, Failure, Symbolic
 from .kernel import Argument, Call, Kernel
 
-_VECTORS, _LONG = 4, 64  # at once, in a run of at least this many elements
+_VECTORS, _LONG = 4, 64  # the unroll factor, and the least inner length that gets it
 
 
 class MapStep(NamedTuple):
+    """One instruction of the kernel's body."""
+
     formula: Formula
-    operands: tuple[int, ...]  # values count through the inputs, and then the steps
+    operands: tuple[int, ...]  # numbers of values: the inputs come first, and then the steps
     refuses_nan: bool = False
 
 
 class MapOperand(NamedTuple):
     dtype: str
-    stride: int | None  # from lane to lane: 1, 0, or any
+    stride: int | None  # along the vectorized axis: 1, 0 for a broadcast, or None for any
 
 
 @dataclass(frozen=True)
 class MapKernel(Kernel):
-    """Streams are the inputs, then the formulas' vectors, then an output for each of `results`.
+    """Operands are the inputs, the per-channel constants, and an output for each of `results`.
 
-    An item is a block of up to `block rows` by `block columns` elements. Lanes are columns.
+    An item is a block of up to `block rows` by `block columns` elements. Columns are vectorized.
     """
 
-    streams: tuple[MapOperand, ...]
+    operands: tuple[MapOperand, ...]
     inputs: int
     steps: tuple[MapStep, ...]
     results: tuple[int, ...]
-    vectors: int = 1  # worked on at once, so that one long chain of instructions hides another
+    vectors: int = 1  # the unroll factor, which hides the latency of long dependency chains
 
     @classmethod
     def fitting(
@@ -50,12 +52,12 @@ class MapKernel(Kernel):
         dtypes: Sequence[str],
         shape: Sequence[int],
         views: Sequence[View],
-        slow: bool = False,
+        transcendental: bool = False,
         **rest: Any,
     ) -> MapKernel:
         """The kernel that is best for this shape. It is right for any other.
 
-        `slow` steps are long chains of float arithmetic.
+        A body with `transcendental` functions is a long dependency chain, and is unrolled.
         """
         axes = loop_nest.coalesced(shape, [view.strides for view in views])
         inner = axes[-1] if axes else loop_nest.Axis(1, (1,) * len(views))
@@ -63,31 +65,31 @@ class MapKernel(Kernel):
         if inner.length < loop_nest.SHORT and longest.length > loop_nest.SHORT * inner.length:
             inner = longest
         strides = (stride if stride in (0, 1) else None for stride in inner.strides)
-        streams = tuple(map(MapOperand, dtypes, strides))
-        wide = inner.length >= _LONG and all(s.stride is not None for s in streams)
-        return cls(streams, vectors=_VECTORS if slow and wide else 1, **rest)
+        operands = tuple(map(MapOperand, dtypes, strides))
+        wide = inner.length >= _LONG and all(s.stride is not None for s in operands)
+        return cls(operands, vectors=_VECTORS if transcendental and wide else 1, **rest)
 
     def signature(self) -> dict[str, DType | None]:
         found: dict[str, DType | None] = dict.fromkeys(
             ("rows", "columns", "block rows", "block columns")
         )
-        for i, stream in enumerate(self.streams):
-            found |= {f"x{i}": np.dtype(stream.dtype), f"x{i} start": None, f"x{i} row": None}
-            if stream.stride is None:
+        for i, operand in enumerate(self.operands):
+            found |= {f"x{i}": np.dtype(operand.dtype), f"x{i} start": None, f"x{i} row": None}
+            if operand.stride is None:
                 found[f"x{i} column"] = None
         return found | loop_nest.signature("blocks") | constant_pool.signature(self.steps)
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
-        *starts, top, left = loop_nest.offsets(code, args, "blocks", item, len(self.streams) + 2)
+        *starts, top, left = loop_nest.offsets(code, args, "blocks", item, len(self.operands) + 2)
         columns = code.minimum(args["block columns"], args["columns"] - left)
-        read = len(self.streams) - len(self.results)
+        read = len(self.operands) - len(self.results)
         with code.loop(code.minimum(args["block rows"], args["rows"] - top)) as row:
             places = [
                 (
                     args[f"x{i}"] + (args[f"x{i} start"] + start + row * args[f"x{i} row"]),
                     args.get(f"x{i} column", stride),
                 )
-                for i, (start, (_, stride)) in enumerate(zip(starts, self.streams, strict=True))
+                for i, (start, (_, stride)) in enumerate(zip(starts, self.operands, strict=True))
             ]
             for span in code.wide_spans(columns, self.vectors):
                 given = [span.load(*place) for place in places[:read]]
@@ -102,7 +104,7 @@ class MapKernel(Kernel):
         given: Sequence[Symbolic],
         keep: Callable[[Symbolic, float], Symbolic],
     ) -> list[Symbolic]:
-        """The results, from an element of each stream that is read. `keep` is as in `Span`."""
+        """The results, from an element of each operand that is read. `keep` is as in `Span`."""
         values = list(given[: self.inputs])
         for step in constant_pool.loaded(code, args, self.steps, given[self.inputs :]):
             operands = [values[i] for i in step.operands]
@@ -137,20 +139,20 @@ class MapKernel(Kernel):
         }
         for i, (x, view) in enumerate(operands):
             args |= {f"x{i}": x, f"x{i} start": view.offset, f"x{i} row": rows.strides[i]}
-            if self.streams[i].stride is None:
+            if self.operands[i].stride is None:
                 args[f"x{i} column"] = columns.strides[i]
         work = math.prod(shape) * (2 * len(operands) + len(self.steps)) // 4
         return Call(self, args, math.prod(axis.length for axis in blocks), work)
 
     def _inner(self, axes: list[loop_nest.Axis]) -> loop_nest.Axis:
-        """Remove the axis for the lanes: the innermost that has the strides this kernel is for."""
+        """Remove the axis to vectorize: the innermost with the strides that this kernel expects."""
         fits = [
             i
             for i, axis in enumerate(axes)
-            if all(s.stride in (n, None) for s, n in zip(self.streams, axis.strides, strict=True))
+            if all(s.stride in (n, None) for s, n in zip(self.operands, axis.strides, strict=True))
         ]
         if not fits:
-            return loop_nest.take_last([], len(self.streams))
+            return loop_nest.take_last([], len(self.operands))
         short = len(fits) > 1 and axes[fits[-1]].length < loop_nest.SHORT
         return axes.pop(max(fits, key=lambda i: axes[i].length) if short else fits[-1])
 

@@ -21,13 +21,16 @@ _ROWS, _COLUMNS = 6, 256  # of one item
 
 @dataclass(frozen=True)
 class MatMulKernel(Kernel):
-    """An item is `rows` rows by some columns. Lanes are columns, or run `inward` along one."""
+    """An item is a tile of `rows` rows by some columns.
+
+    Columns are vectorized, except in a `matvec`, which has one column and is vectorized over depth.
+    """
 
     a: DType
     b: DType
     result: DType
     rows: int
-    inward: bool
+    matvec: bool
 
     def signature(self) -> dict[str, DType | None]:
         sizes = dict.fromkeys(("rows", "depth", "columns", "a zero", "b zero"))
@@ -47,9 +50,9 @@ class MatMulKernel(Kernel):
         *starts, top, left = loop_nest.offsets(code, args, "blocks", item, 5)
         a, b, y = (args[name] + start for name, start in zip("aby", starts, strict=True))
         depth, columns = args["depth"], args["columns"]
-        # Past the last row, that row is done again.
+        # A partial tile repeats its last row.
         rows = [code.minimum(top + i, args["rows"] - 1) for i in range(self.rows)]
-        if self.inward:
+        if self.matvec:
             totals = [Accumulator(code, "sum", self.result) for _ in rows]
             for span in code.spans(depth):
                 down = centred("b", span.load(b))

@@ -1,4 +1,4 @@
-"""Kernels whose results depend on a whole row: running sums, softmax and layer norm."""
+"""Softmax and layer norm, which reduce each row and then normalize it."""
 
 from __future__ import annotations
 
@@ -14,43 +14,11 @@ from ...arithmetic.folds import Combine
 from ...arithmetic.formula import Formula
 from ...arithmetic.rows import Each, Row
 from ...graph import DType, Node
-from ...graph.layers import CumulativeSum
 from ...lowering import rows
 from . import constant_pool
-from .accumulators import Accumulator, accumulator_for, is_long
+from .accumulators import accumulator_for, is_long
 from .code import Code, Symbolic
 from .kernel import Argument, Call, Kernel, Operation
-from .loop_nest import split_at
-
-
-@dataclass(frozen=True)
-class CumulativeSumKernel(Kernel):
-    """An item is one [length, inner] matrix; lanes run along `inner`."""
-
-    dtype: DType
-
-    def signature(self) -> dict[str, DType | None]:
-        return {"x": self.dtype, "y": self.dtype, "length": None, "inner": None}
-
-    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
-        for span in code.spans(args["inner"]):
-            total = Accumulator(code, "sum", self.dtype)
-            with code.loop(args["length"]) as i:
-                start = (item * args["length"] + i) * args["inner"]
-                total.add(span.load(args["x"] + start))
-                span.store(args["y"] + start, total.lanes)
-
-
-class CumulativeSumOperation(Operation):
-    def __init__(self, node: Node) -> None:
-        self.kernels = (CumulativeSumKernel(node.dtype),)
-
-    def calls(self, node: Node) -> list[Call]:
-        assert isinstance(node.layer, CumulativeSum)
-        (x,), (y,) = node.operands, node.outputs
-        outer, length, inner = split_at(x.sizes, node.layer.axis)
-        args: dict[str, Argument] = {"x": x, "y": y, "length": length, "inner": inner}
-        return [Call(self.kernels[0], args, outer, math.prod(x.sizes) // 4)]
 
 
 @dataclass(frozen=True)
@@ -60,7 +28,7 @@ class NormKernel(Kernel):
     formula: Formula
     dtype: DType
     vectors: tuple[DType, ...]
-    long: bool  # see `totals.is_long`
+    long: bool  # see `accumulators.is_long`
 
     def signature(self) -> dict[str, DType | None]:
         vectors = {f"vector {i}": dtype for i, dtype in enumerate(self.vectors)}
@@ -93,8 +61,6 @@ class NormKernel(Kernel):
 
 
 class NormOperation(Operation):
-    """Softmax or layer norm."""
-
     def __init__(self, node: Node) -> None:
         (formula, vectors), taken = rows.lower(node), constant_pool.ConstantPool()
         dtypes, long = tuple(v.dtype for v in vectors), is_long(node.operands[0].shape[-1])

@@ -11,23 +11,23 @@ from ...lowering.fused import Fused
 from ...lowering.pointwise import Pointwise
 from . import norms, reductions, requantization
 from .conv import ConvOperation
-from .copies import COPY, CopyOperation, copy
+from .copies import CopyOperation
+from .cumulative_sum import CumulativeSumOperation
 from .elementwise import ElementwiseOperation
 from .indexing import AlongAxisOperation, GatherOperation
 from .kernel import Operation
 from .matmul import MatMulOperation
+from .pooling import PoolOperation
 from .top_k import TopKOperation
-
-__all__ = ["COPY", "copy", "operation"]
 
 _FAMILIES: tuple[tuple[type | UnionType, Callable[[Node], Operation]], ...] = (
     (Fused | Pointwise, ElementwiseOperation),
     (layers.Movement, CopyOperation),
     (layers.MatMul, MatMulOperation),
     (layers.Reduce, reductions.ReduceOperation),
-    (layers.Pool, reductions.PoolOperation),
+    (layers.Pool, PoolOperation),
     (layers.Softmax | layers.LayerNorm, norms.NormOperation),
-    (layers.CumulativeSum, norms.CumulativeSumOperation),
+    (layers.CumulativeSum, CumulativeSumOperation),
     (layers.ArgMax | layers.TopK, TopKOperation),
     (layers.Gather, GatherOperation),
     (layers.GatherElements | layers.ScatterElements, AlongAxisOperation),
@@ -35,10 +35,11 @@ _FAMILIES: tuple[tuple[type | UnionType, Callable[[Node], Operation]], ...] = (
 
 
 def operation(node: Node, products: Callable[[Node], Operation] = ConvOperation) -> Operation:
-    """A backend may give its own `products`, for dense and convolution layers.
+    """The portable operation for a node.
 
-    Those compute either float results within the layer's bounds, or integer sums with the bias
-    of `lowering.weighted.weights`: the type of the node's output says which.
+    A backend may give its own `products`, for dense and convolution layers. Those compute either
+    float results within the layer's bounds, or integer sums with the bias of
+    `lowering.weighted.weights`: the type of the node's output says which.
     """
     if requantization.needs_requantization(node):
         return requantization.RequantizedOperation(node, lambda part: operation(part, products))

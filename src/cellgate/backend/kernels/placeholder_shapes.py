@@ -1,4 +1,4 @@
-"""Stand-ins for free lengths, by which a kernel is chosen before the real ones are known."""
+"""Placeholders for dynamic axes, by which a kernel is chosen before their lengths are known."""
 
 from typing import TypeVar
 

@@ -1,4 +1,4 @@
-"""The kernels of reductions and pools."""
+"""Reductions over any set of axes."""
 
 from __future__ import annotations
 
@@ -12,26 +12,26 @@ import numpy as np
 
 from ...arithmetic.folds import Fold
 from ...graph import DType, Node, dims
-from ...graph.layers import Pool, Reduce
+from ...graph.layers import Reduce
 from ...graph.layers.movement import row_major
 from ...graph.recording import clamped
 from ...graph.tensor import FLOAT32, INT64
 from ...lowering import folds
-from . import constant_pool, loop_nest, windows
-from .accumulators import BLOCK, Accumulator, accumulator_for, is_long
+from . import constant_pool, loop_nest
+from .accumulators import BLOCK, accumulator_for, is_long
 from .code import Buffer, Code, Symbolic
 from .kernel import Argument, Call, Kernel, Operation
 from .placeholder_shapes import placeholder_shape
 
-_COLUMNS = 256  # of one item, where lanes are results
-_FEWEST_COLUMNS, _FEWEST_ITEMS = (
-    16,
-    8,
-)  # items get fewer columns until there are enough to share out
+_COLUMNS = 256  # results of one item in an outer reduction
+# With threads, items get fewer columns until there are enough to share out.
+_FEWEST_COLUMNS, _FEWEST_ITEMS = 16, 8
 
 
 @dataclass(frozen=True)
-class _FoldKernel(Kernel):
+class FoldKernel(Kernel):
+    """What reductions and pools share: a `Fold` from one type to another."""
+
     fold: Fold
     source: DType
     result: DType
@@ -46,15 +46,14 @@ class _FoldKernel(Kernel):
 
 
 @dataclass(frozen=True)
-class ReduceKernel(_FoldKernel):
-    """Lanes run `inward` along the input's last axis if that is reduced, or else are results.
-
-    The other reduced axes are `rows`, and `planes` of them.
+class ReduceKernel(FoldKernel):
+    """An `inner` reduction is vectorized over the last axis, which it reduces. An outer one is
+    vectorized over its results. The other reduced axes are `planes` of `rows` each.
     """
 
-    inward: bool
+    inner: bool
     strided: bool  # the inputs of neighbouring results lie `column` apart
-    long: bool  # whether it is a float32 sum that may need blocks
+    long: bool  # whether it is a float32 sum that may need compensation
 
     def signature(self) -> dict[str, DType | None]:
         sizes = dict.fromkeys(("count", "planes", "rows", "row", "column", "block"))
@@ -80,12 +79,12 @@ class ReduceKernel(_FoldKernel):
                     total.add(fold.read(code, span.load(x)), span)
             code.store(args["y"], target, fold.finish(code, total.whole, count))
 
-        if self.inward and self.long:  # a free axis may be short, and then blocks only cost time
+        if self.inner and self.long:  # a free axis may be short, and then compensation is waste
             for long, chosen in ((False, count <= BLOCK), (True, count > BLOCK)):
                 with code.when(chosen):
                     one_result(long)
             return
-        if self.inward:
+        if self.inner:
             one_result(long=False)
             return
         vectors = 4 if self.source == FLOAT32 and not self.strided else 1
@@ -98,18 +97,17 @@ class ReduceKernel(_FoldKernel):
             span.store(args["y"] + target, fold.finish(code, total.lanes, count))
 
 
-class _FoldOperation(Operation):
+class FoldOperation(Operation):
     def __init__(self, node: Node) -> None:
         taken = constant_pool.ConstantPool()
         self._parts = (taken.take(folds.lower(node)), node.operands[0].dtype, node.dtype)
-        self._numbers = taken.buffers()
+        self._constants = taken.buffers()
 
 
-class ReduceOperation(_FoldOperation):
-    def __init__(self, node: Node, shared: bool = False) -> None:
-        """A `shared` one is for several threads of a CPU."""
+class ReduceOperation(FoldOperation):
+    def __init__(self, node: Node, threaded: bool = False) -> None:
         super().__init__(node)
-        self._shared = shared
+        self._threaded = threaded
         assert isinstance(node.layer, Reduce)
         shape = placeholder_shape(node.operands[0])
         kept = [axis for axis, n in enumerate(shape) if n != 1 and axis not in node.layer.axes]
@@ -128,14 +126,14 @@ class ReduceOperation(_FoldOperation):
         strides = row_major(x.sizes)
         reduced = loop_nest.coalesced(shape, [strides])
         kept = loop_nest.coalesced(y.sizes, [strides, row_major(y.sizes), (0,) * y.rank])
-        inner = reduced if self._kernel.inward else kept
+        inner = reduced if self._kernel.inner else kept
         fits = inner and (self._kernel.strided or inner[-1].strides[0] == 1)
         columns, (column, *_) = loop_nest.take_last(inner if fits else [], 1)
         block = _COLUMNS
-        if self._shared:
+        if self._threaded:
             block = columns * math.prod(axis.length for axis in kept) // _FEWEST_ITEMS
             block = clamped(block // _FEWEST_COLUMNS * _FEWEST_COLUMNS, _FEWEST_COLUMNS, _COLUMNS)
-        if not self._kernel.inward:
+        if not self._kernel.inner:
             kept.append(loop_nest.Axis(-(-columns // block), (block * column, block, block)))
         rows, (stride,) = loop_nest.take_last(reduced, 1)
         args: dict[str, Argument] = {
@@ -150,61 +148,7 @@ class ReduceOperation(_FoldOperation):
             "block": block,
             **loop_nest.arguments("kept", kept),
             **loop_nest.arguments("plane", reduced),
-            **self._numbers,
+            **self._constants,
         }
         items = math.prod(axis.length for axis in kept)
         return [Call(self.kernels[0], args, items, math.prod(x.sizes) // 2)]
-
-
-@dataclass(frozen=True)
-class PoolKernel(_FoldKernel):
-    """An item is a segment; lanes are channels. Whole windows share their loops, `together`."""
-
-    rank: int
-    together: int
-
-    def signature(self) -> dict[str, DType | None]:
-        return super().signature() | windows.signature(self.rank)
-
-    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
-        fold, channels = constant_pool.loaded(code, args, self.fold), args["columns"]
-        outer, line, first, stop = windows.Segment.at(code, args, self.rank, item)
-        stride, extent = (args[f"{name} {self.rank - 1}"] for name in ("stride", "extent"))
-
-        def pool(at: Symbolic, window: windows.Window, count: int) -> None:
-            for span in code.spans(channels):
-                totals = [
-                    Accumulator(code, fold.combine, np.dtype(fold.dtype)) for _ in range(count)
-                ]
-                with window.taps() as (_, place):
-                    for i, total in enumerate(totals):
-                        x = span.load(args["x"] + (place + i * stride) * channels)
-                        total.add(fold.read(code, x))
-                for i, total in enumerate(totals):
-                    y = fold.finish(code, total.lanes, code.cast(window.size, INT64))
-                    span.store(args["y"] + (line + at + i) * channels, y)
-
-        with code.loop(stop, first, self.together) as at:
-            window, end = outer.further(at), at + self.together
-            if self.together == 1:
-                pool(at, window, 1)
-                return
-            last = outer.further(end - 1).reaches[-1]
-            whole = (end <= stop) & (window.reaches[-1].first == 0) & (last.stop == extent)
-            with code.when(whole):
-                pool(at, window, self.together)
-            with code.when(~whole), code.loop(code.minimum(end, stop), at) as single:
-                pool(single, outer.further(single), 1)
-
-
-class PoolOperation(_FoldOperation):
-    def __init__(self, node: Node, together: int = 1) -> None:
-        super().__init__(node)
-        self.kernels = (PoolKernel(*self._parts, windows.rank_of(node), together),)
-
-    def calls(self, node: Node) -> list[Call]:
-        assert isinstance(node.layer, Pool)
-        (x,), (y,) = node.operands, node.outputs
-        args = {"x": x, "y": y, "columns": y.sizes[-1], **windows.arguments(node), **self._numbers}
-        work = math.prod((*y.sizes, *node.layer.window)) // 2
-        return [Call(self.kernels[0], args, windows.segments(y), work)]

@@ -1,4 +1,4 @@
-"""A quantized dense or convolution layer as two: its integer sums, and their rescaling."""
+"""A quantized dense or convolution layer as two layers: integer sums, then requantization."""
 
 from __future__ import annotations
 
@@ -34,13 +34,12 @@ def needs_requantization(node: Node) -> bool:
 
 
 def split(node: Node, name: str) -> tuple[Node, Node]:
-    """The sums keep the node's name, and the rescaling gets `name`."""
+    """The sums keep the node's name, and the requantization gets `name`."""
     (y,), kind = node.outputs, DenseSums if isinstance(node.layer, Dense) else ConvSums
     sums = (_sums_for(y),)
+    product = Node(node.name, kind(**vars(node.layer)), node.inputs, sums)
     rescaling = Lowered(formula=weighted.finish(node), dtype=y.dtype, output=y.quantization)
-    return Node(node.name, kind(**vars(node.layer)), node.inputs, sums), Node(
-        name, rescaling, sums, (y,)
-    )
+    return product, Node(name, rescaling, sums, (y,))
 
 
 class RequantizedOperation(Operation):

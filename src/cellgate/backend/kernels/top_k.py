@@ -1,4 +1,4 @@
-"""The kernel that picks the largest or smallest elements, one after another."""
+"""Top-k and argmax, by repeated selection in a two-level tournament."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ from .loop_nest import split_at
 class TopKKernel(Kernel):
     """An item is one (outer, inner) position of [outer, length, inner].
 
-    The axis is cut into blocks, and each lane holds the best that is left of one. After a pick,
-    only its block is searched again.
+    The axis is cut into blocks, and each lane holds the best remaining element of one block. After
+    a selection, only its block is searched again.
     """
 
     dtype: DType
     adjacent: bool  # `inner` is 1
     smallest: bool
-    last: bool  # of equal elements
-    values: bool  # as top-k, where NaN is the largest; otherwise only an index, and NaN wins
+    last: bool  # ties go to the last index
+    values: bool  # top-k, where NaN sorts largest; otherwise argmax or argmin, which select NaN
 
     def signature(self) -> dict[str, DType | None]:
         sizes = dict.fromkeys(("length", "inner", "count"))
@@ -38,7 +38,7 @@ class TopKKernel(Kernel):
         return {"x": self.dtype, "indices": INT64, **values, **sizes}
 
     def _key(self, code: Code, x: Value) -> Value:
-        """An integer that is larger for an element that comes earlier."""
+        """An integer sort key, which is larger for an element that is selected earlier."""
         if x.dtype.kind != "f":
             key = code.cast(x, INT32) if x.dtype.itemsize < 4 else x
             return ~key if self.smallest else key
@@ -60,8 +60,8 @@ class TopKKernel(Kernel):
         blocks, lane = (length + size - 1) // size, code.variable(_nowhere(code))
         for span in code.spans(code.width):
             lane.set(code.cast(span.index, INT32))
-        # The element picked last. Those that come after it are left.
-        bar = code.variable(code.literal(np.iinfo(dtype).max, dtype))
+        # The key and index of the last selection. Only elements that sort after it remain.
+        last_key = code.variable(code.literal(np.iinfo(dtype).max, dtype))
         picked, leaders = code.variable(code.literal(-1, INT32)), _Best(code, dtype, self.last)
         with code.loop(blocks + count - 1) as turn:
             block = code.where(turn < blocks, turn, code.index(picked.get()) // size)
@@ -72,7 +72,9 @@ class TopKKernel(Kernel):
                 place = span.keep(code.cast(span.index, INT32) + code.cast(first, INT32), -1)
                 left = place >= 0
                 if self.values:
-                    left &= (key < bar.get()) | ((key == bar.get()) & (place > picked.get()))
+                    left &= (key < last_key.get()) | (
+                        (key == last_key.get()) & (place > picked.get())
+                    )
                 beats = key >= best.keys.get() if self.last else key > best.keys.get()
                 if dtype == self.dtype:  # so that an element may have the least key
                     beats |= best.places.get() < 0
@@ -82,7 +84,7 @@ class TopKKernel(Kernel):
                 key, place = leaders.whole
                 # The clamp matters only if another thread changes the input between two picks.
                 chosen = code.clamp(place, 0, code.cast(length - 1, INT32))
-                bar.set(key)
+                last_key.set(key)
                 picked.set(chosen)
                 target = (outer * count + turn + 1 - blocks) * inner + within
                 code.store(args["indices"], target, code.cast(chosen, INT64))
@@ -95,7 +97,7 @@ def _nowhere(code: Code) -> Symbolic:
 
 
 class _Best:
-    """In each lane, a key and its place; or the least key and -1."""
+    """The best key so far in each lane and its index, starting at the least key and -1."""
 
     def __init__(self, code: Code, dtype: DType, last: bool) -> None:
         self._code, self._last = code, last

@@ -1,4 +1,4 @@
-"""Loops over the part of a window that lies inside its input."""
+"""Loops over the taps of a convolution or pooling window, skipping those in the padding."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SIZES = ("length", "positions", "extent", "stride", "dilation", "before")
 
 
 def rank_of(node: Node) -> int:
-    """The number of axes of space. A dense layer has none, and so a window of one tap."""
+    """The number of spatial axes. A dense layer has none, and so a window of one tap."""
     return len(node.layer.extents) if isinstance(node.layer, Windowed) else 0
 
 
@@ -42,7 +42,7 @@ class TapRange(NamedTuple):
     """A window on one axis. Tap t lies at `origin + t * dilation`."""
 
     origin: Symbolic
-    first: Symbolic  # tap inside the input
+    first: Symbolic  # the taps from `first` up to `stop` lie inside the input
     stop: Symbolic
 
 
@@ -57,7 +57,7 @@ def _tap_range(code: Code, args: Mapping[str, Any], axis: int, position: Symboli
 
 
 class Window(NamedTuple):
-    """A window on the first few axes of space, in one row of the batch."""
+    """A window on the first few spatial axes, in one row of the batch."""
 
     code: Code
     args: Mapping[str, Any]
@@ -66,7 +66,7 @@ class Window(NamedTuple):
 
     @staticmethod
     def at(code: Code, args: Mapping[str, Any], rank: int, number: Symbolic) -> Window:
-        """By the row-major number of an output position in the batch and those axes."""
+        """The window at an output position, given by its row-major number over `rank` axes."""
         reaches: tuple[TapRange, ...] = ()
         for axis in reversed(range(rank)):
             positions = args[f"positions {axis}"]
@@ -75,13 +75,13 @@ class Window(NamedTuple):
         return Window(code, args, number, reaches)
 
     def further(self, position: Symbolic) -> Window:
-        """With the next axis too."""
+        """This window extended to the next axis, at an output position there."""
         reach = _tap_range(self.code, self.args, len(self.reaches), position)
         return self._replace(reaches=(*self.reaches, reach))
 
     @property
     def size(self) -> Symbolic:
-        """Of the taps inside the input."""
+        """The number of taps inside the input."""
         total = self.code.index(1)
         for reach in self.reaches:
             total = total * self.code.maximum(reach.stop - reach.first, 0)
@@ -89,7 +89,7 @@ class Window(NamedTuple):
 
     @contextmanager
     def taps(self) -> Iterator[tuple[Symbolic, Symbolic]]:
-        """Loops. Gives the row-major numbers of a tap in the window and of its input position."""
+        """Loop over the taps. Gives the row-major numbers of a tap and of its input position."""
         code, args = self.code, self.args
         tap, place = code.index(0), self.batch
         with ExitStack() as loops:
@@ -101,7 +101,7 @@ class Window(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """Up to `SEGMENT` positions in one line of the output, along its last axis of space."""
+    """Up to `SEGMENT` positions in one line of the output, along its last spatial axis."""
 
     window: Window  # on the other axes
     line: Symbolic  # the row-major number of the line's first position

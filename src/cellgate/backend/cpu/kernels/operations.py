@@ -20,7 +20,8 @@ from ....lowering import weighted
 from ...kernels import operations
 from ...kernels.conv import ConvOperation
 from ...kernels.kernel import Operation
-from ...kernels.reductions import PoolOperation, ReduceOperation
+from ...kernels.pooling import PoolOperation
+from ...kernels.reductions import ReduceOperation
 from ..llvm.instruction_set import InstructionSet
 from . import gather, narrow_dense, winograd
 from .conv import DirectConv, Im2colConv, merged
@@ -52,7 +53,7 @@ def operation(
     if isinstance(node.layer, PlannedConstant):
         return RangeOperation(node)
     if isinstance(node.layer, Pool):
-        return PoolOperation(node, together=4)
+        return PoolOperation(node, unroll=4)
     if isinstance(node.layer, Softmax | LayerNorm) and node.dtype == FLOAT32:
         from .norms import FloatNormOperation
 
@@ -60,7 +61,7 @@ def operation(
     if gather.suits(node):
         return gather.LastAxisGather(node)
     if isinstance(node.layer, Reduce):
-        return ReduceOperation(node, shared=threads > 1)
+        return ReduceOperation(node, threaded=threads > 1)
     return operations.operation(node, lambda part: _weighted(part, target))
 
 

@@ -1,4 +1,4 @@
-"""TransposeOperation that move the last axis, done in squares of vectors."""
+"""Transposes that move the last axis, done in registers on square tiles."""
 
 from __future__ import annotations
 

@@ -48,8 +48,8 @@ class FlatMap(GpuKernel):
         found: dict[str, DType | None] = {"count": None}
         for axis in range(1, self.rank):
             found |= division.signature(f"length {axis}")
-        for i, stream in enumerate(self.map.streams):
-            found |= {f"x{i}": np.dtype(stream.dtype), f"x{i} start": None}
+        for i, operand in enumerate(self.map.operands):
+            found |= {f"x{i}": np.dtype(operand.dtype), f"x{i} start": None}
             found |= dict.fromkeys(f"x{i} stride {axis}" for axis in range(self.rank))
         return found | constant_pool.signature(self.map.steps)
 
@@ -66,7 +66,7 @@ class FlatMap(GpuKernel):
 
         A position past the end gives the last element.
         """
-        buffers = [args[f"x{i}"] for i in range(len(self.map.streams))]
+        buffers = [args[f"x{i}"] for i in range(len(self.map.operands))]
         read = len(buffers) - len(self.map.results)
         places = [self._offsets(code, args, code.minimum(n, args["count"] - 1)) for n in positions]
         loaded = [list(map(code.read, buffers[:read], at)) for at in places]
@@ -77,7 +77,7 @@ class FlatMap(GpuKernel):
         ]
 
     def _offsets(self, code: NvidiaCode, args: Mapping[str, Any], rest: Symbolic) -> list[Symbolic]:
-        offsets = [args[f"x{i} start"] for i in range(len(self.map.streams))]
+        offsets = [args[f"x{i} start"] for i in range(len(self.map.operands))]
         for axis in reversed(range(self.rank)):
             place = rest
             if axis:
@@ -103,8 +103,8 @@ class FlatCalls(MapKernel):
         for number, axis in enumerate(axes):
             args |= division.arguments(f"length {number}", axis.length)
             args |= {f"x{i} stride {number}": stride for i, stride in enumerate(axis.strides)}
-        streams = tuple(MapOperand(stream.dtype, None) for stream in self.streams)
-        plain = dataclasses.replace(self, streams=streams, vectors=1)
+        strided = tuple(MapOperand(operand.dtype, None) for operand in self.operands)
+        plain = dataclasses.replace(self, operands=strided, vectors=1)
         kernel = FlatMap(plain, len(axes), _UNROLLED if count >= _LARGE else 1)
         return Call(kernel, args, pieces(count, kernel.each * LANES))
 
@@ -112,8 +112,8 @@ class FlatCalls(MapKernel):
 def strided_copy(
     shape: Sequence[int], source: tuple[Tensor, View], target: tuple[Tensor, View]
 ) -> Call:
-    streams = (MapOperand(storage_type(target[0].dtype), None),) * 2
-    return FlatCalls(streams, 1, (), (0,)).call(shape, [source, target], {})
+    operands = (MapOperand(storage_type(target[0].dtype), None),) * 2
+    return FlatCalls(operands, 1, (), (0,)).call(shape, [source, target], {})
 
 
 class TunedElements(TunedOperation):

@@ -40,20 +40,20 @@ class Results(Epilogue):
     """Clamps float results, applies the elementwise layers `then`, and stores what comes out."""
 
     sums: DType
-    then: MapKernel | None  # its streams are the results, vectors along the columns, and y
+    then: MapKernel | None  # its operands are the results, vectors along the columns, and y
     whole_quads: bool  # whether the number of columns is a multiple of four
 
     def signature(self) -> dict[str, DType | None]:
         found: dict[str, DType | None] = {"bounds": FLOAT32} if self.sums == FLOAT32 else {}
         if not self.then:
             return found | {"y": self.sums}
-        _, *vectors, y = (np.dtype(stream.dtype) for stream in self.then.streams)
+        _, *vectors, y = (np.dtype(operand.dtype) for operand in self.then.operands)
         found |= {f"x{i}": dtype for i, dtype in enumerate(vectors, 1)}
         return found | constant_pool.signature(self.then.steps) | {"y": y}
 
     def begin(self, code: NvidiaCode, args: Mapping[str, Any], column: Symbolic) -> Store:
         clamp, inside = output_clamp(code, args), [column + i < args["columns"] for i in range(4)]
-        names = [f"x{i}" for i in range(1, len(self.then.streams) - 1 if self.then else 0)]
+        names = [f"x{i}" for i in range(1, len(self.then.operands) - 1 if self.then else 0)]
         vectors = [[code.read(args[n], column + i, inside[i]) for n in names] for i in range(4)]
 
         def finished(i: int, result: Symbolic) -> Symbolic:
@@ -120,7 +120,7 @@ class TunedProduct(TunedOperation):
         if then:
             assert isinstance(then.kernel, FlatMap)
             steps = then.kernel.map
-            *vectors, result = (f"x{i}" for i in range(1, len(steps.streams)))
+            *vectors, result = (f"x{i}" for i in range(1, len(steps.operands)))
             args |= {
                 name: then.args[name] for name in (*vectors, *constant_pool.signature(steps.steps))
             }
