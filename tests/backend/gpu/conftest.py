@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import cellgate
-from cellgate.backend.gpu.nvidia import fallback, product, schedule
+from cellgate.backend.gpu.nvidia import fallback, product_selection, schedule
 from cellgate.backend.gpu.nvidia.tiled_product import BlockShape
 from harness.shared import need
 
@@ -31,7 +31,7 @@ def device():
 @pytest.fixture
 def portable(device, monkeypatch):
     """The device, without its tuned kernels if it has any."""
-    monkeypatch.setattr(device, "limits", dataclasses.replace(device.limits, tensor_local=0))
+    monkeypatch.setattr(device, "limits", dataclasses.replace(device.limits, tuned_shared_bytes=0))
     return device
 
 
@@ -80,10 +80,12 @@ def cuda(request, monkeypatch):
 def force(monkeypatch):
     """`force(blocks=, rows=, ...)` sets the schedule of every recurrent layer."""
 
-    def choose(shape, batch, limits, *, blocks, rows, lanes=128, **rest):
+    def choose(shape, batch, limits, *, blocks, rows, threads=128, **rest):
         splits = (2,) * len(shape.products)
-        forced = schedule.Schedule(shape, blocks, rows, lanes, splits, limits.tensor_local, **rest)
-        one_group = dataclasses.replace(limits, units=blocks, clusters=(1,) * blocks)
+        forced = schedule.Schedule(
+            shape, blocks, rows, threads, splits, limits.tuned_shared_bytes, **rest
+        )
+        one_group = dataclasses.replace(limits, multiprocessors=blocks, clusters=(1,) * blocks)
         return schedule.Launch.of(forced, batch, one_group)
 
     return lambda **options: monkeypatch.setattr(
@@ -94,14 +96,14 @@ def force(monkeypatch):
 @pytest.fixture
 def tuned(device, force, monkeypatch):
     """The tuned kernels on OpenCL, emulated if need be."""
-    if not device.limits.tensor_local:
+    if not device.limits.tuned_shared_bytes:
         from cellgate.backend.gpu.opencl import runtime
 
-        if device.handle.local_mem_size < 256 << 10 or device.limits.units < 2:
+        if device.handle.local_mem_size < 256 << 10 or device.limits.multiprocessors < 2:
             pytest.skip("needs an NVIDIA GPU, or two cores to emulate one on")
         monkeypatch.setattr(runtime, "render", emulator.render)
-        monkeypatch.setattr(product, "STAGED", ((BlockShape(32, 16, (2, 1, 2)), 0),))
+        monkeypatch.setattr(product_selection, "STAGED", ((BlockShape(32, 16, (2, 1, 2)), 0),))
         monkeypatch.setattr(fallback, "MAX_POLLS", 2**31 - 1)  # a core may be busy with other work
-        limits = dataclasses.replace(device.limits, tensor_local=226 << 10)
+        limits = dataclasses.replace(device.limits, tuned_shared_bytes=226 << 10)
         monkeypatch.setattr(device, "limits", limits)
     return SimpleNamespace(device=device, force=force)

@@ -80,6 +80,6 @@ def render(*arguments):
     source = plain_render(*arguments)
     if ptx.PRELUDE not in source.text:
         return source
-    scratch = f"\\g<0>    local uint shown[{8 * source.lanes}];\n"
+    scratch = f"\\g<0>    local uint shown[{8 * source.threads}];\n"
     text = re.sub(rf"\n{source.function}\([^)]*\) {{\n", scratch, source.text)
     return dataclasses.replace(source, text=text.replace(ptx.PRELUDE, _PRELUDE))

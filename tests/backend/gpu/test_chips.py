@@ -45,34 +45,36 @@ def launches(model, inputs, limits):
 
 
 def cuda_limits(capability):
-    units, kilobytes, cluster = CHIPS[capability]
-    clusters = tuple(units // 16 * (16 // n) for n in range(2, cluster + 1))
-    return nvidia_limits(capability, units, kilobytes << 10, clusters)
+    multiprocessors, kilobytes, cluster = CHIPS[capability]
+    clusters = tuple(multiprocessors // 16 * (16 // n) for n in range(2, cluster + 1))
+    return nvidia_limits(capability, multiprocessors, kilobytes << 10, clusters)
 
 
 @pytest.mark.parametrize("capability", CHIPS, ids="sm_{0[0]}{0[1]}".format)
 def test_kernels_compile_and_fit(nvidia_packages, capability):
     from cellgate.backend.gpu.cuda import compiler
 
-    (units, kilobytes, cluster), limits = CHIPS[capability], cuda_limits(capability)
+    (multiprocessors, kilobytes, cluster), limits = CHIPS[capability], cuda_limits(capability)
     for call in (call for each in cases() for call in launches(*each, limits)):
         source, log = render(call.kernel, CUDA), io.StringIO()
         compiler.compile_cubin(source.text, capability, log)
-        assert source.local_bytes <= kilobytes << 10
-        assert int(re.search(r"Used (\d+) registers", log.getvalue())[1]) * source.lanes <= 1 << 16
+        assert source.shared_bytes <= kilobytes << 10
+        assert (
+            int(re.search(r"Used (\d+) registers", log.getvalue())[1]) * source.threads <= 1 << 16
+        )
         assert (
             max(map(int, re.findall(r"(\d+) bytes spill stores", log.getvalue()))) <= MOST_SPILLED
         )
         assert source.traits.cluster <= cluster
-        assert call.items <= units or not source.traits.cooperative
+        assert call.items <= multiprocessors or not source.traits.cooperative
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6), (12, 0)])
 def test_opencl_stays_within_static_shared_memory(capability):
     limits = nvidia_limits(capability, CHIPS[capability][0])
     for call in (call for each in cases() for call in launches(*each, limits)):
-        assert render(call.kernel, CUDA).local_bytes <= 48 << 10
+        assert render(call.kernel, CUDA).shared_bytes <= 48 << 10
 
 
 def test_an_older_chip_has_no_tuned_kernels():
-    assert not nvidia_limits((7, 5), 40, 64 << 10).tensor_local
+    assert not nvidia_limits((7, 5), 40, 64 << 10).tuned_shared_bytes

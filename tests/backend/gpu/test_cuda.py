@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cellgate
-from cellgate.backend.gpu.nvidia import weighted
+from cellgate.backend.gpu.nvidia import dense_conv
 from harness.lstm_models import assert_same, reference
 from tests.passes.graphs import normal
 from tests.support import loop_cases
@@ -20,7 +20,7 @@ from .checks import EVERYTHING, case, check, session
 
 @pytest.mark.parametrize("kind", ["int8", "hybrid"])
 def test_an_older_chip_gets_the_portable_kernels(cuda, monkeypatch, kind):
-    monkeypatch.setattr(cuda, "limits", dataclasses.replace(cuda.limits, tensor_local=0))
+    monkeypatch.setattr(cuda, "limits", dataclasses.replace(cuda.limits, tuned_shared_bytes=0))
     model, inputs = case(kind, 5, 19, 4, 3, EVERYTHING if kind == "int8" else {})
     assert_same(session(model).run(inputs), reference(model, inputs))
 
@@ -43,7 +43,7 @@ def test_a_cluster(cuda, force, blocks, rows, batch, float16):
 
 @pytest.mark.parametrize("name", layer_cases.CASES)
 def test_other_layers(cuda, monkeypatch, name):
-    monkeypatch.setattr(weighted, "_FEW_PRODUCTS", 0)  # so that small layers use tensor cores too
+    monkeypatch.setattr(dense_conv, "_FEW_PRODUCTS", 0)  # so that small layers use tensor cores too
     layer_cases.check_case(name, 1 if "convolution" in name or "long" in name else 2)
 
 

@@ -62,7 +62,7 @@ def break_programs(monkeypatch, which):
 
 
 def test_a_failed_build_is_explained(portable, monkeypatch):
-    break_programs(monkeypatch, "RowSteps")
+    break_programs(monkeypatch, "RecurrentKernel")
     model, _ = case("int8", 5, 7, 1, 1, {"cell_log2": -9, "cifg": True}, valid="mask")
     portable.home.context.program.cache_clear()
     with pytest.raises(cellgate.Error, match="update its driver"):
@@ -136,10 +136,10 @@ def test_a_kernel_that_allows_fewer_lanes_than_its_device(portable, monkeypatch)
     model, inputs = case("float", 5, 19, 4, 3)
     ours = session(model)
     assert_same(ours.run(inputs), reference(model, inputs))
-    lanes = []
-    monkeypatch.setattr("pyopencl.enqueue_nd_range_kernel", lambda *given: lanes.append(given[3]))
+    threads = []
+    monkeypatch.setattr("pyopencl.enqueue_nd_range_kernel", lambda *given: threads.append(given[3]))
     ours.run(inputs)
-    assert set(lanes) == {(16,)}
+    assert set(threads) == {(16,)}
 
 
 def test_an_arena_larger_than_the_largest_buffer_is_split(portable, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from cellgate.arithmetic.primitives import Multiplier
 from cellgate.backend.gpu.kernels import tables
-from cellgate.backend.gpu.kernels.source import LANES, GpuKernel
+from cellgate.backend.gpu.kernels.source import THREADS, GpuKernel
 from cellgate.backend.gpu.nvidia import ptx
 from cellgate.graph.tensor import INT16, INT32
 from cellgate.reference.lanes import LANES as NUMPY
@@ -23,7 +23,7 @@ def launch(device, kernel, x, y):
     handle = cl.Kernel(program, source.function)
     pairs = [value for buffer in buffers for value in (buffer, np.int64(0))]
     handle.set_args(None, queue.context.constant(tables.activations()), *pairs)
-    cl.enqueue_nd_range_kernel(queue.handle, handle, (len(x),), (LANES,))
+    cl.enqueue_nd_range_kernel(queue.handle, handle, (len(x),), (THREADS,))
     queue.download(y, buffers[1])
     queue.finish(reports=False)
     return y
@@ -35,7 +35,7 @@ class Rescale(GpuKernel):
         return {"x": INT32, "y": INT32}
 
     def write(self, code, args, item):
-        i = item * LANES + code.lane
+        i = item * THREADS + code.thread
         x, *by = (code.read(args["x"], 4 * i + part) for part in range(4))
         code.write(args["y"], i, code.rescale(x, Multiplier(*by)))
 
@@ -44,8 +44,8 @@ class Rescale(GpuKernel):
 class Activations(GpuKernel):
     functions: tuple  # the first one's table goes to local memory
 
-    def new_code(self, most_lanes):
-        return ptx.NvidiaCode(LANES, spare=96 << 10)
+    def new_code(self, max_threads):
+        return ptx.NvidiaCode(THREADS, spare=96 << 10)
 
     def prelude(self):
         return ptx.PRELUDE
@@ -56,7 +56,7 @@ class Activations(GpuKernel):
     def write(self, code, args, item):
         code.line("commit_copies(); await_copies(0);")
         code.barrier()
-        i = item * LANES + code.lane
+        i = item * THREADS + code.thread
         a = code.read(args["x"], i)
         for number, bits in enumerate(self.functions):
             y = code.sigmoid16(a) if bits is None else code.tanh16(a, bits)

@@ -93,7 +93,11 @@ def test_float16(inputs, cells, batch):
 @pytest.mark.parametrize(("cells", "batch"), [(67, 300), (523, 2), (523, 150)])
 def test_a_smaller_gpu(nvidia, monkeypatch, kind, cells, batch):
     small = dataclasses.replace(
-        nvidia.limits, units=20, tensor_local=47 << 10, warpgroups=False, clusters=()
+        nvidia.limits,
+        multiprocessors=20,
+        tuned_shared_bytes=47 << 10,
+        warpgroups=False,
+        clusters=(),
     )
     monkeypatch.setattr(nvidia, "limits", small)
     check(*case(kind, 130, cells, 7, batch))
@@ -147,8 +151,9 @@ def test_dense(dtype, rows, depth, outputs):
 
 
 def test_a_group_that_cannot_all_run_falls_back(nvidia, force):
-    blocks = 2 * nvidia.limits.units  # each needs more than half of a multiprocessor's memory
-    force(blocks=blocks, rows=64, lanes=256)
+    # Each block needs more than half of a multiprocessor's memory.
+    blocks = 2 * nvidia.limits.multiprocessors
+    force(blocks=blocks, rows=64, threads=256)
     model, inputs = case("int8", 8, 8 * blocks, 3, 2, {"cell_log2": -15})
     with pytest.warns(RuntimeWarning, match="not all running"):
         assert_same(session(model).run(inputs), reference(model, inputs))

@@ -6,7 +6,7 @@ import pytest
 from cellgate.arithmetic.lstm import Int8Lstm
 from cellgate.backend.gpu.kernels.limits import Limits
 from cellgate.backend.gpu.nvidia import fallback, recurrent, schedule
-from cellgate.backend.gpu.nvidia.fragments import Operands
+from cellgate.backend.gpu.nvidia.fragments import OperandFormat
 from cellgate.backend.kernels.kernel import Call
 from cellgate.layers import Gate, Rnn
 from harness.lstm_models import assert_same, recurrent_model, reference
@@ -70,10 +70,12 @@ def test_a_state_past_float16_falls_back(cuda, force):
 def test_every_batch_gets_a_launch_that_fits(limits):
     rng = np.random.default_rng(0)
     for cells, batch in (2 ** rng.uniform(0, 11, (25, 2))).astype(int).tolist():
-        shape = schedule.Shape(Int8Lstm(cell_exponent=-12), cells, cells, (Operands("s8"),))
+        shape = schedule.LayerShape(
+            Int8Lstm(cell_exponent=-12), cells, cells, (OperandFormat("s8"),)
+        )
         launch = schedule.choose(shape, batch, limits)
         chosen = launch.schedule
-        assert launch.groups * chosen.blocks <= limits.units
+        assert launch.groups * chosen.blocks <= limits.multiprocessors
         assert launch.groups * launch.rows * launch.rounds >= batch
         assert launch.rows <= chosen.rows
         assert chosen.spare_bytes >= 0

@@ -24,7 +24,7 @@ class GpuBackend(KernelBackend):
 
     @property
     def description(self) -> str:
-        tuned = self._operations.limits.tensor_local
+        tuned = self._operations.limits.tuned_shared_bytes
         return f"{self._device_name}, {'tensor cores' if tuned else 'portable kernels'}"
 
     def prepare(self, node: Node) -> Prepared | None:
@@ -32,11 +32,12 @@ class GpuBackend(KernelBackend):
 
 
 class GpuPlan(Plan):
-    """Starts with the tuned kernels, where the device has them, and can fall back for good."""
+    """Starts with the tuned kernels, where the device has them, and can switch to the portable
+    ones."""
 
     def __init__(self, graph: Graph, prepared: Mapping[str, Any], operations: Operations) -> None:
         self._graph, self._prepared, self._operations = graph, prepared, operations
-        self._portable = not operations.limits.tensor_local
+        self._portable = not operations.limits.tuned_shared_bytes
         self._layout = self._lay_out()
 
     def _lay_out(self) -> MemoryPlan:
@@ -49,7 +50,7 @@ class GpuPlan(Plan):
         self._layout = self._lay_out()
 
     def _shortcut(self, state: int, kept: int, ready: Callable[[Any], Any]) -> Shortcut:
-        """`ready` gives an array as `run` takes it, or None if it needs more than a look."""
+        """`ready` gives an array as `run` takes it, or None if it needs a conversion."""
         wanted = [(x.sizes, x.dtype) for x in self._graph.inputs]
 
         def run(given: Any, carried: list[Any]) -> list[Any] | None:

@@ -34,14 +34,14 @@ from .kernels.limits import Limits
 from .kernels.product import PackedMatrix, Rows
 from .kernels.recurrent import PortableRecurrent
 from .kernels.sequence import valid_type
-from .nvidia.elementwise import TunedElements
+from .nvidia.dense_conv import TunedProduct
+from .nvidia.elementwise import TunedElementwise
 from .nvidia.gather import TunedGather
 from .nvidia.matmul import TunedMatMul
+from .nvidia.norms import TunedNorm
 from .nvidia.operation import TunedOperation
 from .nvidia.recurrent import TunedRecurrent
 from .nvidia.reductions import TunedPool, TunedReduction
-from .nvidia.rows import TunedRows
-from .nvidia.weighted import TunedProduct
 
 ALIGNMENT = 256  # bytes, of the tensors in an arena
 
@@ -54,7 +54,7 @@ class Prepared(Operation):
         self.kernels = (tuned or self.portable()).kernels
 
     def choose(self, node: Node) -> Operation:
-        """The faster one for a bound node."""
+        """The tuned operation if it suits a bound node, and otherwise the portable one."""
         unsuited = isinstance(self._tuned, TunedOperation) and not self._tuned.suits(node)
         return self.portable() if unsuited or not self._tuned else self._tuned
 
@@ -72,7 +72,7 @@ class PortableDense(Operation):
 
 
 class Operations:
-    """For one session."""
+    """Prepares the nodes of one session."""
 
     def __init__(self, limits: Limits, float16: bool) -> None:
         self.limits, self._float16 = limits, float16
@@ -81,12 +81,12 @@ class Operations:
     def prepare(self, node: Node) -> Prepared:
         if isinstance(node.layer, Scan):
             return self._loop(node)
-        tuned = self._tuned(node) if self.limits.tensor_local else None
+        tuned = self._tuned(node) if self.limits.tuned_shared_bytes else None
         return Prepared(tuned, lambda: self._portable(node))
 
     def _loop(self, node: Node) -> Prepared:
         body = functools.cache(self.prepare)
-        tuned = LoopOperation(node, body, ALIGNMENT) if self.limits.tensor_local else None
+        tuned = LoopOperation(node, body, ALIGNMENT) if self.limits.tuned_shared_bytes else None
         return Prepared(tuned, lambda: LoopOperation(node, lambda n: body(n).portable(), ALIGNMENT))
 
     def _tuned(self, node: Node) -> TunedOperation | None:
@@ -98,11 +98,11 @@ class Operations:
         if isinstance(layer, MatMul) and node.dtype == FLOAT32:
             return TunedMatMul(limits)
         if isinstance(layer, Fused | Pointwise | Movement):
-            return TunedElements(node)
+            return TunedElementwise(node)
         if isinstance(layer, Reduce | Pool):
             return (TunedPool if isinstance(layer, Pool) else TunedReduction)(node, limits)
         if isinstance(layer, Softmax | LayerNorm):
-            return TunedRows(node, limits)
+            return TunedNorm(node, limits)
         return TunedGather(node) if isinstance(layer, Gather) else None
 
     def _portable(self, node: Node) -> Operation:

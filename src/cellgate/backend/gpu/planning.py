@@ -24,11 +24,11 @@ from ..kernels import loop_nest, memory
 from ..kernels.copies import copy
 from ..kernels.fusion import fuse
 from ..kernels.kernel import Argument, Call, Operation, Part
-from .nvidia.elementwise import TunedElements, strided_copy
+from .nvidia.dense_conv import TunedProduct
+from .nvidia.elementwise import TunedElementwise, strided_copy
 from .nvidia.operation import has_small_indices
 from .nvidia.recurrent import TunedRecurrent
 from .nvidia.reductions import TunedReduction
-from .nvidia.weighted import TunedProduct
 from .operations import ALIGNMENT, Operations, Prepared
 
 
@@ -68,7 +68,7 @@ def _long_axes(x: Tensor) -> list[int]:
 
 
 @dataclass(frozen=True)
-class _Listed(Operation):
+class _FixedCalls(Operation):
     listed: list[Call]
 
     def calls(self, node: Node) -> list[Call]:
@@ -86,7 +86,7 @@ class _Fusion:
                 self._concatenate_in_place(node, node.layer.axis)
 
     def fused(self) -> Graph:
-        """The graph in which a node may stand for two, and then has the calls of both."""
+        """The graph after fusion. A fused node has the calls of both its layers in `self.calls`."""
         nodes: list[Node] = []
         absorbed = self._absorbed
         for position, node in enumerate(self._graph.nodes):
@@ -102,7 +102,9 @@ class _Fusion:
                 node, partner = self._recurrent(node, operation, later)
             elif isinstance(operation, TunedReduction):
                 node = self._with_prologue(node, operation)
-            elif isinstance(operation, TunedElements) and isinstance(node.layer, Viewing | Concat):
+            elif isinstance(operation, TunedElementwise) and isinstance(
+                node.layer, Viewing | Concat
+            ):
                 node = self._through_views(node)
             nodes.append(node)
             absorbed.update([partner] if partner else [])
@@ -119,14 +121,14 @@ class _Fusion:
         if (
             reader is None
             or not isinstance(reader.layer, Fused)
-            or not isinstance(follower := self._operations[reader], TunedElements)
+            or not isinstance(follower := self._operations[reader], TunedElementwise)
             or any(reader.layer.views)
             or reader.operands[0] is not y
             or not all(_is_vector(x, y.sizes[-1]) for x in reader.operands[1:])
             or [result.sizes for result in reader.outputs] != [y.sizes]
         ):
             return node, None
-        self.calls[node.name] = _Listed(operation.calls(node, *follower.calls(reader)))
+        self.calls[node.name] = _FixedCalls(operation.calls(node, *follower.calls(reader)))
         return dataclasses.replace(node, outputs=reader.outputs), reader
 
     def _with_prologue(self, node: Node, operation: TunedReduction) -> Node:
@@ -136,12 +138,12 @@ class _Fusion:
             maker is None
             or maker in self._absorbed
             or not isinstance(maker.layer, Fused)
-            or not isinstance(before := self._operations[maker], TunedElements)
+            or not isinstance(before := self._operations[maker], TunedElementwise)
             or maker.outputs != (x,)
             or self._only_reader(x) is not node
         ):
             return node
-        self.calls[node.name] = _Listed(operation.calls(node, *before.calls(maker)))
+        self.calls[node.name] = _FixedCalls(operation.calls(node, *before.calls(maker)))
         return dataclasses.replace(node, inputs=maker.inputs)
 
     def _through_views(self, node: Node) -> Node:
@@ -156,7 +158,7 @@ class _Fusion:
             inputs.append(origin)
             if self._made_for(x, node)[0] not in self._targets:
                 calls.append(strided_copy(move.extents, (origin, view), (y, move.target)))
-        self.calls[node.name] = _Listed(calls)
+        self.calls[node.name] = _FixedCalls(calls)
         return dataclasses.replace(node, inputs=tuple(inputs))
 
     def _origin(self, x: Tensor, reader: Node) -> tuple[Tensor, View]:
@@ -174,7 +176,7 @@ class _Fusion:
 
     def _concatenate_in_place(self, node: Node, axis: int) -> None:
         (whole,) = node.outputs
-        if not memory.byte_size(whole) or not isinstance(self._operations[node], TunedElements):
+        if not memory.byte_size(whole) or not isinstance(self._operations[node], TunedElementwise):
             return
         outer, pitch = math.prod(whole.sizes[:axis]), math.prod(whole.sizes[axis:])
         start = 0
@@ -195,7 +197,7 @@ class _Fusion:
         return x, None
 
     def _source(self, x: Tensor) -> Part:
-        """Where a tensor's elements lie before reshapes, and slices that skip none."""
+        """Where a tensor's elements lie, seen through reshapes and contiguous slices."""
         maker = self._graph.producers.get(x)
         if maker is None or not isinstance(maker.layer, Reshape | Slice):
             return Part(x, 0)
@@ -226,7 +228,7 @@ class _Fusion:
                 both += [second] if calls else []
         sources = {x: self._source(x) for each in both for x in each.operands[1:]}
         listed = [self._in_place(call, sources) for call in calls or operation.calls(node)]
-        self.calls[node.name] = _Listed(listed)
+        self.calls[node.name] = _FixedCalls(listed)
         inputs = tuple(x for each in both for x in self._read(each))
         outputs = tuple(y for each in both for y in each.outputs)
         return Node(node.name, node.layer, inputs, outputs), second if calls else None

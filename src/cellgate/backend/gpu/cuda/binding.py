@@ -61,7 +61,7 @@ class Binding:
             source, handle = functions[step.call.kernel]
             traits = source.traits
             early = start > 0 and device.capability >= (9, 0) and not traits.cooperative
-            sizes = step.call.items, source.lanes, source.local_bytes
+            sizes = step.call.items, source.threads, source.shared_bytes
             config = launch_config(*sizes, traits.cluster, traits.cooperative, early)
             arguments = self._addresses.ctypes.data + 8 * start
             self._launches.append(Launch(step.name, config, handle, arguments))

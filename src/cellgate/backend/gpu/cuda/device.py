@@ -30,7 +30,8 @@ class Function(NamedTuple):
 class Device:
     """One for each device in a process. It uses the primary context, as PyTorch, CuPy and JAX do.
 
-    Threads take turns: `with device` holds its lock, and makes its context the current one.
+    Host threads are serialized: `with device` holds its lock, and makes its context the current
+    one.
     """
 
     def __init__(self, ordinal: int) -> None:
@@ -70,10 +71,10 @@ class Device:
         return int(checked(api.cuDeviceGetAttribute(attribute, self._handle)))
 
     def _limits(self) -> Limits:
-        units = self._attribute("MULTIPROCESSOR_COUNT")
+        multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         clusters = self._clusters(shared_bytes) if self.capability >= (9, 0) else ()
-        return nvidia_limits(self.capability, units, shared_bytes, clusters)
+        return nvidia_limits(self.capability, multiprocessors, shared_bytes, clusters)
 
     def _clusters(self, shared_bytes: int) -> tuple[int, ...]:
         """How many clusters of 2, 3, ... blocks run at once, if each has a multiprocessor."""
@@ -103,7 +104,7 @@ class Device:
         with ThreadPoolExecutor() as pool:
             cubins = pool.map(lambda s: compiler.cubin(s.text, self.capability), sources.values())
             for (kernel, source), cubin in zip(sources.items(), cubins, strict=True):
-                handle = self._load(cubin, source.function, source.local_bytes)
+                handle = self._load(cubin, source.function, source.shared_bytes)
                 self._functions[kernel] = Function(source, handle)
         return {kernel: self._functions[kernel] for kernel in wanted}
 
@@ -119,7 +120,7 @@ class Device:
 
 def launch_config(
     blocks: int,
-    lanes: int,
+    threads: int,
     shared_bytes: int,
     cluster: int = 1,
     cooperative: bool = False,
@@ -128,7 +129,7 @@ def launch_config(
     """An `early` kernel may start before the previous one ends (programmatic dependent launch)."""
     config, attributes = api.CUlaunchConfig(), []
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = lanes, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes = shared_bytes
 
     def added(name: str) -> Any:

@@ -132,7 +132,7 @@ class CudaPlan(GpuPlan):
         self._binding = None
 
     def _blame(self, binding: Binding, stream: int, failure: int) -> InputError:
-        """Run again, a launch at a time, to name the first layer that finds fault with its data."""
+        """Run again, a launch at a time, to name the first layer that rejects its data."""
         for each in binding.in_order():
             launch([each])
             self._device.staging.finish(stream)

@@ -1,5 +1,6 @@
-"""Lanes that write a GPU kernel. A vector is a thread block (in OpenCL, a work-group), and a lane
-is one of its threads. Local memory is what CUDA calls shared memory. `dialects` has the language.
+"""The `Code` that writes a GPU kernel, in the language of `dialects`.
+
+What portable kernels see as a vector is a thread block, with one thread for each lane.
 
 Every value is a variable of its own. Bools and integers narrower than 32 bits are held in an `int`,
 already extended, so widening them costs nothing; float16 is held in a `float`.
@@ -31,23 +32,23 @@ _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 
 
-def stored(dtype: DType) -> str:
+def element_type(dtype: DType) -> str:
     """The C type of an element in memory."""
     if dtype.kind == "f":
         return "half" if dtype == FLOAT16 else "float"
     return "u" * (dtype.kind != "i") + _INTEGERS[dtype.itemsize]
 
 
-def held(dtype: DType) -> str:
+def variable_type(dtype: DType) -> str:
     """The C type of a variable."""
-    return "float" if dtype.kind == "f" else "int" if dtype.itemsize < 4 else stored(dtype)
+    return "float" if dtype.kind == "f" else "int" if dtype.itemsize < 4 else element_type(dtype)
 
 
 def _unsigned(dtype: DType) -> str:
     return "ulong" if dtype.itemsize == 8 else "uint"
 
 
-class LocalArray(NamedTuple):
+class SharedArray(NamedTuple):
     kind: str  # the C type of an element
     name: str
     count: int  # type: ignore[assignment]
@@ -93,19 +94,19 @@ class _Span(Span):
 
 
 class GpuCode(Code):
-    """Besides `Code`, this lets kernels for GPUs alone branch and write lane by lane."""
+    """Besides `Code`, this lets kernels for GPUs alone branch and write thread by thread."""
 
     index_type: DType = INT64
 
     def __init__(self, width: int) -> None:
         self.width = width
-        self.local_arrays: list[LocalArray] = []
+        self.shared_arrays: list[SharedArray] = []
         self.prologue: list[str] = []  # statements that go before the body
         self._lines: list[tuple[str, str | None]] = []  # with the buffer that a barrier is for
         self._stores: Counter[str] = Counter()
         self._loaded: set[str] = set()
         self._names, self._depth = 0, 1
-        self.lane = Symbolic(self, "lane", self.index_type, width)
+        self.thread = Symbolic(self, "lane", self.index_type, width)
 
     # Text
 
@@ -127,17 +128,17 @@ class GpuCode(Code):
     def define(self, expression: str, dtype: DTypeLike, *operands: Value) -> Symbolic:
         """A new value, as wide as the widest of the operands."""
         name, dtype = self.name(), np.dtype(dtype)
-        self.line(f"{held(dtype)} {name} = {expression};")
+        self.line(f"{variable_type(dtype)} {name} = {expression};")
         return Symbolic(
             self, name, dtype, max((getattr(v, "width", 1) for v in operands), default=1)
         )
 
     def text(self, value: Value) -> str:
-        """Of an index."""
+        """The C expression of an index."""
         return value.text if isinstance(value, Symbolic) else str(value)
 
     def body(self) -> list[str]:
-        """Lanes may read what other lanes wrote, so a buffer used both ways gets barriers."""
+        """Threads may read what other threads wrote, so a buffer used both ways gets barriers."""
         shared = {name for name, count in self._stores.items() if count > 1 or name in self._loaded}
         return [text for text, buffer in self._lines if buffer is None or buffer in shared]
 
@@ -148,9 +149,9 @@ class GpuCode(Code):
         with np.errstate(all="ignore"):
             value: Any = np.asarray(number).astype(dtype).item()
         if dtype.kind != "f":
-            digits = f"{int(value) + (value < 0)}{'u' * (held(dtype)[0] == 'u')}"
+            digits = f"{int(value) + (value < 0)}{'u' * (variable_type(dtype)[0] == 'u')}"
             if dtype.itemsize == 8:  # the suffix L means 32 bits to NVRTC on Windows
-                digits = f"(({held(dtype)}){digits})"
+                digits = f"(({variable_type(dtype)}){digits})"
             text = digits if value >= 0 else f"({digits} - 1)"
         elif math.isfinite(value):
             text = f"({value!r}f)"
@@ -164,7 +165,7 @@ class GpuCode(Code):
     def _narrowed(self, expression: str, dtype: DType, *operands: Symbolic) -> Symbolic:
         if dtype == FLOAT16:
             return self.define(f"round_to_half({expression})", dtype, *operands)
-        return self.define(f"({stored(dtype)})({expression})", dtype, *operands)
+        return self.define(f"({element_type(dtype)})({expression})", dtype, *operands)
 
     def binary(self, symbol: str, a: Symbolic, b: Symbolic) -> Symbolic:
         plain = f"{a.text} {symbol[0] if symbol == '//' else symbol} {b.text}"
@@ -183,16 +184,16 @@ class GpuCode(Code):
         dtype = np.dtype(dtype)
         if not isinstance(x, Symbolic):
             return self.literal(x, dtype)
-        if held(x.dtype) == held(dtype) and np.can_cast(x.dtype, dtype):
+        if variable_type(x.dtype) == variable_type(dtype) and np.can_cast(x.dtype, dtype):
             return Symbolic(self, x.text, dtype, x.width)
         if dtype == BOOL:
             return self.define(f"{x.text} != 0", BOOL, x)
-        return self._narrowed(f"({held(dtype)}){x.text}", dtype, x)
+        return self._narrowed(f"({variable_type(dtype)}){x.text}", dtype, x)
 
     def bitcast(self, x: Value, dtype: DTypeLike) -> Symbolic:
         dtype = np.dtype(dtype)
         if FLOAT32 in (dtype, x.dtype):
-            return self.define(f"as_{held(dtype)}({x.text})", dtype, x)
+            return self.define(f"as_{variable_type(dtype)}({x.text})", dtype, x)
         return self.cast(x, dtype)
 
     def where(self, condition: Value, yes: Value, no: Value) -> Symbolic:
@@ -220,7 +221,7 @@ class GpuCode(Code):
         return self.define(f"{a.text} / {b.text}", a.dtype, a)
 
     def leading_zeros(self, x: Value) -> Symbolic:
-        return self.define(f"clz(({stored(x.dtype)}){x.text})", x.dtype, x)
+        return self.define(f"clz(({element_type(x.dtype)}){x.text})", x.dtype, x)
 
     def math(self, function: str, *operands: Value) -> Symbolic:
         values = self.alike(*operands)
@@ -249,23 +250,23 @@ class GpuCode(Code):
 
     # Memory
 
-    def local(self, dtype: DTypeLike, count: int, hint: str) -> Buffer:
-        """An array in local memory."""
+    def shared(self, dtype: DTypeLike, count: int, hint: str) -> Buffer:
+        """An array in shared memory."""
         buffer = Buffer(self, self.name(hint), np.dtype(dtype))
         size = count * buffer.dtype.itemsize
-        array = LocalArray(stored(buffer.dtype), buffer.text, count, size + -size % 16)
-        self.local_arrays.append(array)
+        array = SharedArray(element_type(buffer.dtype), buffer.text, count, size + -size % 16)
+        self.shared_arrays.append(array)
         return buffer
 
     def advance(self, buffer: Buffer, elements: Value) -> Buffer:
         return Buffer(self, f"({buffer.text} + {self.text(elements)})", buffer.dtype)
 
     def given(self, buffer: Buffer) -> Symbolic:
-        """Whether an argument is not None."""
+        """Whether an optional buffer argument was passed."""
         return self.define(f"{buffer.text} != 0", BOOL)
 
     def read(self, buffer: Buffer, index: Value = 0, only: Symbolic | None = None) -> Symbolic:
-        """One element in each lane, or 0 where `only` is false. Barriers are up to the caller."""
+        """One element in each thread, or 0 where `only` is false. Barriers are up to the caller."""
         element = f"{buffer.text}[{self.text(index)}]"
         if buffer.dtype == FLOAT16:
             element = f"vload_half(0, &{element})"
@@ -277,7 +278,7 @@ class GpuCode(Code):
     def write(
         self, buffer: Buffer, index: Value, value: Value, only: Symbolic | None = None
     ) -> None:
-        """One element from each lane where `only` is true. Barriers are up to the caller."""
+        """One element from each thread where `only` is true. Barriers are up to the caller."""
         element = f"{buffer.text}[{self.text(index)}]"
         text = (value if isinstance(value, Symbolic) else self.literal(value, buffer.dtype)).text
         store = (
@@ -293,7 +294,7 @@ class GpuCode(Code):
 
     def store(self, buffer: Buffer, index: Value, value: Value) -> None:
         self.note_store(buffer)
-        self.write(buffer, index, value, self.lane == 0)
+        self.write(buffer, index, value, self.thread == 0)
 
     def note_store(self, buffer: Buffer) -> None:
         self._stores[self._possible_barrier(buffer)] += 1
@@ -312,19 +313,19 @@ class GpuCode(Code):
         return _Variable(self, self.define(first.text, first.dtype, first))
 
     def zero(self, dtype: DTypeLike) -> Variable:
-        """A variable that starts at 0 in every lane."""
+        """A variable that starts at 0 in every thread."""
         return self.variable(self.spread(self.literal(0, dtype), self.width))
 
     @contextlib.contextmanager
     def loop(self, stop: Value, start: Value = 0, step: Value = 1) -> Iterator[Symbolic]:
         i, (stop, start, step) = self.name("i"), map(self.text, (stop, start, step))
         with self.block(
-            f"for ({held(self.index_type)} {i} = {start}; {i} < {stop}; {i} += {step})"
+            f"for ({variable_type(self.index_type)} {i} = {start}; {i} < {stop}; {i} += {step})"
         ):
             yield Symbolic(self, i, self.index_type)
 
     def unrolled(self, times: int, *bounds: Value) -> contextlib.AbstractContextManager[Symbolic]:
-        """`loop`, with its body written so many times."""
+        """A `loop` that the compiler unrolls so many times."""
         self.line(f"#pragma unroll {times}")
         return self.loop(*bounds)
 
@@ -333,12 +334,14 @@ class GpuCode(Code):
 
     def spans(self, count: Value) -> Iterator[Span]:
         with self.loop(count, 0, self.width) as first:
-            position = first + self.lane
+            position = first + self.thread
             yield _Span(self, position, position < count)
 
     def across(self, combine: Combine, value: Symbolic) -> Symbolic:
-        slots = self.local(FLOAT32 if value.dtype == FLOAT16 else value.dtype, self.width, "across")
-        self.write(slots, self.lane, value)
+        slots = self.shared(
+            FLOAT32 if value.dtype == FLOAT16 else value.dtype, self.width, "across"
+        )
+        self.write(slots, self.thread, value)
         self.barrier()
         total = self.variable(self.read(slots))
         with self.loop(self.width, 1) as i:

@@ -10,7 +10,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from .code import LocalArray
+from .code import SharedArray
 
 _VECTORS = list(itertools.product(("char", "uchar", "short", "int", "uint", "float"), (2, 4)))
 
@@ -155,11 +155,11 @@ class Dialect(ABC):
         """A buffer's parameters, and the statement that makes `name` of them."""
 
     @abstractmethod
-    def local_arrays(self, arrays: Sequence[LocalArray]) -> list[str]:
+    def shared_arrays(self, arrays: Sequence[SharedArray]) -> list[str]:
         """Their declarations."""
 
     @abstractmethod
-    def attributes(self, lanes: int, resident: int) -> str:
+    def attributes(self, threads: int, resident: int) -> str:
         """What stands before the kernel's name. See `Traits.resident`."""
 
 
@@ -174,11 +174,11 @@ class Opencl(Dialect):
             f"global {kind} *{name} = (global {kind} *)({name}_base + {name}_offset);",
         )
 
-    def local_arrays(self, arrays: Sequence[LocalArray]) -> list[str]:
+    def shared_arrays(self, arrays: Sequence[SharedArray]) -> list[str]:
         return [f"local {a.kind} {a.name}[{a.count}] __attribute__((aligned(16)));" for a in arrays]
 
-    def attributes(self, lanes: int, resident: int) -> str:
-        return f"kernel __attribute__((reqd_work_group_size({lanes}, 1, 1))) void"
+    def attributes(self, threads: int, resident: int) -> str:
+        return f"kernel __attribute__((reqd_work_group_size({threads}, 1, 1))) void"
 
 
 class Cuda(Dialect):
@@ -189,16 +189,16 @@ class Cuda(Dialect):
     def pointer(self, kind: str, name: str) -> tuple[str, str]:
         return f"{kind} *{name}", ""
 
-    def local_arrays(self, arrays: Sequence[LocalArray]) -> list[str]:
+    def shared_arrays(self, arrays: Sequence[SharedArray]) -> list[str]:
         starts = itertools.accumulate((a.size for a in arrays), initial=0)
         return [
             f"{a.kind} *{a.name} = ({a.kind} *)(shared_memory + {start});"
             for a, start in zip(arrays, starts, strict=False)
         ]
 
-    def attributes(self, lanes: int, resident: int) -> str:
+    def attributes(self, threads: int, resident: int) -> str:
         """`__global__` is itself a macro, whose text has the word `global`."""
-        bounds = f"{lanes}, {resident}" if resident else lanes
+        bounds = f"{threads}, {resident}" if resident else threads
         attributes = f'extern "C" __global__ void __launch_bounds__({bounds})'
         return f"#undef global\n{attributes}\n#define global"
 

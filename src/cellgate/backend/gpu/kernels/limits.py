@@ -1,4 +1,4 @@
-"""What schedules are chosen from. This needs no device."""
+"""The device properties from which schedules are chosen. This needs no device."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ _MARGIN = 1 << 10  # for the padding between arrays
 
 @dataclass(frozen=True)
 class Limits:
-    units: int  # multiprocessors, or cores
-    lanes: int  # the most threads in a block
-    tensor_local: int = 0  # a block's bytes of local memory in tuned kernels; 0 if there are none
+    multiprocessors: int  # or the cores of a CPU driver
+    threads: int  # the most in a block
+    tuned_shared_bytes: int = 0  # a block's shared memory in tuned kernels; 0 turns them off
     warpgroups: bool = False  # whether the chip has Hopper's `wgmma`
     cooperative: bool = False  # whether a launch can guarantee that all its blocks run at once
     clusters: tuple[int, ...] = ()  # how many clusters of 2, 3, ... blocks can run at once
@@ -25,12 +25,14 @@ class Limits:
     def halved(self) -> Limits:
         """What each of two layers gets, if they run at the same time."""
         clusters = tuple(count // 2 for count in self.clusters)
-        return dataclasses.replace(self, units=self.units // 2, clusters=clusters)
+        return dataclasses.replace(
+            self, multiprocessors=self.multiprocessors // 2, clusters=clusters
+        )
 
 
 def nvidia_limits(
     capability: tuple[int, int],
-    units: int,
+    multiprocessors: int,
     dynamic_bytes: int | None = None,
     clusters: tuple[int, ...] = (),
 ) -> Limits:
@@ -41,4 +43,4 @@ def nvidia_limits(
     hopper = capability == _HOPPER
     local = (dynamic_bytes or (_HOPPER_BYTES if hopper else _STATIC_BYTES)) - _MARGIN
     tuned = local if capability >= (8, 0) else 0
-    return Limits(units, 1024, tuned, hopper, dynamic_bytes is not None, clusters)
+    return Limits(multiprocessors, 1024, tuned, hopper, dynamic_bytes is not None, clusters)

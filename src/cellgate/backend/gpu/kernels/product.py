@@ -16,18 +16,17 @@ from ....lowering.matrix import Form, Matrix
 from ...kernels.code import Buffer, Symbolic
 from ...kernels.conv import output_clamp
 from ...kernels.kernel import Argument, Call, Kernel, Scratch
-from .code import GpuCode, held, stored
+from .code import GpuCode, element_type, variable_type
 from .source import GpuKernel
 
-# A thread block computes 8 rows of 32 columns. Each lane takes 4 columns and every 8th term. In a
-# block of fewer than 64 lanes, each does several such shares.
+# A thread block computes 8 rows of 32 columns. Each thread takes 4 columns and every 8th term. In a
+# block of fewer than 64 threads, each does several such shares.
 _ROWS, _COLUMNS, _SLICES = 8, 32, 8
 _QUADS = _COLUMNS // 4
 _UNBOUNDED = np.array([-np.inf, np.inf], FLOAT32)
 
 
-def pieces(count: Value, size: Value) -> Value:
-    """How many pieces of a size cover a count."""
+def ceil_div(count: Value, size: Value) -> Value:
     return (count + (size - 1)) // size
 
 
@@ -56,8 +55,8 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Terms:
-    """How the sums of one form are made, four columns at a time.
+class ProductFormat:
+    """The number format of a product, and the code for its sums, four columns at a time.
 
     Weights are [depth, stride]. Three rows of `stride` words hold the bias, zero points and scales.
     """
@@ -83,15 +82,15 @@ class Terms:
     ) -> list[str]:
         """Names of vectors of four sums, one for each row, over `code.loop(*depths)`.
 
-        The loop is unrolled so that many loads are on their way at once.
+        The loop is unrolled to keep many loads in flight.
         """
-        vector, names = f"{held(self.sum_type)}4", [code.name("sum") for _ in rows]
+        vector, names = f"{variable_type(self.sum_type)}4", [code.name("sum") for _ in rows]
         code.line(f"{vector} {', '.join(f'{name} = 0' for name in names)};")
         first = args["weights"] + column
         zeros = args["words"] + (args["stride"] + column)
         with code.unrolled(max(4, 16 // len(rows)), *depths) as k:
             place = (first + k * args["stride"]).text
-            load = f"*(global {stored(self.storage)}4 *){place}"
+            load = f"*(global {element_type(self.storage)}4 *){place}"
             if self.storage == FLOAT16:
                 load = f"vloada_half4(0, {place})"
             code.line(f"{vector} w = convert_{vector}({load});")
@@ -123,9 +122,9 @@ class Terms:
 
 
 def quantize_row(code: GpuCode, form: Form, row: Buffer, depth: Value, levels: Buffer) -> Symbolic:
-    """Write a float row's levels, less their zero point, and return its scale."""
+    """Quantize a float row into `levels`, less its zero point, and return its scale."""
     low, high, poison = (code.zero(FLOAT32) for _ in range(3))
-    with code.loop(depth, code.lane, code.width) as k:
+    with code.loop(depth, code.thread, code.width) as k:
         x = code.read(row, k)
         low.set(code.where(x < low.get(), x, low.get()))
         high.set(code.where(x > high.get(), x, high.get()))
@@ -134,7 +133,7 @@ def quantize_row(code: GpuCode, form: Form, row: Buffer, depth: Value, levels: B
     scale = dynamic.row_scale(
         code, *ends, code.across("sum", poison.get()), form.dynamic == "symmetric"
     )
-    with code.loop(depth, code.lane, code.width) as k:
+    with code.loop(depth, code.thread, code.width) as k:
         level = code.cast(dynamic.quantize(code, code.read(row, k), scale), INT16)
         code.write(levels, k, level - code.cast(scale.zero_point, INT16))
     found: Symbolic = scale.scale
@@ -142,7 +141,7 @@ def quantize_row(code: GpuCode, form: Form, row: Buffer, depth: Value, levels: B
 
 
 @dataclass(frozen=True)
-class QuantizeRows(GpuKernel):
+class QuantizeRowsKernel(GpuKernel):
     form: Form
 
     def signature(self) -> dict[str, DType | None]:
@@ -155,10 +154,10 @@ class QuantizeRows(GpuKernel):
 
 
 @dataclass(frozen=True)
-class Multiply(GpuKernel):
-    """y [rows, columns]. A dynamic product's `x` is what `QuantizeRows` made."""
+class GemmKernel(GpuKernel):
+    """y [rows, columns]. A dynamic product's `x` is what `QuantizeRowsKernel` made."""
 
-    terms: Terms
+    terms: ProductFormat
 
     def signature(self) -> dict[str, DType | None]:
         form = self.terms.form
@@ -177,15 +176,15 @@ class Multiply(GpuKernel):
             for r in range(_ROWS)
         ]
         tile = _ROWS * _COLUMNS
-        parts = code.local(terms.sum_type, _SLICES * tile, "parts")
-        with code.loop(_SLICES * _QUADS, code.lane, code.width) as share:
+        parts = code.shared(terms.sum_type, _SLICES * tile, "parts")
+        with code.loop(_SLICES * _QUADS, code.thread, code.width) as share:
             part, offset = share // _QUADS, share % _QUADS * 4
             sums = terms.sums(code, args, rows, left + offset, (args["depth"], part, _SLICES))
             for r, name in enumerate(sums):
                 place = parts + (part * tile + offset + r * _COLUMNS)
                 code.line(f"vstore4({name}, 0, {place.text});")
         code.barrier()
-        with code.loop(tile, code.lane, code.width) as i:
+        with code.loop(tile, code.thread, code.width) as i:
             row, column = top + i // _COLUMNS, left + i % _COLUMNS
             with code.when((row < args["rows"]) & (column < args["columns"])):
                 first, *rest = (code.read(parts, i + s * tile) for s in range(_SLICES))
@@ -202,7 +201,7 @@ class PackedMatrix:
     def __init__(self, matrix: Matrix, float16: bool) -> None:
         form, self.depth, self.columns = matrix.form, matrix.weights.shape[-1], matrix.bias.size
         storage = INT8 if form.integer else FLOAT16 if float16 and fits_half(matrix) else FLOAT32
-        stride = pieces(self.columns, _COLUMNS) * _COLUMNS
+        stride = ceil_div(self.columns, _COLUMNS) * _COLUMNS
         weights = np.zeros((self.depth, stride), storage)
         weights[:, : self.columns] = matrix.weights.reshape(self.columns, self.depth).T
         words = np.zeros((3, stride), INT32)
@@ -210,7 +209,7 @@ class PackedMatrix:
             words, (matrix.bias, matrix.weight_zero, matrix.scales), strict=True
         ):
             row[: self.columns] = values.view(INT32).ravel()
-        self.terms, self.size, self._stride = Terms(form, storage), weights.nbytes, stride
+        self.terms, self.size, self._stride = ProductFormat(form, storage), weights.nbytes, stride
         self.args: dict[str, Array | int] = {
             "weights": weights,
             "words": words,
@@ -221,19 +220,19 @@ class PackedMatrix:
     @property
     def kernels(self) -> list[Kernel]:
         form = self.terms.form
-        return [Multiply(self.terms), *[QuantizeRows(form)] * bool(form.dynamic)]
+        return [GemmKernel(self.terms), *[QuantizeRowsKernel(form)] * bool(form.dynamic)]
 
     def calls(self, rows: Rows, y: Argument, bounds: Array = _UNBOUNDED) -> list[Call]:
         calls, scales = [], None
         if self.terms.form.dynamic:
             levels, scales = Scratch(2 * rows.count * self.depth), Scratch(4 * rows.count)
             args = rows.args | {"depth": self.depth, "levels": levels, "row_scales": scales}
-            calls.append(Call(QuantizeRows(self.terms.form), args, rows.count))
+            calls.append(Call(QuantizeRowsKernel(self.terms.form), args, rows.count))
             rows = Rows(levels, rows.count)
         args = {"depth": self.depth, "columns": self.columns, "row_scales": scales, "y": y}
         args["bounds"] = bounds
-        groups = pieces(rows.count, _ROWS) * self._stride // _COLUMNS
-        return [*calls, Call(Multiply(self.terms), {**rows.args, **self.args, **args}, groups)]
+        groups = ceil_div(rows.count, _ROWS) * self._stride // _COLUMNS
+        return [*calls, Call(GemmKernel(self.terms), {**rows.args, **self.args, **args}, groups)]
 
 
 def fits_half(matrix: Matrix) -> bool:

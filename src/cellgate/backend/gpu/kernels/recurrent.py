@@ -23,7 +23,7 @@ from ...kernels.kernel import Argument, Call, Operation, Scratch
 from . import sequence
 from .code import GpuCode
 from .limits import Limits
-from .product import PackedMatrix, Rows, Terms, quantize_row
+from .product import PackedMatrix, ProductFormat, Rows, quantize_row
 from .sequence import ConstantRow, Constants
 from .source import GpuKernel
 
@@ -38,19 +38,19 @@ def _parts(cell: Cell) -> list[list[Phase]]:
 
 
 @dataclass(frozen=True)
-class RowSteps(GpuKernel):
+class RecurrentKernel(GpuKernel):
     """With a `part`, only those phases of one step; the state is neither loaded nor stored."""
 
     cell: Cell
     term_type: DType
-    products: tuple[Terms, ...]
+    products: tuple[ProductFormat, ...]
     constants: Constants
     valid: DType | None
-    lanes: int
+    threads: int
     part: int | None = None
 
-    def new_code(self, most_lanes: int) -> GpuCode:
-        return GpuCode(min(self.lanes, most_lanes))
+    def new_code(self, max_threads: int) -> GpuCode:
+        return GpuCode(min(self.threads, max_threads))
 
     def signature(self) -> dict[str, DType | None]:
         signature = sequence.sequence_signature(self.cell, self.valid)
@@ -88,13 +88,13 @@ class RowSteps(GpuKernel):
 
 
 class _GroupRow(ConstantRow):
-    """Vectors are in global memory. An element always belongs to the same lane, so only products,
-    which read them all, need barriers. A row that sits a step out has stages of no elements."""
+    """Vectors are in global memory. An element always belongs to the same thread, so only products,
+    which read them all, need barriers. In a masked step, the stages have no elements."""
 
     terms: Symbolic  # the number of this step's row of input products
 
     def __init__(
-        self, kernel: RowSteps, code: GpuCode, args: Mapping[str, Any], item: Symbolic
+        self, kernel: RecurrentKernel, code: GpuCode, args: Mapping[str, Any], item: Symbolic
     ) -> None:
         super().__init__(code, kernel.constants, args["constants"], args["cells"])
         self._kernel, self._args, self._item = kernel, args, item
@@ -108,8 +108,8 @@ class _GroupRow(ConstantRow):
 
     @contextlib.contextmanager
     def each(self, name: str) -> Iterator[Symbolic]:
-        """Loop over this lane's elements of a vector; gives their indices in the whole batch."""
-        with self.lanes.loop(self.width(name), self.lanes.lane, self.lanes.width) as self.cell:
+        """Loop over this thread's elements of a vector; gives their indices in the whole batch."""
+        with self.lanes.loop(self.width(name), self.lanes.thread, self.lanes.width) as self.cell:
             yield self._item * self.width(name) + self.cell
 
     def run(self, phase: Phase, live: Symbolic | None) -> None:
@@ -121,7 +121,7 @@ class _GroupRow(ConstantRow):
         count = width if live is None else code.where(live, width, 0)
         if isinstance(phase, Stage):
             self._sums = {name: code.zero(dtype) for name, dtype in phase.sums}
-            with code.loop(count, code.lane, code.width) as self.cell:
+            with code.loop(count, code.thread, code.width) as self.cell:
                 phase.run(self)
             for name, total in self._sums.items():
                 self._numbers[name] = code.across("sum", total.get())
@@ -145,7 +145,7 @@ class _GroupRow(ConstantRow):
             )
             source, scale = levels, quantize_row(code, terms.form, source, depth, levels)
             code.barrier(["GLOBAL"])
-        with code.loop(columns, code.lane * 4, code.width * 4) as first:
+        with code.loop(columns, code.thread * 4, code.width * 4) as first:
             (sums,) = terms.sums(code, args, [source], first, (depth, 0, 1))
             for i, component in enumerate("xyzw"):
                 total = code.define(f"{sums}.{component}", terms.sum_type)
@@ -197,11 +197,11 @@ class PortableRecurrent(Operation):
         large = sum(matrix.size for matrix in self._products.values()) > STEPWISE_BYTES
         starts = isinstance(self._cell.phases[0], Product)
         self._stepwise = large and starts and len(_parts(self._cell)) == len(self._products)
-        lanes, self._limits = 256 if self._widths["cells"] > 64 else 64, limits
+        threads, self._limits = 256 if self._widths["cells"] > 64 else 64, limits
         terms = tuple(matrix.terms for matrix in self._products.values())
         structure = (self._cell, recurrence.input.form.result, terms, constants)
         self._whole, *self._parts = (
-            RowSteps(*structure, valid, lanes, part)
+            RecurrentKernel(*structure, valid, threads, part)
             for part in (None, *range(len(terms) * self._stepwise))
         )
         matrices = [self._input, *(self._products.values() if self._stepwise else ())]

@@ -16,9 +16,9 @@ from ....graph.tensor import BOOL, INT32, INT64
 from ....lowering.recurrence import Recurrence
 from ...kernels.code import Buffer, Failure, Symbolic
 from ...kernels.kernel import Argument, Part, Scratch
-from .code import GpuCode, stored
+from .code import GpuCode, element_type
 from .limits import Limits
-from .product import Rows, pieces
+from .product import Rows, ceil_div
 
 CHUNK_BYTES = 256 << 20  # of input products at a time, so that scratch does not grow with length
 
@@ -72,7 +72,7 @@ def position(args: Mapping[str, Any], t: Symbolic, row: Symbolic) -> Symbolic:
 
 
 def output(row: Row, cell: Cell, args: Mapping[str, Any], live: Symbolic | None) -> Value:
-    """An element of y, once the step is done or the state has been put back."""
+    """An element of y, after the step has run or been masked."""
     value, code = row.get(cell.result), row.lanes
     if live is None:
         return value
@@ -115,7 +115,7 @@ class Constants:
             places[name] = (self.vectors[number][1], self.start + number * cells)
         dtype, slot = places[name]
         return Buffer(
-            buffer.code, f"((global {stored(dtype)} *){(buffer + 2 * slot).text})", dtype
+            buffer.code, f"((global {element_type(dtype)} *){(buffer + 2 * slot).text})", dtype
         ), per_cell
 
 
@@ -162,14 +162,15 @@ def extents(node: Node) -> tuple[int, int]:
 def chunks(
     node: Node, term_bytes: int, carried: Mapping[str, Scratch], limits: Limits
 ) -> Iterator[Chunk]:
-    """Runs of steps, in running order. The state goes from one to the next through `carried`."""
+    """The sequence in chunks of steps, in running order. The state goes from one to the next
+    through `carried`."""
     layer, x, (y, *finals) = node.layer, node.operands[0], node.outputs
     assert isinstance(layer, Recurrent)
     *initial, valid = layer.operands(node.inputs)
     steps, batch = extents(node)
     by_time = layer.time_major or x.rank == 2
     room = min(CHUNK_BYTES, limits.largest_buffer // 2)
-    most = pieces(max(steps, 1), pieces(max(steps, 1), max(1, room // (term_bytes * batch))))
+    most = ceil_div(max(steps, 1), ceil_div(max(steps, 1), max(1, room // (term_bytes * batch))))
     terms, direction = Scratch(most * batch * term_bytes), -1 if layer.reverse else 1
     for done in range(0, max(steps, 1), most):
         count = min(most, steps - done)

@@ -10,18 +10,18 @@ from typing import Any
 
 from ...kernels.code import Buffer, Code, Symbolic
 from ...kernels.kernel import Kernel
-from .code import GpuCode, held, stored
+from .code import GpuCode, element_type, variable_type
 from .dialects import Dialect
 
-LANES = 64  # in the thread blocks of kernels that do not say
+THREADS = 64  # the default size of a thread block
 
 
 @dataclass(frozen=True)
-class Traits:
+class LaunchTraits:
     """What a runtime has to know to launch a kernel."""
 
     cooperative: bool = False  # its blocks wait for each other, so all must run at once
-    cluster: int = 1  # blocks that write to each other's local memory
+    cluster: int = 1  # blocks that write to each other's shared memory
     resident: int = 0  # blocks that should fit one multiprocessor, if that limits their registers
     overflows: bool = False  # ordinary inputs may make it ask for the fallback
     awaits: bool = False  # it calls `await_previous_kernel` itself, after loading its weights
@@ -31,17 +31,17 @@ class Traits:
 class GpuKernel(Kernel):
     """A kernel for GPUs alone. One item is still one thread block."""
 
-    def new_code(self, most_lanes: int) -> GpuCode:
-        """A kernel that cannot do with so few lanes takes more, and is then not launched."""
-        return GpuCode(min(LANES, most_lanes))
+    def new_code(self, max_threads: int) -> GpuCode:
+        """The code generator. A kernel that needs more than `max_threads` is not launched."""
+        return GpuCode(min(THREADS, max_threads))
 
     def prelude(self) -> str:
         """Definitions that go before the kernel."""
         return ""
 
     @property
-    def traits(self) -> Traits:
-        return Traits()
+    def traits(self) -> LaunchTraits:
+        return LaunchTraits()
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         assert isinstance(code, GpuCode)
@@ -59,17 +59,17 @@ class Source:
 
     text: str
     function: str
-    lanes: int
-    local_bytes: int
-    reports: bool  # whether it can find fault with its data, which it writes to `status`
+    threads: int
+    shared_bytes: int
+    reports: bool  # whether it checks its data, and writes errors to `status`
     looks_up: bool  # whether it reads `activations`
-    traits: Traits
+    traits: LaunchTraits
 
 
-def render(kernel: Kernel, dialect: Dialect, most_lanes: int = 1024) -> Source:
+def render(kernel: Kernel, dialect: Dialect, max_threads: int = 1024) -> Source:
     own = kernel if isinstance(kernel, GpuKernel) else None
-    code = own.new_code(most_lanes) if own else GpuCode(min(LANES, most_lanes))
-    index, traits = held(code.index_type), own.traits if own else Traits()
+    code = own.new_code(max_threads) if own else GpuCode(min(THREADS, max_threads))
+    index, traits = variable_type(code.index_type), own.traits if own else LaunchTraits()
     parameters = ["global int *status", "global const short *activations"]
     args: dict[str, Buffer | Symbolic] = {}
     for position, (role, dtype) in enumerate(kernel.signature().items()):
@@ -78,7 +78,7 @@ def render(kernel: Kernel, dialect: Dialect, most_lanes: int = 1024) -> Source:
             parameter, statement = f"long {name}_value", f"{index} {name} = {name}_value;"
             args[role] = Symbolic(code, name, code.index_type)
         else:
-            parameter, statement = dialect.pointer(stored(dtype), name)
+            parameter, statement = dialect.pointer(element_type(dtype), name)
             args[role] = Buffer(code, name, dtype)
         parameters.append(parameter)
         if statement:
@@ -89,7 +89,7 @@ def render(kernel: Kernel, dialect: Dialect, most_lanes: int = 1024) -> Source:
     kernel.emit(code, args, Symbolic(code, "item", code.index_type))
 
     function = f"cellgate_{type(kernel).__name__.strip('_')}"
-    opening = [*dialect.local_arrays(code.local_arrays), *code.prologue]
+    opening = [*dialect.shared_arrays(code.shared_arrays), *code.prologue]
     body = "\n".join([*(f"    {line}" for line in opening), *code.body()])
     head = (
         f"{dialect.attributes(code.width, traits.resident)}\n{function}(\n    "
@@ -98,5 +98,5 @@ def render(kernel: Kernel, dialect: Dialect, most_lanes: int = 1024) -> Source:
     )
     text = f"{dialect.prelude}\n{own.prelude() if own else ''}\n{head} {{\n{body}\n}}\n"
     reports, looks_up = (bool(re.search(rf"\b{w}\b", body)) for w in ("status", "activations"))
-    local_bytes = sum(array.size for array in code.local_arrays)
-    return Source(text, function, code.width, local_bytes, reports, looks_up, traits)
+    shared_bytes = sum(array.size for array in code.shared_arrays)
+    return Source(text, function, code.width, shared_bytes, reports, looks_up, traits)

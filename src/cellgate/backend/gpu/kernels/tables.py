@@ -15,7 +15,7 @@ SHARED_START, SHARED_COUNT = len(_FUNCTIONS) << 16, 37_488
 
 
 def centre(integer_bits: int | None) -> int:
-    """Where a function's value at 0 is. The value at a, of either sign, is a places on."""
+    """The index of a function's value at 0. Its value at x is at that index plus x."""
     return (_FUNCTIONS.index(integer_bits) << 16) + (1 << 15)
 
 

@@ -17,7 +17,7 @@ from ...kernels import windows
 from ...kernels.code import Symbolic
 from ...kernels.kernel import Argument
 from ..kernels.product import Rows
-from . import division
+from . import fast_division
 from .ptx import NvidiaCode
 
 _DIVISORS = ("positions", "extent")
@@ -26,30 +26,30 @@ _DIVISORS = ("positions", "extent")
 class Position(NamedTuple):
     offset: Symbolic  # in elements
     inside: Symbolic  # whether the product has this row, or this term
-    coordinates: tuple[Symbolic, ...] = ()  # on each axis of space
+    coordinates: tuple[Symbolic, ...] = ()  # on each spatial axis
 
 
 @dataclass(frozen=True)
 class Addressing:
-    """Without axes of space, the arguments are those of `Rows`."""
+    """The index arithmetic of the rows. Without spatial axes, its arguments are those of `Rows`."""
 
-    padded: tuple[bool, ...] = ()  # for each axis of space, whether a window can leave the input
+    padded: tuple[bool, ...] = ()  # for each spatial axis, whether a window can leave the input
 
     @staticmethod
     def of_windows(node: Node) -> tuple[Addressing, dict[str, Argument]]:
-        """With its arguments, for a bound convolution."""
+        """The addressing of a bound convolution, and its arguments."""
         assert isinstance(node.layer, Conv)
         x, args = node.operands[0], windows.arguments(node)
         args |= {
             "x": x,
             "pitch": x.sizes[-1],
-            **division.arguments("channels", node.layer.weights.sizes[-1]),
+            **fast_division.arguments("channels", node.layer.weights.sizes[-1]),
         }
         for axis, sizes in enumerate(
             zip(node.outputs[0].sizes[1:-1], node.layer.extents, strict=True)
         ):
             for name, size in zip(_DIVISORS, sizes, strict=True):
-                args |= division.arguments(f"{name} {axis}", size)
+                args |= fast_division.arguments(f"{name} {axis}", size)
         padded = [pair != (0, 0) for pair in node.layer.padding]
         return Addressing(tuple(padded)), args
 
@@ -59,8 +59,8 @@ class Addressing:
         found = {"x": source, "rows": None, "pitch": None, **windows.signature(len(self.padded))}
         for axis in range(len(self.padded)):
             for name in _DIVISORS:
-                found |= division.signature(f"{name} {axis}")
-        return found | division.signature("channels")
+                found |= fast_division.signature(f"{name} {axis}")
+        return found | fast_division.signature("channels")
 
     def row(self, code: NvidiaCode, args: Mapping[str, Any], row: Symbolic) -> Position:
         inside, row = row < args["rows"], code.minimum(row, args["rows"] - 1)
@@ -74,7 +74,7 @@ class Addressing:
         inside = k < args["depth"]
         if not self.padded:
             return Position(k, inside)
-        tap, channel = division.divided(code, args, k, "channels")
+        tap, channel = fast_division.divmod_by(code, args, k, "channels")
         _, taps = self._unravel(code, args, tap, "extent")
         steps = [n * args[f"dilation {i}"] for i, n in enumerate(taps)]
         return Position(self._offset(args, code.index(0), steps) + channel, inside, tuple(steps))
@@ -82,7 +82,7 @@ class Addressing:
     def element(
         self, args: Mapping[str, Any], row: Position, term: Position
     ) -> tuple[Symbolic, Symbolic]:
-        """Its offset in x, and whether it is there to be read. If not, it counts as 0."""
+        """An element's offset in x, and whether it is in bounds. Padding counts as 0."""
         wanted = row.inside & term.inside
         for axis in (axis for axis, padded in enumerate(self.padded) if padded):
             place, length = row.coordinates[axis] + term.coordinates[axis], args[f"length {axis}"]
@@ -94,7 +94,7 @@ class Addressing:
     ) -> tuple[Symbolic, list[Symbolic]]:
         places = []
         for axis in reversed(range(len(self.padded))):
-            number, place = division.divided(code, args, number, f"{sizes} {axis}")
+            number, place = fast_division.divmod_by(code, args, number, f"{sizes} {axis}")
             places.append(place)
         return number, places[::-1]
 

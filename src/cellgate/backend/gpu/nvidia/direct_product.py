@@ -12,28 +12,28 @@ from ....graph import Array, DType
 from ....graph.tensor import FLOAT32
 from ....lowering.matrix import Matrix
 from ...kernels.code import Symbolic
-from ..kernels.product import pieces
+from ..kernels.product import ceil_div
 from .addressing import Addressing
 from .fragments import components
 from .operation import NvidiaKernel
 from .ptx import NvidiaCode
 from .tiled_product import Epilogue
 
-LANES = 128
-_LOADS = 4  # terms that a lane has in flight
+THREADS = 128
+_LOADS = 4  # terms that a thread has in flight
 
 
 @dataclass(frozen=True)
 class DirectProduct(NvidiaKernel):
-    """`slices` neighbouring lanes share four columns of a row, each with a part of the depth."""
+    """`slices` neighbouring threads share four columns of a row, each with a part of the depth."""
 
     addressing: Addressing
     epilogue: Epilogue
     slices: int
     grouped: bool  # whether the columns read different channels
 
-    def new_code(self, most_lanes: int) -> NvidiaCode:
-        return NvidiaCode(LANES)
+    def new_code(self, max_threads: int) -> NvidiaCode:
+        return NvidiaCode(THREADS)
 
     def signature(self) -> dict[str, DType | None]:
         sizes = dict.fromkeys(("depth", "columns", "group columns"))
@@ -41,8 +41,8 @@ class DirectProduct(NvidiaKernel):
         return rows | sizes | {"weights": FLOAT32} | self.epilogue.signature()
 
     def write(self, code: NvidiaCode, args: Mapping[str, Any], item: Symbolic) -> None:
-        addressing, depth, quads = self.addressing, args["depth"], pieces(args["columns"], 4)
-        index = item * (LANES // self.slices) + code.lane // self.slices
+        addressing, depth, quads = self.addressing, args["depth"], ceil_div(args["columns"], 4)
+        index = item * (THREADS // self.slices) + code.thread // self.slices
         row, column = index // quads, index % quads * 4
         corner, sources = addressing.row(code, args, row), [args["x"]]
         if self.grouped:
@@ -56,7 +56,7 @@ class DirectProduct(NvidiaKernel):
             )
 
         totals = [code.zero(FLOAT32) for _ in range(4)]
-        with code.unrolled(1, depth, code.lane % self.slices, _LOADS * self.slices) as first:
+        with code.unrolled(1, depth, code.thread % self.slices, _LOADS * self.slices) as first:
             terms = []
             for k in (first + i * self.slices for i in range(_LOADS)):
                 element = addressing.element(args, corner, addressing.term(code, args, k))
@@ -68,7 +68,7 @@ class DirectProduct(NvidiaKernel):
         sums = [total.get() for total in totals]
         for bit in range(self.slices.bit_length() - 1):
             sums = [x + code.swap_lanes(x, 1 << bit) for x in sums]
-        with code.when((row < args["rows"]) & (code.lane % self.slices == 0)):
+        with code.when((row < args["rows"]) & (code.thread % self.slices == 0)):
             results = [x + bias for x, bias in zip(sums, weights(depth), strict=True)]
             self.epilogue.begin(code, args, column)(row, results)
 

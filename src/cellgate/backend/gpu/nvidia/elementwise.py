@@ -23,38 +23,38 @@ from ...kernels.copies import CopyOperation, storage_type
 from ...kernels.elementwise import ElementwiseOperation
 from ...kernels.kernel import Argument, Call
 from ...kernels.map_kernel import MapKernel, MapOperand
-from ..kernels.product import pieces
+from ..kernels.product import ceil_div
 from ..kernels.source import GpuKernel
-from . import division
+from . import fast_division
 from .operation import TunedOperation
 from .ptx import NvidiaCode
 
-LANES = 256
-_UNROLLED, _LARGE = 4, 1 << 18  # elements for each lane, in a tensor of at least so many
+THREADS = 256
+_UNROLLED, _LARGE = 4, 1 << 18  # elements for each thread, in a tensor of at least so many
 
 
 @dataclass(frozen=True)
-class FlatMap(GpuKernel):
-    """Lanes take consecutive elements of the output, and find their place on each axis."""
+class FlatMapKernel(GpuKernel):
+    """Threads take consecutive elements of the output, and find their place on each axis."""
 
     map: MapKernel
     rank: int
-    each: int  # elements for each lane
+    each: int  # elements for each thread
 
-    def new_code(self, most_lanes: int) -> NvidiaCode:
-        return NvidiaCode(LANES)
+    def new_code(self, max_threads: int) -> NvidiaCode:
+        return NvidiaCode(THREADS)
 
     def signature(self) -> dict[str, DType | None]:
         found: dict[str, DType | None] = {"count": None}
         for axis in range(1, self.rank):
-            found |= division.signature(f"length {axis}")
+            found |= fast_division.signature(f"length {axis}")
         for i, operand in enumerate(self.map.operands):
             found |= {f"x{i}": np.dtype(operand.dtype), f"x{i} start": None}
             found |= dict.fromkeys(f"x{i} stride {axis}" for axis in range(self.rank))
         return found | constant_pool.signature(self.map.steps)
 
     def write(self, code: NvidiaCode, args: Mapping[str, Any], item: Symbolic) -> None:
-        positions = [(item * self.each + j) * LANES + code.lane for j in range(self.each)]
+        positions = [(item * self.each + j) * THREADS + code.thread for j in range(self.each)]
         for position, results in zip(positions, self.compute(code, args, positions), strict=True):
             for buffer, offset, value in results:
                 code.write(buffer, offset, value, position < args["count"])
@@ -81,13 +81,13 @@ class FlatMap(GpuKernel):
         for axis in reversed(range(self.rank)):
             place = rest
             if axis:
-                rest, place = division.divided(code, args, rest, f"length {axis}")
+                rest, place = fast_division.divmod_by(code, args, rest, f"length {axis}")
             offsets = [n + place * args[f"x{i} stride {axis}"] for i, n in enumerate(offsets)]
         return offsets
 
 
-class FlatCalls(MapKernel):
-    """A `MapKernel` whose calls are to `FlatMap`."""
+class FlatMap(MapKernel):
+    """A `MapKernel` whose calls are to `FlatMapKernel`."""
 
     def call(
         self,
@@ -101,25 +101,25 @@ class FlatCalls(MapKernel):
         for i, (x, view) in enumerate(operands):
             args |= {f"x{i}": x, f"x{i} start": view.offset}
         for number, axis in enumerate(axes):
-            args |= division.arguments(f"length {number}", axis.length)
+            args |= fast_division.arguments(f"length {number}", axis.length)
             args |= {f"x{i} stride {number}": stride for i, stride in enumerate(axis.strides)}
         strided = tuple(MapOperand(operand.dtype, None) for operand in self.operands)
         plain = dataclasses.replace(self, operands=strided, vectors=1)
-        kernel = FlatMap(plain, len(axes), _UNROLLED if count >= _LARGE else 1)
-        return Call(kernel, args, pieces(count, kernel.each * LANES))
+        kernel = FlatMapKernel(plain, len(axes), _UNROLLED if count >= _LARGE else 1)
+        return Call(kernel, args, ceil_div(count, kernel.each * THREADS))
 
 
 def strided_copy(
     shape: Sequence[int], source: tuple[Tensor, View], target: tuple[Tensor, View]
 ) -> Call:
     operands = (MapOperand(storage_type(target[0].dtype), None),) * 2
-    return FlatCalls(operands, 1, (), (0,)).call(shape, [source, target], {})
+    return FlatMap(operands, 1, (), (0,)).call(shape, [source, target], {})
 
 
-class TunedElements(TunedOperation):
+class TunedElementwise(TunedOperation):
     def __init__(self, node: Node) -> None:
         kind = CopyOperation if isinstance(node.layer, Movement) else ElementwiseOperation
-        self._operation = kind(node, FlatCalls)
+        self._operation = kind(node, FlatMap)
 
     def calls(self, node: Node) -> list[Call]:
         return self._operation.calls(node)

@@ -6,7 +6,7 @@ again. No block can be two turns ahead, since a turn's values need the last turn
 The kernel that runs before fills the memory with zeros.
 
 This needs all the blocks to run at once, which CUDA's cooperative launch guarantees. OpenCL has no
-such launch, so there a wait is bounded. A lane that reaches the bound asks for the fallback and
+such launch, so there a wait is bounded. A thread that reaches the bound asks for the fallback and
 never waits again, so the kernel ends, with results that the host throws away.
 """
 
@@ -19,23 +19,23 @@ from ....arithmetic.cell import Stage
 from ....graph.tensor import FLOAT32, INT32, INT64
 from ...kernels.code import Buffer, Symbolic, Variable
 from ..kernels.code import UINT32
-from ..kernels.product import pieces
+from ..kernels.product import ceil_div
 from .fallback import STALLED
 from .ptx import NvidiaCode
-from .schedule import BURST, Schedule
+from .schedule import MAX_BURST, Schedule
 
 TILE_WORDS = 16  # of one row: 32 bytes with a tag byte each, or 16 floats as pairs of halves
 
 
 def _regions(schedule: Schedule) -> list[int]:
     """The words in one buffer of each product's source, and then of each stage's sums."""
-    sources = [s.splits * s.depth_tiles * schedule.rows * TILE_WORDS for s in schedule.shares]
+    sources = [s.splits * s.depth_tiles * schedule.rows * TILE_WORDS for s in schedule.warp_tiles]
     sums = [2 * len(stage.sums) * schedule.rows * schedule.blocks for stage in schedule.shape.sums]
-    return [pieces(words, 32) * 32 for words in (*sources, *sums)]
+    return [ceil_div(words, 32) * 32 for words in (*sources, *sums)]
 
 
 def group_words(schedule: Schedule) -> int:
-    """Both buffers of each region."""
+    """The size of one group's exchange: two buffers for each region."""
     return 2 * sum(_regions(schedule)) if schedule.polls else 0
 
 
@@ -53,11 +53,11 @@ class Exchange:
         self._turn, self._max_polls = turn, None if max_polls is None else code.variable(max_polls)
 
     def region(self, number: int) -> Buffer:
-        """The first of its two buffers."""
+        """The first of a region's two buffers."""
         return self._memory + 2 * sum(_regions(self._schedule)[:number])
 
     def offset(self, region: int, ahead: int = 0) -> Symbolic:
-        """From there to the buffer of this turn, or of the one 1 `ahead`."""
+        """The offset in a region of this turn's buffer, or of the next turn's if `ahead` is 1."""
         offset: Symbolic = (self._turn.get() + ahead & 1) * _regions(self._schedule)[region]
         return offset
 
@@ -77,21 +77,21 @@ class Exchange:
             yield
 
     def total(
-        self, stage: Stage, number: Symbolic, value: Symbolic, only: Symbolic, lanes: int
+        self, stage: Stage, number: Symbolic, value: Symbolic, only: Symbolic, threads: int
     ) -> Symbolic:
-        """Post this block's part of a sum. `lanes` lanes share the adding up of all parts."""
+        """Post this block's part of a sum. `threads` threads share the adding up of all parts."""
         code, schedule = self._code, self._schedule
-        region = len(schedule.shares) + schedule.shape.sums.index(stage)
+        region = len(schedule.warp_tiles) + schedule.shape.sums.index(stage)
         parts = self.region(region) + self.offset(region) + number * (2 * schedule.blocks)
-        tag, mine = code.cast(self.tag(), INT64), code.lane % lanes
+        tag, mine = code.cast(self.tag(), INT64), code.thread % threads
         bits = code.cast(code.bitcast(value, INT32), INT64) if value.dtype == FLOAT32 else value
-        word, first_lane = bits << 1 | tag, only & (mine == 0)
-        code.line(f"post64({(parts + 2 * self._block).text}, {word.text}, {first_lane.text});")
+        word, first_thread = bits << 1 | tag, only & (mine == 0)
+        code.line(f"post64({(parts + 2 * self._block).text}, {word.text}, {first_thread.text});")
         code.barrier()
-        burst = min(BURST, pieces(schedule.blocks, lanes))
+        burst = min(MAX_BURST, ceil_div(schedule.blocks, threads))
         total = code.zero(value.dtype)
-        with code.loop(schedule.blocks, 0, burst * lanes) as first:
-            blocks = [first + mine + i * lanes for i in range(burst)]
+        with code.loop(schedule.blocks, 0, burst * threads) as first:
+            blocks = [first + mine + i * threads for i in range(burst)]
             wanted = [only & (block < schedule.blocks) for block in blocks]
             words = [code.define(f"{tag.text} ^ {w.text}", INT64, w) for w in wanted]
             wrong = " | ".join(f"({word.text} ^ {tag.text})" for word in words)

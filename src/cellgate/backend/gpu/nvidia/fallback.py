@@ -21,12 +21,12 @@ PRELUDE = "\n#define request_fallback(why) (status[1] = (why))\n"
 _POLL_CYCLES, _CLOCK = 64, 4e9  # no poll is as short, and no clock as fast
 
 
-def could_have(seconds: float) -> bool:
+def may_have_requested(seconds: float) -> bool:
     """Whether a kernel can have asked for the fallback in a run of this length."""
     return seconds >= MAX_POLLS * _POLL_CYCLES / _CLOCK
 
 
 def request(code: NvidiaCode, why: int, max_polls: Symbolic) -> None:
-    """After as long as a wait may take, which on CUDA is given as 0."""
+    """Ask for the fallback, after pausing for the longest wait. On CUDA that is 0."""
     code.line(f"pause({max_polls.text} * {_POLL_CYCLES});")
     code.line(f"request_fallback({why});")

@@ -24,8 +24,8 @@ from ....graph import Array, DType
 from ....graph.tensor import FLOAT16, FLOAT32, INT8, INT32, UINT8
 from ....lowering.matrix import Matrix
 from ...kernels.code import Buffer, Symbolic
-from ..kernels.code import UINT32, held
-from ..kernels.product import pieces
+from ..kernels.code import UINT32, variable_type
+from ..kernels.product import ceil_div
 from .ptx import WARP, NvidiaCode
 
 TILE_COLUMNS, TILE_ROWS = 16, 8
@@ -36,7 +36,7 @@ _MOST_BITS = 40  # that anything is scaled by
 
 
 @dataclass(frozen=True)
-class Operands:
+class OperandFormat:
     """The number format of a product."""
 
     kind: Literal["s8", "u8", "f16"]  # of the rows; integer weights are always signed
@@ -45,18 +45,22 @@ class Operands:
     scales_rows: bool = False  # whether each row gets a scale of its own
 
     @staticmethod
-    def of(matrix: Matrix, float16: bool, gated: bool = True) -> Operands | None:
+    def of(matrix: Matrix, float16: bool, gated: bool = True) -> OperandFormat | None:
         """None if tensor cores cannot do this product."""
         form, zeros = matrix.form, np.unique(matrix.weight_zero)
         if form.dynamic or len(zeros) > 1 or len(matrix.weights) > 4:
             return None
         if form.source == FLOAT32:
             ordinary = np.abs(matrix.weights).max() < 2.0**_MOST_BITS
-            found = Operands("f16", 1) if float16 else Operands("f16", 2, scales_rows=not gated)
+            found = (
+                OperandFormat("f16", 1)
+                if float16
+                else OperandFormat("f16", 2, scales_rows=not gated)
+            )
             return found if ordinary else None
         if form.source not in (INT8, UINT8):
             return None
-        return Operands("s8" if form.source == INT8 else "u8", 1, int(zeros[0]))
+        return OperandFormat("s8" if form.source == INT8 else "u8", 1, int(zeros[0]))
 
     @property
     def integer(self) -> bool:
@@ -72,25 +76,26 @@ class Operands:
 
     @property
     def depth(self) -> int:
-        """Of a tile, in elements."""
+        """The depth of a tile, in elements."""
         return 32 if self.integer else 16
 
     @property
     def tile_bytes(self) -> int:
-        """Of one row, over the depth of a tile."""
+        """The bytes of one row over the depth of a tile."""
         return self.depth * self.source.itemsize
 
     def instructions(self, folded: bool = False) -> int:
-        """For one tile. Up to four float rows are `folded`: their halves make eight."""
+        """The MMA instructions for one tile. Up to four float rows are `folded`: their halves make
+        eight."""
         return 1 if self.planes == 1 else 3 - folded
 
     def signature(self, prefix: str = "") -> dict[str, DType | None]:
-        """Of `Fragments.args`."""
+        """The signature of `PackedFragments.args`."""
         types = {"weights": UINT32, "bias": self.result, "scales": FLOAT32}
         return {prefix + name: dtype for name, dtype in types.items()}
 
 
-def split(code: NvidiaCode, operands: Operands, parts: Sequence[str]) -> list[str]:
+def split(code: NvidiaCode, operands: OperandFormat, parts: Sequence[str]) -> list[str]:
     """Four floats as the operands of their upper halves and, if those are used, their lower."""
 
     def paired(numbers: Sequence[str]) -> str:
@@ -104,8 +109,8 @@ def split(code: NvidiaCode, operands: Operands, parts: Sequence[str]) -> list[st
     return [upper, paired([f"{p} - upper_f16({w})" for p, w in zip(parts, words, strict=True)])]
 
 
-def load_operands(code: NvidiaCode, operands: Operands, place: Buffer) -> list[str]:
-    """A lane's part of a row from local memory: integers, or what `split` gave."""
+def load_operands(code: NvidiaCode, operands: OperandFormat, place: Buffer) -> list[str]:
+    """A thread's part of a row from shared memory: integers, or what `split` gave."""
     if operands.planes == 1:
         return [code.raw("uint2", f"*(local uint2 *){place.text}")]
     words = code.raw("uint4", f"*(local uint4 *){place.text}")
@@ -119,12 +124,12 @@ def halves(code: NvidiaCode, x: Symbolic) -> Symbolic:
 
 
 @dataclass(frozen=True, eq=False)
-class Fragments:
+class PackedFragments:
     """A packed matrix. Column `spread * n + t` is element n of target t, so that a cell's gates lie
     together. One copy serves every schedule."""
 
-    operands: Operands
-    weights: Array  # uint32 [depth tiles, planes, columns / 2, 4 lanes, 4 words]
+    operands: OperandFormat
+    weights: Array  # uint32 [depth tiles, planes, columns / 2, 4 threads, 4 words]
     bias: Array  # [columns], with the rows' zero point folded in
     scales: Array  # what float sums are to be multiplied by, and float rows beforehand
     depth: int
@@ -134,12 +139,12 @@ class Fragments:
 
     @staticmethod
     def pack(
-        matrix: Matrix, operands: Operands, scale_rows: bool = False, spread: int = 0
-    ) -> Fragments:
+        matrix: Matrix, operands: OperandFormat, scale_rows: bool = False, spread: int = 0
+    ) -> PackedFragments:
         """With `scale_rows`, rows that give sums of ordinary size come into float16's range."""
         targets, width, depth = matrix.weights.shape
-        spread, tiles = spread or spread_of(targets), pieces(depth, operands.depth)
-        cells = pieces(width * spread, PADDED_COLUMNS) * PADDED_COLUMNS // spread
+        spread, tiles = spread or spread_of(targets), ceil_div(depth, operands.depth)
+        cells = ceil_div(width * spread, PADDED_COLUMNS) * PADDED_COLUMNS // spread
         padded = np.zeros((cells, spread, tiles * operands.depth), matrix.weights.dtype)
         padded[:width, :targets, :depth] = matrix.weights.swapaxes(0, 1)
         bias, folded = np.zeros((cells, spread), operands.result), matrix.bias
@@ -157,7 +162,7 @@ class Fragments:
         words = np.stack(planes).view(UINT32).reshape(len(planes), -1, 2, tiles, 4, 2)
         weights = np.ascontiguousarray(words.transpose(3, 0, 1, 4, 5, 2))
         scales = np.array([1 / (up * rows_up), rows_up], FLOAT32)
-        return Fragments(
+        return PackedFragments(
             operands, weights.reshape(*weights.shape[:4], 4), bias.ravel(), scales, depth
         )
 
@@ -171,13 +176,15 @@ def _power_above(x: float) -> float:
     return 2.0 ** max(math.frexp(x)[1], -_MOST_BITS)
 
 
-class Sums:
+class Accumulators:
     """One warp's accumulators, for some tiles of columns and 8 rows."""
 
-    def __init__(self, code: NvidiaCode, operands: Operands, tiles: int, chains: int = 1) -> None:
+    def __init__(
+        self, code: NvidiaCode, operands: OperandFormat, tiles: int, chains: int = 1
+    ) -> None:
         """Each instruction waits for the last one in its chain, so few tiles need several."""
         self._code, self._operands, self._turn = code, operands, [0] * tiles
-        self._vector = f"{held(operands.result)}4"
+        self._vector = f"{variable_type(operands.result)}4"
         self._chains = [[code.raw(self._vector, "0") for _ in range(chains)] for _ in range(tiles)]
         self._row_sums = code.raw("int4", "0") if operands.weight_zero else None
 
@@ -207,9 +214,9 @@ class Sums:
         one_row: bool = False,
         folded: bool = False,
     ) -> None:
-        """Write to local memory, from this lane's `first_sum` on. `pitch`, from one row to the
-        next, is 4 more than a multiple of 16, so that the lanes meet different banks."""
-        code, pair = self._code, f"{held(self._operands.result)}2"
+        """Write to shared memory, from this thread's `first_sum` on. `pitch`, from one row to the
+        next, is 4 more than a multiple of 16, so that the threads use different banks."""
+        code, pair = self._code, f"{variable_type(self._operands.result)}2"
         with contextlib.nullcontext() if only is None else code.when(only):
             for tile, chains in enumerate(self._chains):
                 total = " + ".join(chains)
@@ -223,12 +230,12 @@ class Sums:
 
 
 def first_sum(code: NvidiaCode, folded: bool = False) -> tuple[Symbolic, Symbolic]:
-    """The row and the column, in a tile, of this lane's first sum."""
-    return code.lane % 4 * (1 if folded else 2), code.lane % WARP // 4 * 2
+    """The row and the column, in a tile, of this thread's first sum."""
+    return code.thread % 4 * (1 if folded else 2), code.thread % WARP // 4 * 2
 
 
-class Gatherer:
-    """Makes `count` (1, 2 or 4) neighbouring results from what the warps stored for them."""
+class SplitSumReader:
+    """Reduces the warps' split-K partial sums to `count` (1, 2 or 4) neighbouring results."""
 
     def __init__(self, code: NvidiaCode, bias: Buffer, scales: Buffer, count: int) -> None:
         self._code, self._count, self._dtype = code, count, bias.dtype
@@ -261,4 +268,4 @@ class Gatherer:
 
 def components(code: NvidiaCode, vector: str, dtype: DType, count: int) -> list[Symbolic]:
     parts = [f"{vector}.{c}" for c in "xyzw"[:count]] if count > 1 else [vector]
-    return [code.define(part, dtype, code.lane) for part in parts]
+    return [code.define(part, dtype, code.thread) for part in parts]

@@ -1,4 +1,4 @@
-"""The float product of two computed matrices, as in attention, tiled through local memory."""
+"""The float product of two computed matrices, as in attention, tiled through shared memory."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ from ...kernels import loop_nest
 from ...kernels.code import Symbolic
 from ...kernels.kernel import Argument, Call
 from ..kernels.limits import Limits
-from ..kernels.product import pieces
+from ..kernels.product import ceil_div
 from ..kernels.source import GpuKernel
 from .operation import TunedOperation
 from .ptx import NvidiaCode
 
-_SIDE = 16  # a block's lanes form a square
-_LOADS = 8  # of each matrix, that a lane has in flight
+_SIDE = 16  # a block's threads form a square
+_LOADS = 8  # of each matrix, that a thread has in flight
 
 
 @dataclass(frozen=True)
 class TiledMatMul(GpuKernel):
-    """A lane has `each` rows by `each` columns of its block's square of results."""
+    """A thread has `each` rows by `each` columns of its block's square of results."""
 
     each: int
 
-    def new_code(self, most_lanes: int) -> NvidiaCode:
+    def new_code(self, max_threads: int) -> NvidiaCode:
         return NvidiaCode(_SIDE * _SIDE)
 
     def signature(self) -> dict[str, DType | None]:
@@ -43,13 +43,13 @@ class TiledMatMul(GpuKernel):
         rows, depth, columns = args["rows"], args["depth"], args["columns"]
         side, own = _SIDE * self.each, range(self.each)
         deep = _LOADS * code.width // side
-        a_tile = code.local(FLOAT32, side * (deep + 1), "a")  # padded against bank conflicts
-        b_tile = code.local(FLOAT32, deep * side, "b")
-        down, across = code.lane // _SIDE, code.lane % _SIDE
+        a_tile = code.shared(FLOAT32, side * (deep + 1), "a")  # padded against bank conflicts
+        b_tile = code.shared(FLOAT32, deep * side, "b")
+        down, across = code.thread // _SIDE, code.thread % _SIDE
         totals = {pair: code.zero(FLOAT32) for pair in itertools.product(own, own)}
         with code.unrolled(1, depth, 0, deep) as first:
             loaded = []
-            for n in (code.lane + i * code.width for i in range(_LOADS)):
+            for n in (code.thread + i * code.width for i in range(_LOADS)):
                 row, k = top + n // deep, first + n % deep
                 value = code.read(a, row * depth + k, (row < rows) & (k < depth))
                 loaded.append((a_tile, n + n // deep, value))
@@ -82,7 +82,7 @@ class TunedMatMul(TunedOperation):
         (a, b), (y,) = node.operands, node.outputs
         *batch, rows, columns = y.sizes
         large = min(rows, columns) > 2 * _SIDE
-        busy = math.prod(y.sizes) > self._limits.units * (4 * _SIDE) ** 2 // 2
+        busy = math.prod(y.sizes) > self._limits.multiprocessors * (4 * _SIDE) ** 2 // 2
         kernel = TiledMatMul(4 if large and busy else 1)
         side = _SIDE * kernel.each
         strides = [broadcast_strides(x.sizes, y.rank)[:-2] for x in (a, b, y)]
@@ -91,8 +91,8 @@ class TunedMatMul(TunedOperation):
                 loop_nest.Axis(n, (*steps, 0, 0))
                 for n, steps in loop_nest.coalesced(batch, strides)
             ),
-            loop_nest.Axis(pieces(rows, side), (0, 0, 0, side, 0)),
-            loop_nest.Axis(pieces(columns, side), (0, 0, 0, 0, side)),
+            loop_nest.Axis(ceil_div(rows, side), (0, 0, 0, side, 0)),
+            loop_nest.Axis(ceil_div(columns, side), (0, 0, 0, 0, side)),
         ]
         args: dict[str, Argument] = {
             "a": a,

@@ -19,7 +19,7 @@ _MOST_ELEMENTS = (1 << 31) - (1 << 16)  # indices have 32 bits, and a block may 
 
 
 class TunedOperation(Operation):
-    """Its kernels depend on the class of a shape, so they are built when a plan needs them."""
+    """An operation whose kernels are chosen by shape, and so are built when a plan needs them."""
 
     kernels = ()
 
@@ -39,14 +39,14 @@ class NvidiaKernel(GpuKernel):
 
 
 @dataclass(frozen=True)
-class Resized(NvidiaKernel):
-    """A portable kernel in blocks of another size, which reduces across lanes with shuffles."""
+class ResizedKernel(NvidiaKernel):
+    """A portable kernel in blocks of another size, which reduces across threads with shuffles."""
 
     kernel: Kernel
-    lanes: int
+    threads: int
 
-    def new_code(self, most_lanes: int) -> NvidiaCode:
-        return NvidiaCode(self.lanes)
+    def new_code(self, max_threads: int) -> NvidiaCode:
+        return NvidiaCode(self.threads)
 
     def signature(self) -> dict[str, DType | None]:
         return self.kernel.signature()
@@ -56,6 +56,6 @@ class Resized(NvidiaKernel):
 
 
 def resized(call: Call, elements: int) -> Call:
-    """For items that each work through runs of so many elements."""
-    lanes = next((n for n in (32, 256) if elements <= 4 * n), 1024)
-    return dataclasses.replace(call, kernel=Resized(call.kernel, lanes))
+    """The call with a block size that suits items of so many elements."""
+    threads = next((n for n in (32, 256) if elements <= 4 * n), 1024)
+    return dataclasses.replace(call, kernel=ResizedKernel(call.kernel, threads))

@@ -9,28 +9,28 @@ from typing import Any
 from ....graph import DType
 from ...kernels.code import Buffer, Symbolic
 from ...kernels.kernel import Call
-from ..kernels.code import GpuCode, stored
-from ..kernels.source import GpuKernel, Traits
+from ..kernels.code import GpuCode, element_type
+from ..kernels.source import GpuKernel, LaunchTraits
 from .ptx import NvidiaCode
 
 SECOND = "second "  # before the name of an argument of the second launch
 
 
 @dataclass(frozen=True)
-class Paired(GpuKernel):
+class PairedKernel(GpuKernel):
     """The blocks from `half` on take the second launch's values of the `differing` arguments."""
 
     kernel: GpuKernel
     differing: tuple[str, ...]
 
-    def new_code(self, most_lanes: int) -> GpuCode:
-        return self.kernel.new_code(most_lanes)
+    def new_code(self, max_threads: int) -> GpuCode:
+        return self.kernel.new_code(max_threads)
 
     def prelude(self) -> str:
         return self.kernel.prelude()
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> LaunchTraits:
         return self.kernel.traits
 
     def signature(self) -> dict[str, DType | None]:
@@ -44,7 +44,9 @@ class Paired(GpuKernel):
             if not isinstance(first, Buffer):
                 return code.where(late, second, first)
             either = f"{late.text} ? {second.text} : {first.text}"
-            return Buffer(code, code.raw(f"global {stored(first.dtype)} *", either), first.dtype)
+            return Buffer(
+                code, code.raw(f"global {element_type(first.dtype)} *", either), first.dtype
+            )
 
         own = {name: chosen(args[name], args[SECOND + name]) for name in self.differing}
         self.kernel.write(code, {**args, **own}, code.where(late, item - args["half"], item))
@@ -68,4 +70,4 @@ def _joined(a: Call, b: Call) -> Call:
         if dtype is not None or name in directed or a.args[name] != b.args[name]
     )
     args = {**a.args, **{SECOND + name: b.args[name] for name in differing}, "half": a.items}
-    return Call(Paired(a.kernel, differing), args, 2 * a.items)
+    return Call(PairedKernel(a.kernel, differing), args, 2 * a.items)

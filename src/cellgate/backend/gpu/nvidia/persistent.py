@@ -18,9 +18,9 @@ from ....graph import DType
 from ....graph.tensor import BOOL, FLOAT16, FLOAT32
 from ...kernels.code import Symbolic, Variable
 from ..kernels import sequence
-from ..kernels.code import UINT32, stored
+from ..kernels.code import UINT32, element_type
 from ..kernels.sequence import ConstantRow, Constants
-from ..kernels.source import GpuKernel, Traits
+from ..kernels.source import GpuKernel, LaunchTraits
 from . import fallback, ptx
 from .cluster_product import ClusterProduct
 from .exchange import Exchange, group_words
@@ -39,7 +39,7 @@ _PREFETCH_STEPS = 4  # input terms may have to come from main memory, which take
 
 
 @dataclass(frozen=True)
-class Persistent(GpuKernel):
+class PersistentKernel(GpuKernel):
     """Input terms are [row, cell, 4 gates]. The layer's numbers are part of the code."""
 
     schedule: Schedule
@@ -50,16 +50,16 @@ class Persistent(GpuKernel):
     cooperative: bool  # whether the launch makes sure that all blocks run at once
     overflows: bool  # whether the cell can take its state out of float16's range
 
-    def new_code(self, most_lanes: int) -> NvidiaCode:
-        return GateCode(self.schedule.lanes, self.schedule.spare_bytes)
+    def new_code(self, max_threads: int) -> NvidiaCode:
+        return GateCode(self.schedule.threads, self.schedule.spare_bytes)
 
     def prelude(self) -> str:
         return ptx.PRELUDE + ptx.CLUSTER_PRELUDE * self.schedule.clustered + fallback.PRELUDE
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> LaunchTraits:
         cluster = self.schedule.blocks if self.schedule.clustered else 1
-        return Traits(self.schedule.polls, cluster, overflows=self.overflows, awaits=True)
+        return LaunchTraits(self.schedule.polls, cluster, overflows=self.overflows, awaits=True)
 
     def signature(self) -> dict[str, DType | None]:
         shape = self.schedule.shape
@@ -87,20 +87,20 @@ class Persistent(GpuKernel):
 
 
 class _Element(ConstantRow):
-    """One cell of one row, whose values stay in one lane's registers."""
+    """One cell of one row, whose values stay in one thread's registers."""
 
     lanes: NvidiaCode
 
     def __init__(self, block: _ThreadBlock, width: Width, turn: int) -> None:
         kernel, code, schedule = block.kernel, block.code, block.schedule
         super().__init__(code, kernel.constants, block.args["constants"], schedule.shape.cells)
-        own, count = block.lane_elements[width], schedule.shape.width(width)
+        own, count = block.thread_elements[width], schedule.shape.width(width)
         self._block, self.turn, self.offset = block, turn, own.offset
         self.row = own.row + turn * own.stride
         self.present = (own.row < own.stride) & (self.row < block.rows)
         self.real = self.present & (own.index < count)
         self.posted = self.present & (own.index < schedule.shape.extent(width))
-        # An element that is not real computes something harmless, and stores nothing.
+        # A padding element (not `real`) computes something harmless, and stores nothing.
         self.cell = code.minimum(own.index, count - 1)
         self.batch_row = block.top + code.minimum(self.row, block.rows - 1)
         self.length = sequence.read_length(code, block.args, self.batch_row)
@@ -143,7 +143,7 @@ class _Element(ConstantRow):
         self._block.sums[name].add(name, self.row, self.offset, addend, self.present)
 
 
-class _Terms:
+class _TermReader:
     """Reads an element's input terms, step after step."""
 
     def __init__(self, element: _Element, args: Mapping[str, Any], cells: int, early: bool) -> None:
@@ -154,9 +154,9 @@ class _Terms:
         self._kind = f"uint{args['terms'].dtype.itemsize}"  # as large as four terms
         self._coming = code.raw(self._kind, "0")
         if early:
-            self._ask(code.index(0))
+            self._load(code.index(0))
 
-    def _ask(self, step: Symbolic) -> None:
+    def _load(self, step: Symbolic) -> None:
         wanted = self._real & (step < self._args["count"])
         terms, place = f"((global {self._kind} *){self._args['terms'].text})", self._place.get()
         self._code.line(f"if ({wanted.text}) {self._coming} = {terms}[{place.text}];")
@@ -170,14 +170,14 @@ class _Terms:
     def take(self, step: Symbolic) -> str:
         """A vector of this step's four terms."""
         if not self._early:
-            self._ask(step)
+            self._load(step)
         terms = self._code.raw(self._kind, self._coming)
         if self._early:
-            self._ask(step + 1)
-        return f"as_{stored(self._args['terms'].dtype)}4({terms})"
+            self._load(step + 1)
+        return f"as_{element_type(self._args['terms'].dtype)}4({terms})"
 
 
-class _Output:
+class _OutputWriter:
     """Writes an element of y during the step after its own, when there is time."""
 
     def __init__(self, element: _Element, args: Mapping[str, Any]) -> None:
@@ -198,7 +198,7 @@ class _ThreadBlock:
 
     def __init__(
         self,
-        kernel: Persistent,
+        kernel: PersistentKernel,
         code: NvidiaCode,
         args: Mapping[str, Any],
         group: Symbolic,
@@ -212,16 +212,16 @@ class _ThreadBlock:
             memory = args["exchange"] + group * group_words(schedule)
             max_polls = None if kernel.cooperative else args["max_polls"]
             self.exchange = Exchange(code, schedule, memory, number, self._turn, max_polls)
-        words = max(1, schedule.in_local * FRAGMENT_WORDS * code.width)
-        kept = code.pin_local(code.local(UINT32, words, "weights") + code.lane * FRAGMENT_WORDS)
+        words = max(1, schedule.in_shared * FRAGMENT_WORDS * code.width)
+        kept = code.pin_shared(code.shared(UINT32, words, "weights") + code.thread * FRAGMENT_WORDS)
         context = BlockContext(code, schedule, args, number, kept, self._turn)
         unpolled = ClusterProduct if schedule.clustered else SingleBlockProduct
         self.products: list[ResidentProduct] = [
             PollingProduct(context, i, self.exchange) if self.exchange else unpolled(context, i)
-            for i in range(len(schedule.shares))
+            for i in range(len(schedule.warp_tiles))
         ]
-        self.largest = code.zero(FLOAT32)  # of the floats that this lane has published
-        self.lane_elements = {width: context.elements_of(width) for width in get_args(Width)}
+        self.largest = code.zero(FLOAT32)  # of the floats that this thread has published
+        self.thread_elements = {width: context.elements_of(width) for width in get_args(Width)}
         stages = [RowSums(code, schedule, stage, self.exchange) for stage in schedule.shape.sums]
         self.sums = {name: sums for sums in stages for name in sums.names}
 
@@ -229,22 +229,24 @@ class _ThreadBlock:
         """All the steps of `rows` rows from `top` on."""
         code, args, schedule = self.code, self.args, self.schedule
         self.top, self.rows = top, rows
-        cells = [_Element(self, "cells", i) for i in range(schedule.turns("cells"))]
-        if schedule.clustered:  # a warp has elements if its first lane has
-            self._warp_busy = code.define(f"read_lane({cells[0].present.text}, 0)", BOOL, code.lane)
+        cells = [_Element(self, "cells", i) for i in range(schedule.rows_per_thread("cells"))]
+        if schedule.clustered:  # a warp has elements if its first thread has
+            self._warp_busy = code.define(
+                f"read_lane({cells[0].present.text}, 0)", BOOL, code.thread
+            )
         self._elements: dict[Width, list[_Element]] = {"cells": cells, "outputs": cells}
         if schedule.shape.outputs != schedule.shape.cells:
-            turns = range(schedule.turns("outputs"))
-            self._elements["outputs"] = [_Element(self, "outputs", i) for i in turns]
+            rows_per_thread = range(schedule.rows_per_thread("outputs"))
+            self._elements["outputs"] = [_Element(self, "outputs", i) for i in rows_per_thread]
         for name, element, index in self._state():
             element.vectors[name] = code.variable(
                 sequence.first_state(code, args, name, index, element.real)
             )
         self._publish(self.products[0], args["count"] > 0, 0)
-        writers = [_Output(e, args) for e in self._holders("h")]
-        # Where steps are short, their terms are asked for a step early.
+        writers = [_OutputWriter(e, args) for e in self._holders("h")]
+        # Where steps are short, their terms are loaded a step early.
         early = not schedule.polls or len(cells) == 1
-        readers = [_Terms(e, args, schedule.shape.cells, early) for e in cells]
+        readers = [_TermReader(e, args, schedule.shape.cells, early) for e in cells]
         with code.loop(args["count"]) as step:
 
             def meanwhile() -> None:
@@ -304,7 +306,7 @@ class _ThreadBlock:
 
     @contextlib.contextmanager
     def _busy(self, width: Width, whole_warps: bool = False) -> Iterator[list[_Element]]:
-        """Only lanes that have an element enter. They take all theirs without further branches."""
+        """Branch once on whether a thread has any element, and give all of its elements."""
         with self.code.when(self._warp_busy if whole_warps else self._elements[width][0].present):
             yield self._elements[width]
 

@@ -1,4 +1,4 @@
-"""PTX instructions as functions in both dialects, and lanes that use them."""
+"""PTX instructions as functions in both dialects, and the `Code` that uses them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ....arithmetic.primitives import Value
 from ....graph.tensor import FLOAT32, INT16, INT32
 from ...kernels.code import Buffer, Combine, Symbolic
 from ..kernels import tables
-from ..kernels.code import GpuCode, held, stored
+from ..kernels.code import GpuCode, element_type, variable_type
 
 WARP = 32
 
@@ -57,8 +57,8 @@ void {name}(local void *to, global const void *from, int wanted) {{
 }}"""
 
 
-# `post` and `peek` go to the cache that all multiprocessors share. `copy` fills local memory in the
-# background, with zeros if the source is not wanted.
+# `post` and `peek` go to the cache that all multiprocessors share. `copy` fills shared memory in
+# the background, with zeros if the source is not wanted.
 PRELUDE = "".join(
     [
         _mma("s8", 32, "s32.s8.s8.s32", "int4", "r"),
@@ -118,7 +118,7 @@ float upper_f16(uint pair) {
     ]
 )
 
-# For thread block clusters, which only CUDA has. `send` writes to the local memory of one of the
+# For thread block clusters, which only CUDA has. `send` writes to the shared memory of one of the
 # cluster's blocks, and counts the bytes on an mbarrier there, on which that block waits.
 CLUSTER_PRELUDE = """
 void start_cluster(local long *barriers) {
@@ -156,7 +156,7 @@ void send(local void *to, local long *arrivals, int block, uint2 a, uint2 b) {
 
 
 class NvidiaCode(GpuCode):
-    """Activation tables go to local memory as they are asked for, while `spare` bytes last. They
+    """Activation tables go to shared memory as they are asked for, while `spare` bytes last. They
     are there once the kernel has awaited its copies."""
 
     index_type = INT32
@@ -173,41 +173,42 @@ class NvidiaCode(GpuCode):
         return name
 
     def pin(self, x: Symbolic) -> Symbolic:
-        """The same integer, which the compiler has to keep: it would rather work out a loop's
-        invariants again in every trip, while the other lanes wait. The whole warp takes part."""
+        """The same integer, made opaque so that the compiler keeps it in a register and does not
+        rematerialize it in every iteration. The whole warp takes part."""
         return self.define(f"pin({x.text})", x.dtype, x)
 
-    def pin_local(self, buffer: Buffer) -> Buffer:
-        kind = f"local {stored(buffer.dtype)} *"
+    def pin_shared(self, buffer: Buffer) -> Buffer:
+        kind = f"local {element_type(buffer.dtype)} *"
         return Buffer(self, self.raw(kind, f"({kind})pin_local({buffer.text})"), buffer.dtype)
 
     def pin_global(self, buffer: Buffer, bytes_on: Value = 0) -> Buffer:
         kind, place = (
-            f"global {stored(buffer.dtype)} *",
+            f"global {element_type(buffer.dtype)} *",
             f"(global char *){buffer.text} + {self.text(bytes_on)}",
         )
         return Buffer(self, self.raw(kind, f"({kind})pin_global({place})"), buffer.dtype)
 
     def swap_lanes(self, x: Symbolic, mask: int) -> Symbolic:
-        """The value of the lane whose number differs by these bits. The whole warp takes part."""
+        """A butterfly shuffle: the value of the lane whose number differs by these bits. The whole
+        warp takes part."""
         other = f"(lane ^ {mask}) % {WARP}"
         if x.dtype.itemsize <= 4:
-            swapped = f"as_{held(x.dtype)}(read_lane(as_uint({x.text}), {other}))"
+            swapped = f"as_{variable_type(x.dtype)}(read_lane(as_uint({x.text}), {other}))"
             return self.define(swapped, x.dtype, x)
         halves = (f"read_lane(as_uint2({x.text}).{half}, {other})" for half in "xy")
         return self.define(f"as_long(make_uint2({', '.join(halves)}))", x.dtype, x)
 
     def across(self, combine: Combine, value: Symbolic, columns: int = 1) -> Symbolic:
-        """With `columns`, a power of two up to a warp, only lanes that far apart are combined."""
+        """With `columns`, a power of two up to a warp, only threads that far apart are combined."""
         for bit in range(columns.bit_length() - 1, WARP.bit_length() - 1):
             value = combined(self, combine, value, self.swap_lanes(value, 1 << bit))
         if (warps := self.width // WARP) > 1:
-            slots = self.local(
+            slots = self.shared(
                 FLOAT32 if value.dtype.kind == "f" else value.dtype, self.width, "all"
             )
-            self.write(slots, self.lane, value)
+            self.write(slots, self.thread, value)
             self.barrier()
-            parts = [self.read(slots, self.lane % columns + WARP * i) for i in range(warps)]
+            parts = [self.read(slots, self.thread % columns + WARP * i) for i in range(warps)]
             self.barrier()
             total = functools.reduce(functools.partial(combined, self, combine), parts)
             value = self.cast(total, value.dtype)
@@ -234,10 +235,10 @@ class NvidiaCode(GpuCode):
         return self.define(f"{a.text} < 0 ? -{upper.text} : {upper.text}", INT16, a)
 
     def _table(self, start: int, count: int) -> Buffer | None:
-        """Some of `activations` in local memory, if there is room."""
+        """Some of `activations` in shared memory, if there is room."""
         if start not in self._tables and 2 * count <= self._spare:
             self._spare -= 2 * count
-            table, name = self.local(INT16, count, "table").text, self.name("table")
+            table, name = self.shared(INT16, count, "table").text, self.name("table")
             self._tables[start] = Buffer(self, name, INT16)
             self.prologue += [
                 f"for (int i = 8 * get_local_id(0); i < {count}; i += {8 * self.width})",

@@ -18,22 +18,23 @@ from ....lowering.recurrence import Recurrence
 from ...kernels.code import Buffer, Symbolic
 from ...kernels.kernel import Argument, Call, Scratch
 from ..kernels import sequence
-from ..kernels.code import UINT32, stored
+from ..kernels.code import UINT32, element_type
 from ..kernels.limits import Limits
 from ..kernels.sequence import ConstantRow, Constants
-from . import exchange, fallback, product, schedule
-from .fragments import Fragments, Operands
+from . import exchange, fallback, product_selection, schedule
+from .fragments import OperandFormat, PackedFragments
 from .operation import TunedOperation
 from .paired import paired
-from .persistent import Persistent
+from .persistent import PersistentKernel
 from .ptx import NvidiaCode
 from .tiled_product import Epilogue, Store
 
 _BOUNDED = {"tanh", "sigmoid", "hard_sigmoid", "relu_n1_to_1", "softsign"}  # to [-1, 1]
 
 
-class _Numbers(ConstantRow):
-    """All that `Cell.input_term` may read, loaded once. The compiler drops the rest."""
+class _ScalarConstants(ConstantRow):
+    """The scalar constants, which are all that `Cell.input_term` may read, loaded once. The
+    compiler drops the rest."""
 
     def __init__(self, code: NvidiaCode, constants: Constants, buffer: Buffer) -> None:
         super().__init__(code, constants, buffer, 0)
@@ -49,7 +50,7 @@ class _Numbers(ConstantRow):
 
 
 @dataclass(frozen=True)
-class InputTerms(Epilogue):
+class InputTermEpilogue(Epilogue):
     """Stores what the gates keep of their input products, as [row, cell, 4 gates].
 
     The launch also clears the memory through which the persistent kernel's blocks exchange state.
@@ -62,7 +63,7 @@ class InputTerms(Epilogue):
     @functools.cached_property
     def dtype(self) -> DType:
         code = NvidiaCode(1)
-        row = _Numbers(code, self.constants, Buffer(code, "constants", INT32))
+        row = _ScalarConstants(code, self.constants, Buffer(code, "constants", INT32))
         dtype: DType = self.cell.input_term(
             row, self.cell.gates[0], code.literal(0, self.sums)
         ).dtype
@@ -72,12 +73,15 @@ class InputTerms(Epilogue):
         return {"constants": INT32, "terms": self.dtype, "exchange": UINT32, "exchange_words": None}
 
     def before(self, code: NvidiaCode, args: Mapping[str, Any], item: Symbolic) -> None:
-        first, stride = (item * code.width + code.lane) * 4, args["blocks"] * (4 * code.width)
+        first, stride = (item * code.width + code.thread) * 4, args["blocks"] * (4 * code.width)
         with code.unrolled(1, args["exchange_words"], first, stride) as i:
             code.line(f"*(global uint4 *){(args['exchange'] + i).text} = make_uint4(0);")
 
     def begin(self, code: NvidiaCode, args: Mapping[str, Any], column: Symbolic) -> Store:
-        numbers, kind = _Numbers(code, self.constants, args["constants"]), stored(self.dtype)
+        numbers, kind = (
+            _ScalarConstants(code, self.constants, args["constants"]),
+            element_type(self.dtype),
+        )
 
         def store(row: Symbolic, results: Sequence[Symbolic]) -> None:
             gates = zip(self.cell.gates, results, strict=False)
@@ -105,27 +109,31 @@ def _can_overflow(recurrence: Recurrence) -> bool:
 
 class TunedRecurrent(TunedOperation):
     def __init__(
-        self, recurrence: Recurrence, shape: schedule.Shape, inputs: Operands, limits: Limits
+        self,
+        recurrence: Recurrence,
+        shape: schedule.LayerShape,
+        inputs: OperandFormat,
+        limits: Limits,
     ) -> None:
         self._shape, self._limits = shape, limits
-        self._input = Fragments.pack(recurrence.input, inputs, scale_rows=True, spread=4)
-        self._matrices = list(map(Fragments.pack, recurrence.matrices, shape.operands))
+        self._input = PackedFragments.pack(recurrence.input, inputs, scale_rows=True, spread=4)
+        self._matrices = list(map(PackedFragments.pack, recurrence.matrices, shape.operands))
         self._constants, self._packed = Constants.pack(recurrence)
         self._numbers = tuple(
             (k, v.dtype, v.item()) for k, v in recurrence.constants.items() if not v.ndim
         )
         self._overflows = _can_overflow(recurrence)
-        self._epilogue = InputTerms(shape.cell, self._constants, inputs.result)
+        self._epilogue = InputTermEpilogue(shape.cell, self._constants, inputs.result)
 
     @staticmethod
     def of(recurrence: Recurrence, limits: Limits, float16: bool) -> TunedRecurrent | None:
         """None if the layer needs the portable schedule."""
         matrices = (recurrence.input, *recurrence.matrices)
-        operands = [found for m in matrices if (found := Operands.of(m, float16))]
+        operands = [found for m in matrices if (found := OperandFormat.of(m, float16))]
         if len(operands) < len(matrices) or not isinstance(recurrence.cell.phases[0], Product):
             return None
         widths = recurrence.widths
-        shape = schedule.Shape(
+        shape = schedule.LayerShape(
             recurrence.cell, widths["cells"], widths["outputs"], tuple(operands[1:])
         )
         if schedule.choose(shape, 1, limits) is None:
@@ -143,7 +151,7 @@ class TunedRecurrent(TunedOperation):
         """The calls of two layers that each get half of the chip, or None if that is no faster."""
         half, (_, batch) = self._limits.halved(), sequence.extents(node)
         alone = schedule.choose(self._shape, batch, self._limits)
-        together = schedule.choose(self._shape, batch, half) if half.units else None
+        together = schedule.choose(self._shape, batch, half) if half.multiprocessors else None
         if not alone or not together or together.step_time > 2 * alone.step_time:
             return None
         if other._shape != self._shape or sequence.extents(second) != sequence.extents(node):
@@ -155,7 +163,7 @@ class TunedRecurrent(TunedOperation):
         launch = schedule.choose(shape, batch, limits)
         assert launch, "what takes one row can take any number, one after the other"
         structure = epilogue.dtype, self._constants, self._numbers, sequence.valid_type(node)
-        kernel = Persistent(launch.schedule, *structure, limits.cooperative, self._overflows)
+        kernel = PersistentKernel(launch.schedule, *structure, limits.cooperative, self._overflows)
         words = launch.groups * exchange.group_words(launch.schedule)
         shared: dict[str, Argument] = {
             "constants": self._packed,
@@ -176,9 +184,14 @@ class TunedRecurrent(TunedOperation):
         }
         calls, columns = [], 4 * shape.cells
         for chunk in sequence.chunks(node, columns * epilogue.dtype.itemsize, carried, limits):
-            rows, into = product.Source.of(chunk.rows, self._input.depth), {"terms": chunk.terms}
+            rows, into = (
+                product_selection.Source.of(chunk.rows, self._input.depth),
+                {"terms": chunk.terms},
+            )
             calls += [
-                product.multiply(self._input, rows, columns, limits, epilogue, shared | into),
+                product_selection.multiply(
+                    self._input, rows, columns, limits, epilogue, shared | into
+                ),
                 Call(kernel, shared | own | chunk.args, launch.groups * launch.schedule.blocks),
             ]
         return calls

@@ -20,25 +20,25 @@ from ...kernels.accumulators import Accumulator
 from ...kernels.code import Symbolic
 from ...kernels.kernel import Argument, Call, Scratch
 from ..kernels.limits import Limits
-from ..kernels.product import pieces
-from .elementwise import LANES, FlatMap
+from ..kernels.product import ceil_div
+from .elementwise import THREADS, FlatMapKernel
 from .operation import NvidiaKernel, TunedOperation
 from .ptx import WARP, NvidiaCode
 
 _PROLOGUE = "prologue "  # before the names of its arguments
-_LOADS = 8  # that a lane has in flight
+_LOADS = 8  # that a thread has in flight
 _SHORTEST = 32  # elements for each result; the portable kernel suits fewer
-_ONE_LAUNCH = 4 * _LOADS  # elements for each lane that take less time than a second launch
+_ONE_LAUNCH = 4 * _LOADS  # elements for each thread that take less time than a second launch
 
 
 @dataclass(frozen=True)
-class _Folding(NvidiaKernel):
+class _FoldKernel(NvidiaKernel):
     fold: Fold
     source: DType
     result: DType
 
-    def new_code(self, most_lanes: int) -> NvidiaCode:
-        return NvidiaCode(LANES)
+    def new_code(self, max_threads: int) -> NvidiaCode:
+        return NvidiaCode(THREADS)
 
     def signature(self) -> dict[str, DType | None]:
         return {
@@ -50,7 +50,7 @@ class _Folding(NvidiaKernel):
 
 
 @dataclass(frozen=True)
-class SplitReduction(_Folding):
+class SplitReduceKernel(_FoldKernel):
     """Reduces [outer, length, inner] to [outer, parts, inner], `part` elements at a time.
 
     A block has `columns` neighbouring results. Only the `first` launch reads the layer's elements,
@@ -60,7 +60,7 @@ class SplitReduction(_Folding):
     columns: int
     first: bool
     last: bool
-    prologue: FlatMap | None = None  # computes the elements, which are then never stored
+    prologue: FlatMapKernel | None = None  # computes the elements, which are then never stored
 
     def signature(self) -> dict[str, DType | None]:
         own = super().signature() | dict.fromkeys(("length", "part", "parts", "count"))
@@ -77,14 +77,14 @@ class SplitReduction(_Folding):
 
     def write(self, code: NvidiaCode, args: Mapping[str, Any], item: Symbolic) -> None:
         fold, inner = constant_pool.loaded(code, args, self.fold), args["inner"]
-        across, down = pieces(inner, self.columns), LANES // self.columns
-        line, column = item // across, item % across * self.columns + code.lane % self.columns
+        across, down = ceil_div(inner, self.columns), THREADS // self.columns
+        line, column = item // across, item % across * self.columns + code.thread % self.columns
         top = line % args["parts"] * args["part"]
         stop = code.minimum(top + args["part"], args["length"])
         first = line // args["parts"] * args["length"] * inner + column
         total = Accumulator(code, fold.combine, np.dtype(fold.dtype))
         with code.when(column < inner):
-            with code.loop(stop, top + code.lane // self.columns, down * _LOADS) as start:
+            with code.loop(stop, top + code.thread // self.columns, down * _LOADS) as start:
                 rows = [start + i * down for i in range(_LOADS)]
                 places = [first + code.minimum(row, stop - 1) * inner for row in rows]
                 loaded = self._elements(code, args, places)
@@ -94,13 +94,13 @@ class SplitReduction(_Folding):
         value = code.across(fold.combine, total.lanes, self.columns)
         if self.last:
             value = fold.finish(code, value, code.cast(args["count"], INT64))
-        writes = (code.lane < self.columns) & (column < inner)
+        writes = (code.thread < self.columns) & (column < inner)
         code.write(args["y"], line * inner + column, value, writes)
 
 
 @dataclass(frozen=True)
-class FlatPooling(_Folding):
-    """A lane has one element of the output."""
+class FlatPoolKernel(_FoldKernel):
+    """A thread has one element of the output."""
 
     rank: int
 
@@ -109,7 +109,7 @@ class FlatPooling(_Folding):
 
     def write(self, code: NvidiaCode, args: Mapping[str, Any], item: Symbolic) -> None:
         fold, channels = constant_pool.loaded(code, args, self.fold), args["inner"]
-        index = item * LANES + code.lane
+        index = item * THREADS + code.thread
         with code.when(index < args["count"]):
             window = windows.Window.at(code, args, self.rank, index // channels)
             total, x = (
@@ -122,19 +122,19 @@ class FlatPooling(_Folding):
             code.write(args["y"], index, fold.finish(code, total.lanes, size))
 
 
-class _Folds(TunedOperation):
+class _FoldOperation(TunedOperation):
     def __init__(self, node: Node, limits: Limits) -> None:
         taken = constant_pool.ConstantPool()
         self._fold, self._limits = taken.take(folds.lower(node)), limits
         self._numbers = taken.buffers()
 
 
-class TunedPool(_Folds):
+class TunedPool(_FoldOperation):
     def calls(self, node: Node) -> list[Call]:
         (x,), (y,), count = node.operands, node.outputs, math.prod(node.outputs[0].sizes)
         args = {"x": x, "y": y, "inner": y.sizes[-1], "count": count, **windows.arguments(node)}
-        kernel = FlatPooling(self._fold, x.dtype, y.dtype, windows.rank_of(node))
-        return [Call(kernel, {**args, **self._numbers}, pieces(count, LANES))]
+        kernel = FlatPoolKernel(self._fold, x.dtype, y.dtype, windows.rank_of(node))
+        return [Call(kernel, {**args, **self._numbers}, ceil_div(count, THREADS))]
 
 
 def _around(node: Node) -> tuple[int, int, int] | None:
@@ -148,7 +148,7 @@ def _around(node: Node) -> tuple[int, int, int] | None:
     return math.prod(shape[:first]), length, math.prod(shape[stop:])
 
 
-class TunedReduction(_Folds):
+class TunedReduction(_FoldOperation):
     """A long reduction with few results takes two launches, which keeps its order fixed."""
 
     def suits(self, node: Node) -> bool:
@@ -161,16 +161,16 @@ class TunedReduction(_Folds):
         assert sizes
         (outer, length, inner), dtype = sizes, np.dtype(self._fold.dtype)
         columns = min(WARP, 1 << (inner - 1).bit_length())
-        blocks, down = outer * pieces(inner, columns), LANES // columns
+        blocks, down = outer * ceil_div(inner, columns), THREADS // columns
 
         def call(source: Argument, target: Argument, size: int, parts: int) -> Call:
             first, last = source is x, target is y
             types = x.dtype if first else dtype, y.dtype if last else dtype
             args = {"x": source, "y": target, "inner": inner, "count": length, **self._numbers}
-            args |= {"length": size, "parts": parts, "part": pieces(size, parts)}
-            kernel = SplitReduction(self._fold, *types, columns, first, last)
+            args |= {"length": size, "parts": parts, "part": ceil_div(size, parts)}
+            kernel = SplitReduceKernel(self._fold, *types, columns, first, last)
             if before and first:
-                assert isinstance(before.kernel, FlatMap)
+                assert isinstance(before.kernel, FlatMapKernel)
                 kernel = dataclasses.replace(
                     kernel, prologue=dataclasses.replace(before.kernel, each=1)
                 )
@@ -178,7 +178,9 @@ class TunedReduction(_Folds):
                 args = {name: None if value is x else value for name, value in args.items()}
             return Call(kernel, args, blocks * parts)
 
-        parts = min(pieces(length, down * _LOADS), pieces(4 * self._limits.units, blocks))
+        parts = min(
+            ceil_div(length, down * _LOADS), ceil_div(4 * self._limits.multiprocessors, blocks)
+        )
         if parts == 1 or length <= down * _ONE_LAUNCH:
             return [call(x, y, length, 1)]
         totals = Scratch(outer * parts * inner * dtype.itemsize)

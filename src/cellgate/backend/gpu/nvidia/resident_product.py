@@ -11,10 +11,10 @@ from ....arithmetic.cell import Width
 from ....graph.tensor import UINT8
 from ...kernels.code import Buffer, Symbolic, Variable
 from ..kernels.code import UINT32
-from ..kernels.product import pieces
+from ..kernels.product import ceil_div
 from . import fragments
 from .exchange import TILE_WORDS, Exchange
-from .fragments import FRAGMENT_WORDS, PADDED_COLUMNS, TILE_COLUMNS, TILE_ROWS, Sums
+from .fragments import FRAGMENT_WORDS, PADDED_COLUMNS, TILE_COLUMNS, TILE_ROWS, Accumulators
 from .ptx import WARP, NvidiaCode
 from .schedule import Schedule
 
@@ -23,10 +23,10 @@ _TRAVEL = 150  # cycles; polls that come before the words only delay them
 
 
 @dataclass(frozen=True)
-class LaneElements:
-    """A lane's elements in the stages of one width: one cell, in every `stride`-th row."""
+class ThreadElements:
+    """A thread's elements in the stages of one width: one cell, in every `stride`-th row."""
 
-    row: Symbolic  # the first; the lane has no elements if this is `stride` or more
+    row: Symbolic  # the first; the thread has no elements if this is `stride` or more
     stride: int
     offset: Symbolic  # of the cell in the block's slice
     index: Symbolic  # of the cell in the layer; it may be past the end
@@ -40,63 +40,65 @@ class BlockContext:
     schedule: Schedule
     args: Mapping[str, Any]
     block: Symbolic
-    kept: Buffer  # this lane's first fragment in local memory
+    kept: Buffer  # this thread's first fragment in shared memory
     turn: Variable  # the steps that the block has taken
 
-    def elements_of(self, width: Width) -> LaneElements:
-        size, lane = self.schedule.slice(width), self.code.lane
+    def elements_of(self, width: Width) -> ThreadElements:
+        size, thread = self.schedule.slice(width), self.code.thread
         stride = self.schedule.rows_at_once(width)
-        return LaneElements(lane // size, stride, lane % size, self.block * size + lane % size)
+        return ThreadElements(
+            thread // size, stride, thread % size, self.block * size + thread % size
+        )
 
 
 class ResidentProduct(ABC):
     """The source is published element by element. Each warp reads its part of the depth, and leaves
-    its sums in local memory for the lanes of the next stage to add up."""
+    its sums in shared memory for the threads of the next stage to add up."""
 
     def __init__(self, context: BlockContext, number: int) -> None:
         code, schedule, shape = context.code, context.schedule, context.schedule.shape
         self.code, self.schedule, self.number = code, schedule, number
-        self.share = share = schedule.shares[number]
+        self.share = share = schedule.warp_tiles[number]
         self.phase = shape.products[number]
         self.source_width = shape.cell.vectors[self.phase.source].width
         self.writer, self._reader = (
             context.elements_of(self.source_width),
             context.elements_of(self.phase.width),
         )
-        warp = code.lane // WARP
+        warp = code.thread // WARP
         split, left = warp % share.splits, warp // share.splits * share.column_tiles * TILE_COLUMNS
         self.first_tile = split * share.depth_tiles
-        self.row = code.lane % WARP // (8 if schedule.folded else 4)
+        self.row = code.thread % WARP // (8 if schedule.folded else 4)
 
         size = schedule.rows * share.pitch
-        parts = code.local(share.operands.result, share.splits * size, "parts")
+        parts = code.shared(share.operands.result, share.splits * size, "parts")
         row, column = fragments.first_sum(code, schedule.folded)
         self._sums_row = code.pin(row)
-        self._sums = code.pin_local(parts + (split * size + row * share.pitch + left + column))
+        self._sums = code.pin_shared(parts + (split * size + row * share.pitch + left + column))
         results = self._reader.row * share.pitch + self._reader.offset * share.spread
-        self._results = code.pin_local(parts + results)
+        self._results = code.pin_shared(parts + results)
 
         width = shape.width(self.phase.width) * share.spread
-        columns = pieces(width, PADDED_COLUMNS) * PADDED_COLUMNS
+        columns = ceil_div(width, PADDED_COLUMNS) * PADDED_COLUMNS
         column = code.minimum(self._reader.index * share.spread, columns - share.spread)
         bias, scales = context.args[f"{number} bias"] + column, context.args[f"{number} scales"]
-        self._gatherer = fragments.Gatherer(code, bias, scales, share.spread)
+        self._gatherer = fragments.SplitSumReader(code, bias, scales, share.spread)
         left += context.block * schedule.slice(self.phase.width) * share.spread
         places = self._places(context.args[f"{number} weights"], left, columns)
-        before = sum(other.fragments for other in schedule.shares[:number])
-        ranks = schedule.ranks[before : before + share.fragments]
+        before = sum(other.fragments for other in schedule.warp_tiles[:number])
+        fragment_slots = schedule.fragment_slots[before : before + share.fragments]
         self._fragments = [
-            self._keep(context.kept, *pair) for pair in zip(places, ranks, strict=True)
+            self._keep(context.kept, *pair) for pair in zip(places, fragment_slots, strict=True)
         ]
 
     def _places(self, weights: Buffer, left: Symbolic, columns: int) -> Iterator[Buffer]:
-        """Of this lane's fragments, in the order of depth, columns and planes.
+        """The addresses of this thread's fragments, in the order of depth, columns and planes.
 
         Past the matrix's edges any weights will do: they meet zeros, or their sums are not read.
         """
         code, share, planes = self.code, self.share, self.share.operands.planes
-        tiles = pieces(self.schedule.shape.width(self.source_width), share.operands.depth)
-        first, plane_words = left * 8 + code.lane % WARP * FRAGMENT_WORDS, columns * 8
+        tiles = ceil_div(self.schedule.shape.width(self.source_width), share.operands.depth)
+        first, plane_words = left * 8 + code.thread % WARP * FRAGMENT_WORDS, columns * 8
         offsets = [
             code.minimum(first + m * WARP * FRAGMENT_WORDS, plane_words - FRAGMENT_WORDS)
             for m in range(share.column_tiles)
@@ -110,28 +112,32 @@ class ResidentProduct(ABC):
                 yield from (place + (further * planes + p) * plane_words for p in range(planes))
 
     def _keep(self, kept: Buffer, place: Buffer, rank: int) -> Callable[[], str]:
-        """Put a fragment where its rank allows, and return how to get it."""
+        """Load a fragment into its slot, and return a function that reads it."""
         code, schedule, load = self.code, self.schedule, f"*(global uint4 *){place.text}"
         if rank < schedule.in_registers:
             name = code.raw("uint4", load)
             return lambda: name
-        if rank < schedule.in_registers + schedule.in_local:
+        if rank < schedule.in_registers + schedule.in_shared:
             slot = kept + (rank - schedule.in_registers) * FRAGMENT_WORDS * code.width
             code.line(f"copy16({slot.text}, {place.text}, 1);")
             load = f"*(local uint4 *){slot.text}"
         return lambda: code.raw("uint4", load)
 
     def multiply(self, rows: Symbolic, meanwhile: Callable[[], None]) -> None:
-        """For the first `rows` published rows. `meanwhile` writes work for the time of waiting."""
+        """Multiply the first `rows` published rows. `meanwhile` writes work that overlaps the
+        wait."""
         code, schedule, share = self.code, self.schedule, self.share
         planes, tiles = range(share.operands.planes), range(share.column_tiles)
-        chains = min(share.depth_tiles, pieces(4, share.column_tiles * schedule.tall))
+        chains = min(share.depth_tiles, ceil_div(4, share.column_tiles * schedule.row_tiles))
         self._begin(rows)
         meanwhile()
         with code.unrolled(
-            1, rows if schedule.passes > 1 else 1, 0, schedule.tall * TILE_ROWS
+            1, rows if schedule.passes > 1 else 1, 0, schedule.row_tiles * TILE_ROWS
         ) as top:
-            sums = [Sums(code, share.operands, len(tiles), chains) for _ in range(schedule.tall)]
+            sums = [
+                Accumulators(code, share.operands, len(tiles), chains)
+                for _ in range(schedule.row_tiles)
+            ]
             get = iter(self._fragments)
             for sources in self._sources(top, rows):
                 weights = [[next(get)() for _ in planes] for _ in tiles]
@@ -144,7 +150,7 @@ class ResidentProduct(ABC):
         code.barrier()
 
     def results(self, turn: int) -> dict[str, Symbolic]:
-        """By target, for one of this lane's elements."""
+        """The sum for each target, at one of this thread's elements."""
         share, first = self.share, turn * self._reader.stride
         rows = range(first, share.splits * self.schedule.rows, self.schedule.rows)
         parts = [self._results + row * share.pitch for row in rows]
@@ -164,11 +170,11 @@ class ResidentProduct(ABC):
 
     @abstractmethod
     def publish(self, turn: int, value: Symbolic, only: Symbolic, ahead: int) -> None:
-        """One of this lane's elements of the source, for this step or the one 1 `ahead`."""
+        """Send one element of the source to the group, for this step or, if `ahead`, the next."""
 
     @abstractmethod
     def _begin(self, rows: Symbolic) -> None:
-        """Once this and `_sources` return, no lane is still reading the last step's sums."""
+        """Once this and `_sources` return, no thread is still reading the last step's sums."""
 
     @abstractmethod
     def _sources(self, top: Symbolic, rows: Symbolic) -> Iterator[list[list[str]]]:
@@ -176,7 +182,7 @@ class ResidentProduct(ABC):
 
 
 class SingleBlockProduct(ResidentProduct):
-    """In a group of one block, the source goes through local memory."""
+    """In a group of one block, the source goes through shared memory."""
 
     def __init__(self, context: BlockContext, number: int) -> None:
         super().__init__(context, number)
@@ -184,12 +190,12 @@ class SingleBlockProduct(ResidentProduct):
         dtype = UINT8 if self.share.operands.integer else UINT32
         self._pitch = self.share.source_pitch // dtype.itemsize
         count = max(self.schedule.rows, TILE_ROWS) * self._pitch
-        source = code.local(dtype, count, "source")
-        with code.loop(count, code.lane, code.width) as i:
+        source = code.shared(dtype, count, "source")
+        with code.loop(count, code.thread, code.width) as i:
             code.write(source, i, 0)
-        self._to = code.pin_local(source + (self.writer.row * self._pitch + self.writer.index))
-        across = self.first_tile * depth + code.lane % 4 * (depth // 4)
-        self._from = code.pin_local(source + (self.row * self._pitch + across))
+        self._to = code.pin_shared(source + (self.writer.row * self._pitch + self.writer.index))
+        across = self.first_tile * depth + code.thread % 4 * (depth // 4)
+        self._from = code.pin_shared(source + (self.row * self._pitch + across))
 
     def publish(self, turn: int, value: Symbolic, only: Symbolic, ahead: int) -> None:
         operands = self.share.operands
@@ -203,17 +209,17 @@ class SingleBlockProduct(ResidentProduct):
         operands, first = self.share.operands, self._from + top * self._pitch
         kind = "uint2" if operands.integer else "uint4"
         for k in range(self.share.depth_tiles):
-            rows_on = range(0, self.schedule.tall * TILE_ROWS, TILE_ROWS)
+            rows_on = range(0, self.schedule.row_tiles * TILE_ROWS, TILE_ROWS)
             places = [first + (row * self._pitch + k * operands.depth) for row in rows_on]
             loaded = [self.code.raw(kind, f"*(local {kind} *){place.text}") for place in places]
             yield [[words] if operands.integer else self._operands(words) for words in loaded]
 
 
 class PollingProduct(ResidentProduct):
-    """In any other group, each lane polls for just the words that it multiplies. The exchange holds
-    them as [depth tile, row]. The next burst is asked for before the last one is multiplied.
+    """In any other group, each thread polls for just the words that it multiplies. The exchange
+    holds them as [depth tile, row]. The next burst is loaded before the last one is multiplied.
 
-    With few rows, the lanes that have none ask for the next tiles, and pass them on in their turn.
+    With few rows, the idle threads load the next tiles, and shuffle them over when they are due.
     """
 
     def __init__(self, context: BlockContext, number: int, exchange: Exchange) -> None:
@@ -226,18 +232,18 @@ class PollingProduct(ResidentProduct):
         )
         self._exchange, self._tag_bits = exchange, 0x01000100 if share.operands.integer else 1
         tiles, span, rows = share.depth_tiles, schedule.span, min(schedule.rows, TILE_ROWS)
-        loads = pieces(tiles, span)
-        size = pieces(loads, pieces(loads, schedule.burst // schedule.tall)) * span
+        loads = ceil_div(tiles, span)
+        size = ceil_div(loads, ceil_div(loads, schedule.burst // schedule.row_tiles)) * span
         self._bursts = [range(k, min(k + size, tiles), span) for k in range(0, tiles, size)]
 
         ahead, row = self.row // rows, self.row % rows
         tile, memory = self.first_tile + ahead, exchange.region(number)
         self._from = code.pin_global(
-            memory + ((tile * schedule.rows + row) * TILE_WORDS + code.lane % 4 * 4)
+            memory + ((tile * schedule.rows + row) * TILE_WORDS + code.thread % 4 * 4)
         )
-        # How many of the tiles that this lane might ask for are posted, and are its warp's.
-        room = schedule.shape.extent(self.source_width) - code.lane % 4 * (depth // 4)
-        self._posted = code.pin(code.minimum(pieces(room, depth) - tile, tiles - ahead))
+        # How many of the tiles that this thread might ask for are posted, and are its warp's.
+        room = schedule.shape.extent(self.source_width) - code.thread % 4 * (depth // 4)
+        self._posted = code.pin(code.minimum(ceil_div(room, depth) - tile, tiles - ahead))
         self._row = code.pin(row)
         index = self.writer.index
         to = memory + (index // depth * schedule.rows + self.writer.row) * TILE_WORDS
@@ -258,7 +264,7 @@ class PollingProduct(ResidentProduct):
         self._now = self._from + self._exchange.offset(self.number)
         self._pending = [
             [self.code.raw("uint4", self._tag.text) for _ in self._bursts[0]]
-            for _ in range(self.schedule.tall)
+            for _ in range(self.schedule.row_tiles)
         ]
         self.code.line(f"pause({_TRAVEL});")
         self._ask(self._bursts[0], self.code.index(0), rows)
@@ -280,7 +286,7 @@ class PollingProduct(ResidentProduct):
                     code.line(f"{words} = {load};")
 
     def _await(self, burst: range, top: Symbolic, rows: Symbolic) -> list[list[list[str]]]:
-        """The operands of a burst that has been asked for, by load and by eight rows."""
+        """The operands of a burst that has been loaded, by load and by eight rows."""
         loads, tag = list(zip(*self._pending, strict=True))[: len(burst)], self._tag.text
         names = [name for load in loads for name in load]
         wrong = [f"unequal({w}.{a}, {w}.{b}, {tag})" for w in names for a, b in ("xy", "zw")]
@@ -297,7 +303,7 @@ class PollingProduct(ResidentProduct):
             if number < len(self._bursts):
                 self._ask(self._bursts[number], top, rows)
             elif self.schedule.passes > 1:
-                self._ask(self._bursts[0], top + self.schedule.tall * TILE_ROWS, rows)
+                self._ask(self._bursts[0], top + self.schedule.row_tiles * TILE_ROWS, rows)
             self.code.line("converge();")  # which also keeps the loads ahead of the arithmetic
             yield from [
                 [[self._passed_on(operand, k - first) for operand in eight] for eight in load]
@@ -308,6 +314,6 @@ class PollingProduct(ResidentProduct):
     def _passed_on(self, operand: str, tiles_ahead: int) -> str:
         if not tiles_ahead:
             return operand
-        lanes = tiles_ahead * WARP // self.schedule.span
-        both = ", ".join(f"lane_ahead({operand}.{half}, {lanes})" for half in "xy")
+        threads = tiles_ahead * WARP // self.schedule.span
+        both = ", ".join(f"lane_ahead({operand}.{half}, {threads})" for half in "xy")
         return self.code.raw("uint2", f"make_uint2({both})")

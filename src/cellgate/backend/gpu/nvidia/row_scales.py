@@ -25,12 +25,12 @@ class FixedScale:
         self._code, self._scale = code, scale
 
     def scaled(self, number: int, vector: str) -> list[str]:
-        """The components of a float4 from one of this lane's rows."""
+        """The components of a float4 from one of this thread's rows."""
         return [self._code.raw("float", f"{vector}.{c} * {self._scale.text}") for c in "xyzw"]
 
     @contextlib.contextmanager
     def attempts(self) -> Iterator[None]:
-        """Around the code that multiplies and stores the sums. Ends with a barrier."""
+        """Wraps the code that multiplies and stores the sums, which may be repeated."""
         yield
         self._code.barrier()
 
@@ -40,16 +40,18 @@ class FixedScale:
 
 
 class RowScales(FixedScale):
-    """Each `across` neighbouring lanes read the same rows, of the block's `rows`."""
+    """Each `across` neighbouring threads read the same rows, of the block's `rows`."""
 
     def __init__(self, code: NvidiaCode, rows: int, across: int) -> None:
         self._code, self._across = code, across
-        self._rows = [code.lane // across + first for first in range(0, rows, code.width // across)]
+        self._rows = [
+            code.thread // across + first for first in range(0, rows, code.width // across)
+        ]
         self._scales = [code.variable(code.literal(_ORDINARY, FLOAT32)) for _ in self._rows]
         self._peaks = [code.zero(FLOAT32) for _ in self._rows]
         self._inverses, self._again = (
-            code.local(FLOAT32, rows, "inverses"),
-            code.local(INT32, 1, "again"),
+            code.shared(FLOAT32, rows, "inverses"),
+            code.shared(INT32, 1, "again"),
         )
 
     def scaled(self, number: int, vector: str) -> list[str]:
@@ -61,7 +63,7 @@ class RowScales(FixedScale):
     @contextlib.contextmanager
     def attempts(self) -> Iterator[None]:
         code = self._code
-        code.write(self._again, 0, 0, code.lane == 0)
+        code.write(self._again, 0, 0, code.thread == 0)
         with code.unrolled(1, 2):
             yield
             for row, scale, own in zip(self._rows, self._scales, self._peaks, strict=True):
@@ -73,7 +75,7 @@ class RowScales(FixedScale):
                     self._inverses,
                     row,
                     code.bitcast(inverse, FLOAT32),
-                    code.lane % self._across == 0,
+                    code.thread % self._across == 0,
                 )
                 unfit = (peak * scale.get() < _LOW) | (peak * scale.get() > _HIGH)
                 with code.when(unfit & (peak > 0.0) & (peak < float("inf"))):

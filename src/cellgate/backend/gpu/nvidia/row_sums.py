@@ -10,7 +10,7 @@ from .schedule import Schedule
 
 
 class RowSums:
-    """Of one stage. Each is added up by a few neighbouring lanes, always in the same order."""
+    """The sums of one stage. A few neighbouring threads reduce each, in a fixed order."""
 
     def __init__(
         self, code: NvidiaCode, schedule: Schedule, stage: Stage, exchange: Exchange | None
@@ -18,8 +18,8 @@ class RowSums:
         self._code, self._schedule, self._stage, self._exchange = code, schedule, stage, exchange
         self.names = [name for name, _ in stage.sums]
         self._count, self._size = len(self.names) * schedule.rows, schedule.slice(stage.width)
-        self._addends = code.local(stage.sums[0][1], self._count * self._size, "addends")
-        self._totals = code.local(self._addends.dtype, self._count, "totals")
+        self._addends = code.shared(stage.sums[0][1], self._count * self._size, "addends")
+        self._totals = code.shared(self._addends.dtype, self._count, "totals")
 
     def _number(self, name: str, row: Symbolic) -> Symbolic:
         number: Symbolic = row + self.names.index(name) * self._schedule.rows
@@ -28,31 +28,31 @@ class RowSums:
     def add(
         self, name: str, row: Symbolic, offset: Symbolic, value: Symbolic, only: Symbolic
     ) -> None:
-        """For the cell at `offset` in this block's slice."""
+        """Store the addend of the cell at `offset` in this block's slice."""
         self._code.write(self._addends, self._number(name, row) * self._size + offset, value, only)
 
     def total(self, name: str, row: Symbolic) -> Symbolic:
         return self._code.read(self._totals, self._number(name, row))
 
     def add_up(self, rows: Symbolic) -> None:
-        """For the first `rows` rows. The whole thread block takes part."""
+        """Reduce the first `rows` rows. The whole thread block takes part."""
         code, count, size = self._code, self._count, self._size
-        lanes = min(WARP, 1 << max(0, (code.width // count).bit_length() - 1))
+        threads = min(WARP, 1 << max(0, (code.width // count).bit_length() - 1))
 
         def combined(value: Symbolic) -> Symbolic:
-            for bit in range(lanes.bit_length() - 1):
+            for bit in range(threads.bit_length() - 1):
                 value = value + code.swap_lanes(value, 1 << bit)
             return value
 
         code.barrier()
-        with code.loop(count, 0, code.width // lanes) as start:
-            number = start + code.lane // lanes
+        with code.loop(count, 0, code.width // threads) as start:
+            number = start + code.thread // threads
             wanted = (number < count) & (number % self._schedule.rows < rows)
             part = code.zero(self._addends.dtype)
-            with code.loop(size, code.lane % lanes, lanes) as i:
+            with code.loop(size, code.thread % threads, threads) as i:
                 part.set(part.get() + code.read(self._addends, number * size + i, wanted))
             total = combined(part.get())
             if self._exchange:
-                total = combined(self._exchange.total(self._stage, number, total, wanted, lanes))
-            code.write(self._totals, number, total, wanted & (code.lane % lanes == 0))
+                total = combined(self._exchange.total(self._stage, number, total, wanted, threads))
+            code.write(self._totals, number, total, wanted & (code.thread % threads == 0))
         code.barrier()

@@ -1,4 +1,4 @@
-"""A product whose operands come through a pipeline of stages in local memory.
+"""A product whose operands come through a pipeline of stages in shared memory.
 
 A stage holds weights as [depth tile, plane, columns], and then some cache lines of each row.
 """
@@ -8,12 +8,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...kernels.code import Buffer, Symbolic
-from ..kernels.product import pieces
-from .fragments import FRAGMENT_WORDS, TILE_COLUMNS, TILE_ROWS, Sums, load_operands, split
+from ..kernels.product import ceil_div
+from .fragments import FRAGMENT_WORDS, TILE_COLUMNS, TILE_ROWS, Accumulators, load_operands, split
 from .ptx import WARP, NvidiaCode
 from .tiled_product import TiledProduct, Work
 
-_LINE = 128  # bytes in a cache line, and in one pass through the banks of local memory
+_LINE = 128  # bytes in a cache line, and in one pass through the banks of shared memory
 _MOST_WORDS = 24 << 10  # of all stages, so that two thread blocks fit one multiprocessor of Hopper
 
 
@@ -21,7 +21,7 @@ _MOST_WORDS = 24 << 10  # of all stages, so that two thread blocks fit one multi
 class StagedProduct(TiledProduct):
     @property
     def depth_tiles(self) -> int:
-        """In a stage."""
+        """The tiles of depth in a stage."""
         deep = self.block.warps[2]
         return max(deep, _LINE * min(2, deep) // self.operands.tile_bytes)
 
@@ -31,16 +31,16 @@ class StagedProduct(TiledProduct):
 
     @property
     def row_words(self) -> int:
-        """Of one row in a stage."""
+        """The words of one row in a stage."""
         return self.depth_tiles * self.operands.tile_bytes // 4
 
     @property
-    def row_lanes(self) -> int:
+    def row_threads(self) -> int:
         return self.row_words // 4
 
     @property
     def words(self) -> int:
-        """Of one stage."""
+        """The words of one stage."""
         return self.weight_words + self.block.rows * self.row_words
 
     @property
@@ -57,15 +57,17 @@ class StagedProduct(TiledProduct):
         word: Symbolic = self.weight_words + row * self.row_words + shifted // 4
         return word
 
-    def accumulate(self, work: Work) -> list[Sums]:
+    def accumulate(self, work: Work) -> list[Accumulators]:
         code, args = work.code, work.args
-        block, operands, (wide, tall, deep) = self.block, self.operands, self.block.warps
+        block, operands, (wide, row_tiles, deep) = self.block, self.operands, self.block.warps
         tiles = block.columns // wide // TILE_COLUMNS
-        sums = [Sums(code, operands, tiles) for _ in range(block.rows // tall // TILE_ROWS)]
+        sums = [
+            Accumulators(code, operands, tiles) for _ in range(block.rows // row_tiles // TILE_ROWS)
+        ]
         pipeline = _Pipeline(self, work)
         for first in range(self.stages - 1):
             pipeline.start(code.index(first))
-        with code.loop(pieces(args["depth"], operands.depth * self.depth_tiles)) as step:
+        with code.loop(ceil_div(args["depth"], operands.depth * self.depth_tiles)) as step:
             stage = pipeline.finish(step)
             for k in range(0, self.depth_tiles, deep):
                 self._multiply(code, stage, k, sums)
@@ -74,16 +76,18 @@ class StagedProduct(TiledProduct):
         code.line("await_copies(0);")
         return sums
 
-    def _multiply(self, code: NvidiaCode, stage: Buffer, first: int, sums: list[Sums]) -> None:
+    def _multiply(
+        self, code: NvidiaCode, stage: Buffer, first: int, sums: list[Accumulators]
+    ) -> None:
         """A warp's part of its next tile of depth."""
-        block, operands, lane = self.block, self.operands, code.lane % WARP
-        (left, top, part), plane_words = block.corner(code.lane), block.columns * 8
+        block, operands, thread = self.block, self.operands, code.thread % WARP
+        (left, top, part), plane_words = block.corner(code.thread), block.columns * 8
         k, size = part + first, operands.tile_bytes
 
         def load(kind: str, place: Buffer) -> str:
             return code.raw(kind, f"*(local {kind} *){place.text}")
 
-        weights = stage + (k * operands.planes * plane_words + left * 8 + lane * FRAGMENT_WORDS)
+        weights = stage + (k * operands.planes * plane_words + left * 8 + thread * FRAGMENT_WORDS)
         tiles = [
             [
                 load("uint4", weights + (p * plane_words + column * 8))
@@ -91,7 +95,7 @@ class StagedProduct(TiledProduct):
             ]
             for column in range(0, block.columns // block.warps[0], TILE_COLUMNS)
         ]
-        place = stage + self.row_word(top + lane // 4, k * size + lane % 4 * (size // 4))
+        place = stage + self.row_word(top + thread // 4, k * size + thread % 4 * (size // 4))
         for n, eight in enumerate(sums):
             eight.add(tiles, load_operands(code, operands, place + n * TILE_ROWS * self.row_words))
 
@@ -101,13 +105,13 @@ class _Pipeline:
         code, args, memory, top, left, self._scales = work
         self._kernel, self._code, self._args, self._memory = kernel, code, args, memory
         self._weights = args["weights"] + left * 8
-        # A lane copies the same bytes of several rows, so that a warp reads whole cache lines.
+        # A thread copies the same bytes of several rows, so that a warp reads whole cache lines.
         self._unit = max(kernel.alignment, 4)
         across = 4 * kernel.row_words // self._unit
-        self._byte = code.lane % across * self._unit
+        self._byte = code.thread % across * self._unit
         self._rows = []
         for first in range(0, kernel.block.rows, code.width // across):
-            row = code.lane // across + first
+            row = code.thread // across + first
             start = kernel.addressing.row(code, args, top + row)
             self._rows.append((kernel.row_word(row, self._byte), start))
 
@@ -115,7 +119,7 @@ class _Pipeline:
         return self._memory + step % self._kernel.stages * self._kernel.words
 
     def start(self, step: Symbolic) -> None:
-        """Ask for a stage, if there is one. Past the depth it gets zeros."""
+        """Start the asynchronous copy of a stage. Past the depth it is filled with zeros."""
         code, terms = self._code, self._kernel.depth_tiles * self._kernel.operands.depth
         with code.when(step * terms < self._args["depth"]):
             self._copy(step)
@@ -124,9 +128,9 @@ class _Pipeline:
     def _copy(self, step: Symbolic) -> None:
         code, args, kernel, stage = self._code, self._args, self._kernel, self._stage(step)
         operands, plane_words = kernel.operands, kernel.block.columns * 8
-        planes = pieces(args["depth"], operands.depth) * operands.planes
+        planes = ceil_div(args["depth"], operands.depth) * operands.planes
         for first in range(0, kernel.weight_words, 4 * code.width):
-            word = code.lane * 4 + first
+            word = code.thread * 4 + first
             plane = step * (kernel.depth_tiles * operands.planes) + word // plane_words
             offset = code.minimum(plane, planes - 1) * args["padded"] * 8 + word % plane_words
             source, wanted = self._weights + offset, plane < planes
@@ -151,12 +155,12 @@ class _Pipeline:
         code, kernel, stage = self._code, self._kernel, self._stage(step)
         code.line(f"await_copies({kernel.stages - 2});")
         if not (operands := kernel.operands).integer:
-            if self._unit == 16:  # a lane sees what it copied itself
+            if self._unit == 16:  # a thread sees what it copied itself
                 places = [stage + word for word, _ in self._rows]
             else:
                 code.barrier()
                 firsts = range(kernel.weight_words, kernel.words, 4 * code.width)
-                places = [stage + (code.lane * 4 + first) for first in firsts]
+                places = [stage + (code.thread * 4 + first) for first in firsts]
             floats = [code.raw("float4", f"*(local float4 *){place.text}") for place in places]
             for i, (place, four) in enumerate(zip(places, floats, strict=True)):
                 halves = split(code, operands, self._scales.scaled(i, four))

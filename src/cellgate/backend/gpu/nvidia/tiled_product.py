@@ -1,4 +1,4 @@
-"""What the products of many rows by a matrix share. Kernels take all sizes when they run."""
+"""The base of the tensor-core GEMM kernels. Kernels take all sizes when they run."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from ....graph import DType
 from ...kernels.code import Buffer, Symbolic
-from ..kernels.code import UINT32, held
-from ..kernels.product import pieces
+from ..kernels.code import UINT32, variable_type
+from ..kernels.product import ceil_div
 from ..kernels.source import GpuKernel
 from . import ptx
 from .addressing import Addressing
-from .fragments import TILE_ROWS, Gatherer, Operands, Sums, first_sum
+from .fragments import TILE_ROWS, Accumulators, OperandFormat, SplitSumReader, first_sum
 from .ptx import WARP, NvidiaCode
 from .row_scales import FixedScale, RowScales
 
@@ -54,33 +54,36 @@ class Epilogue(ABC):
 
 @dataclass(frozen=True)
 class BlockShape:
-    """A thread block's share, and how its warps divide it."""
+    """A thread block's tile, and how its warps divide it."""
 
     columns: int
     rows: int
     warps: tuple[int, int, int]  # along the columns, the rows and the depth
 
     @property
-    def lanes(self) -> int:
+    def threads(self) -> int:
         return WARP * self.warps[0] * self.warps[1] * self.warps[2]
 
     def count(self, rows: int, columns: int) -> int:
-        count: int = pieces(rows, self.rows) * pieces(columns, self.columns)
+        count: int = ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
         return count
 
-    def corner(self, lane: Symbolic) -> tuple[Symbolic, Symbolic, Symbolic]:
+    def corner(self, thread: Symbolic) -> tuple[Symbolic, Symbolic, Symbolic]:
         """A warp's first column and row in the block, and its number along the depth."""
-        warp, (wide, tall, _) = lane // WARP, self.warps
-        left, top = warp % wide * (self.columns // wide), warp // wide % tall * (self.rows // tall)
-        return left, top, warp // (wide * tall)
+        warp, (wide, row_tiles, _) = thread // WARP, self.warps
+        left, top = (
+            warp % wide * (self.columns // wide),
+            warp // wide % row_tiles * (self.rows // row_tiles),
+        )
+        return left, top, warp // (wide * row_tiles)
 
 
 class Work(NamedTuple):
-    """One thread block's."""
+    """What one thread block works on."""
 
     code: NvidiaCode
     args: Mapping[str, Any]
-    memory: Buffer  # local
+    memory: Buffer  # shared
     top: Symbolic  # its first row
     left: Symbolic  # its first column
     scales: FixedScale
@@ -88,18 +91,18 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True)
 class TiledProduct(GpuKernel):
-    """The warps' sums meet in local memory, so that results are written row by row."""
+    """The warps' sums pass through shared memory, so that the stores are coalesced."""
 
-    operands: Operands
+    operands: OperandFormat
     block: BlockShape
     alignment: int  # of the rows, in bytes: 1, 4 or 16
     addressing: Addressing
     epilogue: Epilogue
-    most_words: int  # of local memory that a block may use
+    most_words: int  # of shared memory that a block may use
     crowded: bool  # whether to save registers, so that two blocks fit one multiprocessor
 
-    def new_code(self, most_lanes: int) -> NvidiaCode:
-        return NvidiaCode(self.block.lanes)
+    def new_code(self, max_threads: int) -> NvidiaCode:
+        return NvidiaCode(self.block.threads)
 
     def prelude(self) -> str:
         return ptx.PRELUDE + _PLAIN_WEIGHTS
@@ -110,50 +113,50 @@ class TiledProduct(GpuKernel):
         return rows | matrix | sizes | self.epilogue.signature()
 
     @property
-    def local_words(self) -> int:
+    def shared_words(self) -> int:
         block = self.block
         return max(self.stage_words, block.warps[2] * block.rows * (block.columns + 4))
 
     @property
     @abstractmethod
     def stage_words(self) -> int:
-        """Of the local memory that `accumulate` needs."""
+        """The words of shared memory that `accumulate` needs."""
 
     @property
     @abstractmethod
-    def row_lanes(self) -> int:
-        """How many neighbouring lanes split the floats of one row."""
+    def row_threads(self) -> int:
+        """How many neighbouring threads split the floats of one row."""
 
     @abstractmethod
-    def accumulate(self, work: Work) -> list[Sums]:
+    def accumulate(self, work: Work) -> list[Accumulators]:
         """A warp's sums, for each eight of its rows."""
 
     def write(self, code: NvidiaCode, args: Mapping[str, Any], item: Symbolic) -> None:
-        block, result, lane = self.block, self.operands.result, code.lane
-        across, pitch = pieces(args["columns"], block.columns), block.columns + 4
+        block, result, thread = self.block, self.operands.result, code.thread
+        across, pitch = ceil_div(args["columns"], block.columns), block.columns + 4
         top, left = item // across * block.rows, item % across * block.columns
         part_words = block.rows * pitch
-        memory = code.local(UINT32, self.local_words, "stages")
+        memory = code.shared(UINT32, self.shared_words, "stages")
         self.epilogue.before(code, args, item)
-        parts = Buffer(code, f"((local {held(result)} *){memory.text})", result)
+        parts = Buffer(code, f"((local {variable_type(result)} *){memory.text})", result)
         scales = FixedScale(code, code.read(args["scales"], 1))
         if self.operands.scales_rows:
-            scales = RowScales(code, block.rows, self.row_lanes)
+            scales = RowScales(code, block.rows, self.row_threads)
         with scales.attempts():
             sums = self.accumulate(Work(code, args, memory, top, left, scales))
             code.barrier()
-            (warp_left, warp_top, part), (row, column) = block.corner(lane), first_sum(code)
+            (warp_left, warp_top, part), (row, column) = block.corner(thread), first_sum(code)
             mine = parts + (part * part_words + (warp_top + row) * pitch + warp_left + column)
             for number, eight in enumerate(sums):
                 eight.store(mine + number * TILE_ROWS * pitch, pitch)
 
         quads = block.columns // 4
-        column = lane % quads * 4
+        column = thread % quads * 4
         with code.when(left + column < args["columns"]):
-            gatherer = Gatherer(code, args["bias"] + (left + column), args["scales"], 4)
+            gatherer = SplitSumReader(code, args["bias"] + (left + column), args["scales"], 4)
             height = code.minimum(args["rows"] - top, block.rows)
-            store, first = self.epilogue.begin(code, args, left + column), lane // quads
-            with code.unrolled(4, height, first, block.lanes // quads) as row:
+            store, first = self.epilogue.begin(code, args, left + column), thread // quads
+            with code.unrolled(4, height, first, block.threads // quads) as row:
                 place = parts + (row * pitch + column)
                 places = [place + k * part_words for k in range(block.warps[2])]
                 repair = functools.partial(self._repair, code, args, top + row, left + column)

@@ -1,8 +1,9 @@
-"""Large float products on Hopper, where four warps multiply together and in the background.
+"""Large float products on Hopper, with the asynchronous warpgroup instruction `wgmma`.
 
-Each lane copies its own fragments of the weights, a few stages ahead. Rows are split into their
-halves once, on their way to local memory, where `wgmma` reads them for all the warps. It takes them
-as [depth tile, half, 16 bytes of depth, row], and pairs a fragment's first words with the first 16.
+Each thread copies its own fragments of the weights, a few stages ahead. Rows are split into their
+halves once, on their way to shared memory, where `wgmma` reads them for all the warps. It takes
+them as [depth tile, half, 16 bytes of depth, row], and pairs a fragment's first words with the
+first 16.
 """
 
 from __future__ import annotations
@@ -11,9 +12,9 @@ import itertools
 from dataclasses import dataclass
 
 from ...kernels.code import Buffer, Symbolic
-from ..kernels.product import pieces
-from ..kernels.source import Traits
-from .fragments import FRAGMENT_WORDS, TERMS, TILE_COLUMNS, TILE_ROWS, Sums, split
+from ..kernels.product import ceil_div
+from ..kernels.source import LaunchTraits
+from .fragments import FRAGMENT_WORDS, TERMS, TILE_COLUMNS, TILE_ROWS, Accumulators, split
 from .ptx import WARP, NvidiaCode
 from .tiled_product import TiledProduct, Work
 
@@ -22,36 +23,36 @@ _TILES = 2  # of depth in a stage
 _CORE_WORDS = 4 * ROWS  # 16 bytes of every row
 _TILE_WORDS = 4 * _CORE_WORDS + 16  # the extra puts a stage's two tiles in different banks
 _ROW_WORDS = 2 * _TILES * _TILE_WORDS  # of the stage in use and the next
-_AHEAD = 3  # stages of weights on their way
+_AHEAD = 3  # stages of weights in flight
 _PREFETCHED = 4  # stages by which rows are fetched into the cache, before they are loaded
 
 
 @dataclass(frozen=True)
 class WarpgroupProduct(TiledProduct):
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> LaunchTraits:
         """Two of the smaller blocks hide each other's loads and stores."""
-        return Traits(resident=2 if self.crowded and self.tiles == 1 else 0)
+        return LaunchTraits(resident=2 if self.crowded and self.tiles == 1 else 0)
 
     @property
     def tiles(self) -> int:
-        """Of columns, for each warp."""
+        """The tiles of columns for each warp."""
         return self.block.columns // WARPS // TILE_COLUMNS
 
     @property
     def weight_words(self) -> int:
-        """Of one stage."""
+        """The words of weights in one stage."""
         return _TILES * self.operands.planes * self.block.columns * 8
 
     @property
-    def row_lanes(self) -> int:
+    def row_threads(self) -> int:
         return 8
 
     @property
     def stage_words(self) -> int:
         return _ROW_WORDS + (_AHEAD + 1) * self.weight_words
 
-    def accumulate(self, work: Work) -> list[Sums]:
+    def accumulate(self, work: Work) -> list[Accumulators]:
         code, args, memory, operands = work.code, work.args, work.memory, self.operands
         totals = [[code.raw("float", "0") for _ in range(ROWS // 2)] for _ in range(self.tiles)]
         rows, weights = _Rows(self, work), _Weights(self, work)
@@ -61,7 +62,7 @@ class WarpgroupProduct(TiledProduct):
         rows.ask(code.index(0))
         for first in range(_AHEAD):
             weights.ask(code.index(first))
-        with code.unrolled(1, pieces(args["depth"], _TILES * operands.depth)) as step:
+        with code.unrolled(1, ceil_div(args["depth"], _TILES * operands.depth)) as step:
             stage = step % 2 * (_TILES * _TILE_WORDS)
             rows.put(stage)
             _instruction(code, "fence.proxy.async.shared::cta")
@@ -79,7 +80,7 @@ class WarpgroupProduct(TiledProduct):
         _instruction(code, "wgmma.wait_group.sync.aligned 0")
         code.line("await_copies(0);")
 
-        sums = [Sums(code, operands, self.tiles) for _ in range(ROWS // TILE_ROWS)]
+        sums = [Accumulators(code, operands, self.tiles) for _ in range(ROWS // TILE_ROWS)]
         for n, eight in enumerate(sums):
             eight.assign([total[4 * n : 4 * n + 4] for total in totals])
         return sums
@@ -105,11 +106,11 @@ class _Weights:
     def __init__(self, kernel: WarpgroupProduct, work: Work) -> None:
         code, args, memory, _, left, _ = work
         self._kernel, self._code, self._args = kernel, code, args
-        column = left + code.lane // WARP * (kernel.tiles * TILE_COLUMNS)
+        column = left + code.thread // WARP * (kernel.tiles * TILE_COLUMNS)
         self._from = code.pin_global(
-            args["weights"] + (column * 8 + code.lane % WARP * FRAGMENT_WORDS)
+            args["weights"] + (column * 8 + code.thread % WARP * FRAGMENT_WORDS)
         )
-        self._to = code.pin_local(memory + (_ROW_WORDS + code.lane * FRAGMENT_WORDS))
+        self._to = code.pin_shared(memory + (_ROW_WORDS + code.thread * FRAGMENT_WORDS))
 
     def _slots(self, step: Symbolic) -> dict[tuple[int, ...], Buffer]:
         """By tile of depth, plane and tile of columns."""
@@ -120,7 +121,7 @@ class _Weights:
 
     def ask(self, step: Symbolic) -> None:
         code, args, operands = self._code, self._args, self._kernel.operands
-        tiles = pieces(args["depth"], operands.depth)
+        tiles = ceil_div(args["depth"], operands.depth)
         for (k, plane, m), slot in self._slots(step).items():
             tile = step * _TILES + k
             number = code.minimum(tile, tiles - 1) * operands.planes + plane
@@ -135,22 +136,24 @@ class _Weights:
 
 
 class _Rows:
-    """A lane takes the same four floats of several rows, and holds them for one stage."""
+    """A thread takes the same four floats of several rows, and holds them for one stage."""
 
     def __init__(self, kernel: WarpgroupProduct, work: Work) -> None:
         code, args, memory, top, _, self._scales = work
-        self._kernel, self._code, self._args, lane = kernel, code, args, code.lane
-        rows = [top + lane // 8 + first for first in range(0, ROWS, code.width // 8)]
+        self._kernel, self._code, self._args, thread = kernel, code, args, code.thread
+        rows = [top + thread // 8 + first for first in range(0, ROWS, code.width // 8)]
         starts = [kernel.addressing.row(code, args, row) for row in rows]
         self._rows = [start._replace(offset=code.pin(start.offset)) for start in starts]
-        own = top + lane // 8 + lane % len(rows) * (code.width // 8)
+        own = top + thread // 8 + thread % len(rows) * (code.width // 8)
         self._prefetched = kernel.addressing.row(code, args, own).offset
         self._floats = [code.raw("float4", "0") for _ in self._rows]
-        self._to = code.pin_local(memory + (lane % 8 // 4 * _TILE_WORDS + lane // 8 * 4 + lane % 4))
+        self._to = code.pin_shared(
+            memory + (thread % 8 // 4 * _TILE_WORDS + thread // 8 * 4 + thread % 4)
+        )
 
     def ask(self, step: Symbolic) -> None:
         code, args = self._code, self._args
-        k = step * (_TILES * self._kernel.operands.depth) + code.lane % 8 * 4
+        k = step * (_TILES * self._kernel.operands.depth) + code.thread % 8 * 4
         addressing, each = self._kernel.addressing, range(1 if self._kernel.alignment == 16 else 4)
         terms = [addressing.term(code, args, k + j) for j in each]
         for name, row in zip(self._floats, self._rows, strict=True):
@@ -167,9 +170,9 @@ class _Rows:
             self._prefetch(step + _PREFETCHED)
 
     def _prefetch(self, step: Symbolic) -> None:
-        """A row's stage is about one cache line, which one of the row's lanes asks for."""
+        """A row's stage is about one cache line, which one of the row's threads asks for."""
         code, k = self._code, step * (_TILES * self._kernel.operands.depth)
-        with code.when((k < self._args["depth"]) & (code.lane % 8 < len(self._rows))):
+        with code.when((k < self._args["depth"]) & (code.thread % 8 < len(self._rows))):
             code.line(f"prefetch_l2({(self._args['x'] + (self._prefetched + k)).text});")
 
     def put(self, stage: Symbolic) -> None:

@@ -32,7 +32,7 @@ class _Launch:
     name: str  # of its layer
     kernel: cl.Kernel
     total: tuple[int]
-    lanes: tuple[int]
+    threads: tuple[int]
     fixed: list[tuple[int, Any]]  # arguments that differ between the launches of this kernel
     varying: list[tuple[int, int]]  # arguments that are one of the run's buffers
     reports: bool
@@ -66,7 +66,7 @@ class Binding:
             source, _ = queue.context.program(kernel)
             fixed = [(i, given[i]) for i in differing[kernel] if type(given[i]) is not int]
             varying = [(i, a) for i, a in enumerate(given) if type(a) is int]
-            sizes = (step.call.items * source.lanes,), (source.lanes,)
+            sizes = (step.call.items * source.threads,), (source.threads,)
             launch = _Launch(step.name, handles[kernel], *sizes, fixed, varying, source.reports)
             self.launches.append(launch)
         self._loops = any(step.call.branch for step in steps)
@@ -119,7 +119,7 @@ class Binding:
                 _set(kernel, position, value)
             for position, slot in launch.varying:
                 _set(kernel, position, buffers[slot])
-            event = cl.enqueue_nd_range_kernel(queue, kernel, launch.total, launch.lanes)
+            event = cl.enqueue_nd_range_kernel(queue, kernel, launch.total, launch.threads)
             if not count % _LAUNCHES_BETWEEN_WAITS:
                 queue.finish()
         return event
@@ -149,7 +149,7 @@ class Binding:
         return outputs
 
     def blame(self, buffers: list[Any], status: int) -> InputError:
-        """Run again, a launch at a time, to name the first layer that finds fault with its data."""
+        """Run again, a launch at a time, to name the first layer that rejects its data."""
         for launch in self.in_order(buffers):
             self.launch(buffers, [launch])
             if 0 < (found := self.queue.finish(launch.reports)) <= len(FAILURES):

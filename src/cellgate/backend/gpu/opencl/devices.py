@@ -69,9 +69,9 @@ def limits_of(device: cl.Device) -> Limits:
     limits = Limits(device.max_compute_units, 1)
     if "cl_nv_device_attribute_query" in device.extensions:
         capability = (device.compute_capability_major_nv, device.compute_capability_minor_nv)
-        limits = nvidia_limits(capability, limits.units)
-    lanes = min(device.max_work_group_size, device.max_work_item_sizes[0])
-    return dataclasses.replace(limits, lanes=lanes, largest_buffer=device.max_mem_alloc_size)
+        limits = nvidia_limits(capability, limits.multiprocessors)
+    threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
+    return dataclasses.replace(limits, threads=threads, largest_buffer=device.max_mem_alloc_size)
 
 
 def explain(error: cl.Error, device: cl.Device) -> DeviceError:

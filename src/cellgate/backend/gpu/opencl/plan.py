@@ -56,7 +56,7 @@ class OpenclPlan(GpuPlan):
             binding.launch(buffers, binding.in_order(buffers))
             outputs = binding.outputs(buffers, kept, on_device)
             status = queue.finish(binding.reports)
-            slow = fallback.could_have(time.perf_counter() - start)
+            slow = fallback.may_have_requested(time.perf_counter() - start)
             if slow and not binding.reports and not self._portable:
                 status = queue.finish(reports=True)
         except BaseException:

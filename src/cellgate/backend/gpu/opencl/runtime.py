@@ -32,11 +32,11 @@ _FINDING = threading.Lock()
 
 
 class BlockTooLargeError(DeviceError):
-    """A kernel needs more lanes in a work-group than the device gives it."""
+    """A kernel needs more threads in a work-group than the device gives it."""
 
 
 class Device:
-    """One for each device in a process. Runs on it take turns, under `lock`."""
+    """One for each device in a process. Runs on it are serialized by `lock`."""
 
     def __init__(self, handle: cl.Device) -> None:
         self.handle, self.limits = handle, devices.limits_of(handle)
@@ -66,7 +66,7 @@ class Device:
 
     @contextlib.contextmanager
     def using(self) -> Iterator[None]:
-        """Take a turn, and explain the driver's errors."""
+        """Hold the lock, and turn the driver's errors into `DeviceError`."""
         check_process()
         try:
             with self.lock:
@@ -105,13 +105,15 @@ class Context:
 
     def _build(self, kernel: Kernel) -> tuple[Source, cl.Program]:
         """A kernel's own limit, which is known once it is built, may be below the device's."""
-        lanes = devices.limits_of(self.device).lanes
-        while (source := render(kernel, OPENCL, 1 << lanes.bit_length() - 1)).lanes <= lanes:
+        threads = devices.limits_of(self.device).threads
+        while (source := render(kernel, OPENCL, 1 << threads.bit_length() - 1)).threads <= threads:
             program = self._compile(source)
-            lanes = largest_group(cl.Kernel(program, source.function), self.device)
-            if source.lanes <= lanes:
+            threads = largest_group(cl.Kernel(program, source.function), self.device)
+            if source.threads <= threads:
                 return source, program
-        raise BlockTooLargeError(f"a kernel needs {source.lanes} lanes, and the device has {lanes}")
+        raise BlockTooLargeError(
+            f"a kernel needs {source.threads} threads, and the device has {threads}"
+        )
 
     def _compile(self, source: Source) -> cl.Program:
         exact = self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT

@@ -20,19 +20,19 @@ from ...kernels.accumulators import Accumulator
 from ...kernels.code import Buffer, Symbolic
 from ...kernels.kernel import Call, Scratch
 from ...kernels.norms import NormKernel, NormOperation
-from ..kernels.code import stored
+from ..kernels.code import element_type
 from ..kernels.limits import Limits
-from ..kernels.product import pieces
-from .elementwise import LANES
+from ..kernels.product import ceil_div
+from .elementwise import THREADS
 from .operation import NvidiaKernel, TunedOperation, resized
 from .ptx import NvidiaCode
 
 _LONG = 1 << 14  # elements in a row that is worth a launch for each pass
-_PART = 8 * LANES  # the fewest elements of a long row that a block takes
+_PART = 8 * THREADS  # the fewest elements of a long row that a block takes
 
 
 @dataclass(frozen=True)
-class SplitRows(NvidiaKernel):
+class SplitNormKernel(NvidiaKernel):
     """One pass over rows whose `parts` each have a block.
 
     A pass leaves the total of its own fold for each part, and combines those that earlier passes
@@ -42,8 +42,8 @@ class SplitRows(NvidiaKernel):
     whole: NormKernel
     number: int
 
-    def new_code(self, most_lanes: int) -> NvidiaCode:
-        return NvidiaCode(LANES)
+    def new_code(self, max_threads: int) -> NvidiaCode:
+        return NvidiaCode(THREADS)
 
     def signature(self) -> dict[str, DType | None]:
         return self.whole.signature() | {
@@ -70,15 +70,15 @@ class SplitRows(NvidiaKernel):
             if number > self.number:  # the compiler drops whatever uses this
                 return code.literal(neutral(combine, dtype), dtype)
             slots = args["totals"] + number * args["blocks"]
-            totals = Buffer(code, f"((global {stored(dtype)} *){slots.text})", dtype)
+            totals = Buffer(code, f"((global {element_type(dtype)} *){slots.text})", dtype)
             total = Accumulator(code, combine, dtype)
             if number < self.number:
-                with code.loop(args["parts"], code.lane, LANES) as i:
+                with code.loop(args["parts"], code.thread, THREADS) as i:
                     total.add(code.read(totals, row * args["parts"] + i))
                 return total.whole
-            with code.unrolled(4, stop, first + code.lane, LANES) as i:
+            with code.unrolled(4, stop, first + code.thread, THREADS) as i:
                 total.add(term(element(i)))
-            code.write(totals, item, own := total.whole, code.lane == 0)
+            code.write(totals, item, own := total.whole, code.thread == 0)
             return own
 
         def replace(term: Each) -> Symbolic:
@@ -89,7 +89,7 @@ class SplitRows(NvidiaKernel):
         formula = constant_pool.loaded(code, args, self.whole.formula)
         each = formula(code, Row(args["count"], fold, replace))
         if self.number == done:
-            with code.unrolled(4, stop, first + code.lane, LANES) as i:
+            with code.unrolled(4, stop, first + code.thread, THREADS) as i:
                 vectors = (
                     code.read(args[f"vector {n}"], i) for n in range(len(self.whole.vectors))
                 )
@@ -99,25 +99,27 @@ class SplitRows(NvidiaKernel):
 
 @functools.cache
 def _count_folds(whole: NormKernel) -> int:
-    kernel, code = SplitRows(whole, 0), NvidiaCode(LANES)
+    kernel, code = SplitNormKernel(whole, 0), NvidiaCode(THREADS)
     args = {
-        name: code.lane if dtype is None else Buffer(code, "unused", dtype)
+        name: code.thread if dtype is None else Buffer(code, "unused", dtype)
         for name, dtype in kernel.signature().items()
     }
-    return kernel.folds(code, args, code.lane)
+    return kernel.folds(code, args, code.thread)
 
 
-class TunedRows(TunedOperation):
+class TunedNorm(TunedOperation):
     def __init__(self, node: Node, limits: Limits) -> None:
         self._rows, self._limits = NormOperation(node), limits
 
     def calls(self, node: Node) -> list[Call]:
         (call,), (*outer, count) = self._rows.calls(node), node.operands[0].sizes
-        if count < _LONG or math.prod(outer) >= self._limits.units:
+        if count < _LONG or math.prod(outer) >= self._limits.multiprocessors:
             return [resized(call, count)]
         assert isinstance(call.kernel, NormKernel)
-        parts = min(pieces(count, _PART), pieces(8 * self._limits.units, max(call.items, 1)))
+        parts = min(
+            ceil_div(count, _PART), ceil_div(8 * self._limits.multiprocessors, max(call.items, 1))
+        )
         blocks, folds = call.items * parts, _count_folds(call.kernel)
-        sizes = {"part": pieces(count, parts), "parts": parts, "blocks": blocks}
+        sizes = {"part": ceil_div(count, parts), "parts": parts, "blocks": blocks}
         args = {**call.args, **sizes, "totals": Scratch(INT64.itemsize * folds * blocks)}
-        return [Call(SplitRows(call.kernel, n), args, blocks) for n in range(folds + 1)]
+        return [Call(SplitNormKernel(call.kernel, n), args, blocks) for n in range(folds + 1)]

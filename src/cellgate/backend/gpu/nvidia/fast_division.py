@@ -21,7 +21,7 @@ def arguments(name: str, divisor: int) -> dict[str, int]:
     return {name: divisor, f"{name} multiplier": multiplier, f"{name} shift": shift}
 
 
-def divided(
+def divmod_by(
     code: NvidiaCode, args: Mapping[str, Any], x: Symbolic, name: str
 ) -> tuple[Symbolic, Symbolic]:
     """The quotient and the remainder of an index below 2**31."""

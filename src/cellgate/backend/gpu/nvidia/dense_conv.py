@@ -19,24 +19,24 @@ from ...kernels.code import Symbolic
 from ...kernels.conv import bounds_of, output_clamp
 from ...kernels.kernel import Argument, Call
 from ...kernels.map_kernel import MapKernel
-from ..kernels.code import stored
+from ..kernels.code import element_type
 from ..kernels.limits import Limits
-from ..kernels.product import Rows, pieces
-from . import direct_product, product
+from ..kernels.product import Rows, ceil_div
+from . import direct_product, product_selection
 from .addressing import Addressing
 from .direct_product import DirectProduct
-from .elementwise import FlatMap
-from .fragments import Fragments, Operands
+from .elementwise import FlatMapKernel
+from .fragments import OperandFormat, PackedFragments
 from .operation import TunedOperation
 from .ptx import NvidiaCode
 from .tiled_product import Epilogue, Store
 
 _FEW_PRODUCTS = 1 << 21  # a float layer with no more takes no longer without tensor cores
-_BUSY_LANES = 1 << 17  # a direct product splits its depth until it has about this many
+_BUSY_THREADS = 1 << 17  # a direct product splits its depth until it has about this many
 
 
 @dataclass(frozen=True)
-class Results(Epilogue):
+class OutputEpilogue(Epilogue):
     """Clamps float results, applies the elementwise layers `then`, and stores what comes out."""
 
     sums: DType
@@ -64,7 +64,7 @@ class Results(Epilogue):
 
         def store(row: Symbolic, results: Sequence[Symbolic]) -> None:
             y = args["y"] + (row * args["columns"] + column)
-            values, kind = [finished(*pair) for pair in enumerate(results)], stored(y.dtype)
+            values, kind = [finished(*pair) for pair in enumerate(results)], element_type(y.dtype)
             if self.whole_quads and kind in ("float", "int", "char", "uchar"):
                 four = ", ".join(f"({kind}){value.text}" for value in values)
                 code.line(f"*(global {kind}4 *){y.text} = make_{kind}4({four});")
@@ -78,7 +78,7 @@ class Results(Epilogue):
 class TunedProduct(TunedOperation):
     """Float results, or the integer sums of a quantized layer."""
 
-    def __init__(self, node: Node, operands: Operands, limits: Limits) -> None:
+    def __init__(self, node: Node, operands: OperandFormat, limits: Limits) -> None:
         assert isinstance(node.layer, Weighted)
         self._node, self._operands, self._limits = node, operands, limits
         self._bounds, self._depth = bounds_of(node.layer), math.prod(node.layer.weights.sizes[1:])
@@ -92,12 +92,12 @@ class TunedProduct(TunedOperation):
             return None
         if x.dtype != FLOAT32 and isinstance(layer, Conv) and layer.groups > 1:
             return None
-        operands = Operands.of(weighted.weights(node), float16, gated=False)
+        operands = OperandFormat.of(weighted.weights(node), float16, gated=False)
         return TunedProduct(node, operands, limits) if operands else None
 
     @functools.cached_property
-    def _fragments(self) -> Fragments:
-        return Fragments.pack(weighted.weights(self._node), self._operands)
+    def _fragments(self) -> PackedFragments:
+        return PackedFragments.pack(weighted.weights(self._node), self._operands)
 
     @functools.cached_property
     def _plain_weights(self) -> Array:
@@ -112,36 +112,42 @@ class TunedProduct(TunedOperation):
         """`then` is the call of an elementwise layer that reads only the results and constants."""
         (x,), (y,) = node.operands, node.outputs
         rows, columns = math.prod(y.sizes[:-1]), y.sizes[-1]
-        source = product.Source.of(Rows(x, rows), self._depth)
+        source = product_selection.Source.of(Rows(x, rows), self._depth)
         if isinstance(node.layer, Conv):
-            source = product.Source(*Addressing.of_windows(node), rows, x.sizes[-1])
+            source = product_selection.Source(*Addressing.of_windows(node), rows, x.sizes[-1])
         args: dict[str, Argument] = {"y": y, "bounds": self._bounds}
         steps = None
         if then:
-            assert isinstance(then.kernel, FlatMap)
+            assert isinstance(then.kernel, FlatMapKernel)
             steps = then.kernel.map
             *vectors, result = (f"x{i}" for i in range(1, len(steps.operands)))
             args |= {
                 name: then.args[name] for name in (*vectors, *constant_pool.signature(steps.steps))
             }
             args["y"] = then.args[result]
-        epilogue = Results(y.dtype, steps, columns % 4 == 0)
+        epilogue = OutputEpilogue(y.dtype, steps, columns % 4 == 0)
         few = rows * columns * self._depth <= _FEW_PRODUCTS
         if self._operands.integer or not (few or self._groups > 1):
             return [
-                product.multiply(self._fragments, source, columns, self._limits, epilogue, args)
+                product_selection.multiply(
+                    self._fragments, source, columns, self._limits, epilogue, args
+                )
             ]
         return [self._direct(source, columns, epilogue, args)]
 
     def _direct(
-        self, source: product.Source, columns: int, epilogue: Epilogue, args: Mapping[str, Argument]
+        self,
+        source: product_selection.Source,
+        columns: int,
+        epilogue: Epilogue,
+        args: Mapping[str, Argument],
     ) -> Call:
-        quads = source.count * pieces(columns, 4)
-        slices = next((n for n in (32, 8) if n * quads <= _BUSY_LANES and 2 * n < self._depth), 1)
+        quads = source.count * ceil_div(columns, 4)
+        slices = next((n for n in (32, 8) if n * quads <= _BUSY_THREADS and 2 * n < self._depth), 1)
         sizes = {"rows": source.count, "depth": self._depth, "columns": columns}
         sizes["group columns"] = columns // self._groups
         return Call(
             DirectProduct(source.addressing, epilogue, slices, self._groups > 1),
             {**source.args, **sizes, "weights": self._plain_weights, **args},
-            pieces(quads * slices, direct_product.LANES),
+            ceil_div(quads * slices, direct_product.THREADS),
         )

@@ -1,4 +1,4 @@
-"""The product of many rows by a matrix on tensor cores: which kernel computes it."""
+"""Chooses the kernel and the block tile for a GEMM on tensor cores."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from ..kernels.limits import Limits
 from ..kernels.product import Rows
 from . import warpgroup_product
 from .addressing import Addressing
-from .fragments import Fragments
+from .fragments import PackedFragments
 from .staged_product import StagedProduct
 from .tiled_product import BlockShape, Epilogue, TiledProduct
 from .warpgroup_product import WarpgroupProduct
 
-# The largest first, each with the blocks for each multiprocessor that it needs to be chosen.
+# Block tiles, largest first, each with the least waves of blocks at which it is chosen.
 WARPGROUPS = tuple(
     (BlockShape(columns, warpgroup_product.ROWS, (warpgroup_product.WARPS, 1, 1)), busy)
     for columns, busy in ((256, 3), (128, 0.4))
@@ -31,12 +31,12 @@ STAGED = (
 
 @dataclass(frozen=True)
 class Source:
-    """The rows of a product."""
+    """The left-hand matrix of a product: plain rows, or the windows of a convolution."""
 
     addressing: Addressing
     args: Mapping[str, Argument]
     count: int
-    run: int  # elements that always lie together, starting at a multiple of this many
+    run: int  # elements that are always contiguous, and aligned to this many
 
     @staticmethod
     def of(rows: Rows, depth: int) -> Source:
@@ -55,17 +55,17 @@ def choose(
         for kind, blocks in ((WarpgroupProduct, WARPGROUPS * wide), (StagedProduct, STAGED)):
             yield from ((make(kind, block), busy) for block, busy in blocks)
 
-    fitting = [(k, busy) for k, busy in candidates() if k.local_words <= k.most_words]
+    fitting = [(k, busy) for k, busy in candidates() if k.shared_words <= k.most_words]
     for kernel, busy in fitting:
         block = kernel.block
         filled = 2 * rows > block.rows and (2 * columns > block.columns or block.columns == 32)
-        if filled and block.count(rows, columns) > busy * limits.units:
+        if filled and block.count(rows, columns) > busy * limits.multiprocessors:
             return kernel
     return fitting[-1][0]
 
 
 def multiply(
-    matrix: Fragments,
+    matrix: PackedFragments,
     source: Source,
     columns: int,
     limits: Limits,
@@ -77,8 +77,10 @@ def multiply(
     alignment = next(n for n in (16, 4, 1) if source.run * operands.source.itemsize % n == 0)
 
     def make(kind: type[TiledProduct], block: BlockShape) -> TiledProduct:
-        words = limits.tensor_local // 4
-        crowded = kind is WarpgroupProduct and block.count(source.count, columns) > limits.units
+        words = limits.tuned_shared_bytes // 4
+        crowded = (
+            kind is WarpgroupProduct and block.count(source.count, columns) > limits.multiprocessors
+        )
         return kind(operands, block, alignment, source.addressing, epilogue, words, crowded)
 
     kernel = choose(make, source.count, columns, limits, limits.warpgroups and not operands.integer)
