@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ....graph import Array, Node, dims
@@ -18,6 +20,7 @@ from .packing import aligned_bytes, round_up
 from .recurrent_kernel import RecurrentKernel
 from .recurrent_schedule import Schedule, Scheduler, interleaved_rows, stage_span
 from .recurrent_slices import has_summary
+from .recurrent_triangular import TriangularKernel, band_width, pack_triangles
 
 _CACHE_LINES = 128  # bytes in the pair of lines that a core fetches together
 
@@ -36,20 +39,28 @@ class RecurrentOperation(StridedOperation):
             select_gemm(isa, matrix, many_rows=has_many_rows(batch, 1 if i else steps))
             for i, matrix in enumerate(matrices)
         )
-        self.packed = [p.pack(m, isa.lanes) for p, m in zip(self.products, matrices, strict=True)]
+        self._band = band = band_width(isa, recurrence)
+        triangles: dict[str, Argument] = {}
+        self.packed = [self.products[0].pack(matrices[0], isa.lanes)]
+        if band:
+            packed, offsets = pack_triangles(self.products[1], matrices[1], band)
+            self.packed, triangles = [*self.packed, packed], {"band": band, "offsets": offsets}
+        else:
+            others = zip(self.products[1:], matrices[1:], strict=True)
+            self.packed += [products.pack(matrix, isa.lanes) for products, matrix in others]
         self._targets = [len(m.parts) for m in matrices]
         real, valid = node.dtype.kind == "f", layer.operands(node.inputs)[-1]
         normed = has_summary(cell)
         self.scheduler = Scheduler(self.products, self.packed, layer.cells, normed)
-        span = stage_span(isa, real, layer.cells)
-        span = self.scheduler.allow_slices(threads, span, real, self._targets)
+        span = math.gcd(band, stage_span(isa, real, band or layer.cells))
+        span = math.gcd(band, self.scheduler.allow_slices(threads, span, real, self._targets))
 
         constants = dict(recurrence.constants)
         for name, tensor in zip(("y", *layer.state_names), node.outputs, strict=True):
             constants[f"({name} at rest)"] = np.array(tensor.zero_point, tensor.dtype)
         numbers = {name: value for name, value in constants.items() if value.ndim == 0}
         arrays = {name: value for name, value in constants.items() if value.ndim}
-        self.kernel = RecurrentKernel(
+        self.kernel = (TriangularKernel if band else RecurrentKernel)(
             cell,
             layer.state_names,
             self.products,
@@ -76,6 +87,7 @@ class RecurrentOperation(StridedOperation):
             "granule": self.scheduler.granule,
             **dict.fromkeys(("thread", "upstream", "upstream threads"), 0),
             **places,
+            **triangles,
             **{str(name): n for name, n in recurrence.widths.items()},
             **{f"constant {name}": _padded(value, span) for name, value in arrays.items()},
         }
@@ -94,10 +106,13 @@ class RecurrentOperation(StridedOperation):
             staged = products.row_bytes(round_up(packed.depth, span))
             sizes[f"staged {i}"] = staged if products.form.integer else 0
             sizes[f"sums {i}"] = 4 * (packed.columns + self._overrun(i))
+        if self._band:
+            sizes["lower"] = sizes["upper"] = sizes["sums 1"]
         places, end = {}, 0
         for name, size in sizes.items():
             places[name], end = end, end + round_up(size, self.isa.bytes)
-        return places, end | self.isa.bytes  # an odd multiple spreads rows over the cache's sets
+        end |= self.isa.bytes  # an odd multiple spreads rows over the cache's sets
+        return places, 2 * end if self._band else end
 
     def _overrun(self, product: int) -> int:
         """How many sums past the end of a product's row the last span of a stage may read."""

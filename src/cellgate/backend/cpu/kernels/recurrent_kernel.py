@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ....arithmetic.cell import Cell, Product, Stage, Summary
+from ....arithmetic.cell import Cell, Product, Stage, Summary, Width
 from ....arithmetic.primitives import Multiplier
 from ....graph import DType
 from ....graph.tensor import BOOL, INT32, UINT8
@@ -152,6 +152,7 @@ class TimeLoop(Memory):
         ):
             first = chunks.get() * args["chunk"]
             steps, rows = self.chunk_at(first)
+            self.chunk_start, self.chunk_stop = first, first + steps
             self.multiply_inputs(first, steps, rows)
             with code.loop(steps) as i:
                 self.run_step(first + i, rows, i * rows, last_block & (i + 1 == steps))
@@ -273,8 +274,7 @@ class TimeLoop(Memory):
         self, stages: Sequence[Stage | Summary], step: Symbolic, rows: Symbolic, skipped: Symbolic
     ) -> None:
         code, (count, span) = self.code, self.kernel.interleaved_rows
-        ranges = {width: self.stage_range(width) for width in WIDTHS}
-        layer = LayerMemory(self.cell, ranges, self.constants, dict(self.kernel.kinds))
+        layer = LayerMemory(self.cell, self.stage_ranges(), self.constants, dict(self.kernel.kinds))
         done = code.variable(code.index(0))
 
         def group_is_live() -> Any:
@@ -290,19 +290,26 @@ class TimeLoop(Memory):
         with code.loop(rows, done.get()) as row, code.when(self.live(step, row)):
             VectorRow(code, layer, [self.row_memory(row, skipped)], self.kernel.span).run(stages)
 
+    def stage_ranges(self) -> dict[Width, tuple[Symbolic, Symbolic]]:
+        return {width: self.stage_range(width) for width in WIDTHS}
+
+    def product_sums(self, row: Symbolic, product: int) -> list[Buffer]:
+        """The partial sums that add up to a row's results."""
+        return [self.in_record(row, f"sums {product}", self.products[product].form.result)]
+
     def row_memory(self, row: Symbolic, skipped: Symbolic) -> RowMemory:
-        def by_target(sums: Buffer, targets: Sequence[str]) -> dict[str, Sums]:
-            lanes = self.code.isa.lanes
-            return {name: Sums(sums + t * lanes, len(targets)) for t, name in enumerate(targets)}
+        def by_target(parts: Sequence[Buffer], targets: Sequence[str]) -> dict[str, Sums]:
+            return {
+                name: Sums([part + t * self.code.isa.lanes for part in parts], len(targets))
+                for t, name in enumerate(targets)
+            }
 
         products: dict[str, Sums] = {}
         for i, phase in self.phases.items():
-            sums = self.in_record(row, f"sums {i}", self.products[i].form.result)
-            products |= by_target(sums, phase.targets)
+            products |= by_target(self.product_sums(row, i), phase.targets)
+        inputs = self.input_sums() + (skipped + row) * self.args["input_row"]
         return RowMemory(
-            by_target(
-                self.input_sums() + (skipped + row) * self.args["input_row"], self.cell.gates
-            ),
+            by_target([inputs], self.cell.gates),
             products,
             {name: self.vector(row, name) for name in self.cell.vectors},
             self.staged(row),

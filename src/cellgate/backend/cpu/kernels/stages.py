@@ -31,7 +31,7 @@ class LayerMemory:
 class Sums(NamedTuple):
     """One target's results. The `targets` of a product take turns, a vector at a time."""
 
-    first: Buffer
+    parts: Sequence[Buffer]  # partial sums, which are added in this order
     targets: int
 
 
@@ -92,10 +92,16 @@ class VectorRow(Row):
 
     def _load_sums(self, rows: Iterable[Sums]) -> Symbolic:
         code, lanes = self.lanes, self.lanes.isa.lanes
+
+        def load(parts: Sequence[Buffer], start: Symbolic) -> Symbolic:
+            return functools.reduce(
+                operator.add, (code.load_vector(p + start, lanes) for p in parts)
+            )
+
         return code.join(
             [
-                code.load_vector(first + self._start * targets + i * targets, lanes)
-                for first, targets in rows
+                load(parts, (self._start + i) * targets)
+                for parts, targets in rows
                 for i in range(0, self._piece, lanes)
             ]
         )
