@@ -51,7 +51,7 @@ def test_gru_gives_the_same_bits_in_any_chunks_and_batch(float16):
     model = recurrent_model(Gru(**gates, candidate_bias=rng.normal(0, 0.1, 150)))
     session = cellgate.Session(model, threads=1, float16=float16)
     x = rng.normal(size=(7, 60, 11)).astype(np.float32)
-    (whole,) = session.run(x)
+    whole, _ = session.run(x)
     np.testing.assert_allclose(whole, reference(model, x)[0], atol=5e-3 if float16 else 1e-5)
     stream = session.stream()
     parts = [stream.run(chunk)[0] for chunk in np.split(x[2:3], [1, 4, 6], axis=1)]
