@@ -18,14 +18,16 @@ from ...kernels.kernel import Argument, Call, Kernel
 from ..llvm.code import LlvmCode
 
 _BLOCK = 64  # rows and columns of one item
-_SIDE = 8  # of a square
+_SIDE, _HALF = 8, 4  # of a tile
+_STRIP = 2 * _SIDE
 
 
 @dataclass(frozen=True)
 class TransposeKernel(Kernel):
-    """An item is a block of a matrix whose columns are adjacent in x, and its rows in y.
+    """An item is a block of a matrix whose columns are contiguous in x, and its rows in y.
 
-    Both sides are at least a square long. The last square of each overlaps the one before.
+    Both sides are at least a tile long. The last tile of each overlaps the one before. Tiles are
+    visited in strips that write whole cache lines, since rows often alias in the cache.
     """
 
     element: str
@@ -43,26 +45,31 @@ class TransposeKernel(Kernel):
         source, target, top, left = loop_nest.offsets(code, args, "blocks", item, 4)
         rows, columns, down, across = (args[n] for n in ("rows", "columns", "x row", "y column"))
         with (
+            code.loop(code.minimum(top + _BLOCK, rows), top, _STRIP) as strip,
             code.loop(code.minimum(left + _BLOCK, columns), left, _SIDE) as j,
-            code.loop(code.minimum(top + _BLOCK, rows), top, _SIDE) as i,
+            code.loop(code.minimum(strip + _STRIP, rows), strip, _SIDE) as i,
         ):
             row, column = code.minimum(i, rows - _SIDE), code.minimum(j, columns - _SIDE)
             x = args["x"] + (source + row * down + column)
             y = args["y"] + (target + column * across + row)
-            square = [code.load_vector(x + n * down, _SIDE) for n in range(_SIDE)]
-            for n, vector in enumerate(_transposed(code, square)):
-                code.store_vector(y + n * across, vector)
+            for first in (0, _HALF):
+                # Loading halves takes the place of the shuffles that cross 128-bit lanes.
+                halves = [code.load_vector(x + (n * down + first), _HALF) for n in range(_SIDE)]
+                joined = [code.join(halves[n::_HALF]) for n in range(_HALF)]
+                for n, vector in enumerate(_halves_transposed(code, joined), first):
+                    code.store_vector(y + n * across, vector)
 
 
-def _transposed(code: LlvmCode, square: list[Symbolic]) -> list[Symbolic]:
-    """Swaps the two corners off the diagonal in blocks of each size."""
-    for bit in (1 << n for n in range(_SIDE.bit_length() - 1)):
-        lanes = [k + (_SIDE - bit) * bool(k & bit) for k in range(_SIDE)]
-        square = [
-            code.shuffle(square[n & ~bit], square[n | bit], [k + (n & bit) for k in lanes])
-            for n in range(_SIDE)
+def _halves_transposed(code: LlvmCode, rows: list[Symbolic]) -> list[Symbolic]:
+    """Transpose the 4 x 4 matrix in each half of four vectors, by interleaving twice."""
+    low = [k // _HALF * _HALF + k % _HALF // 2 + k % 2 * _SIDE for k in range(_SIDE)]
+    for _ in range(2):
+        rows = [
+            code.shuffle(rows[n], rows[n + 2], [k + high for k in low])
+            for n in (0, 1)
+            for high in (0, 2)
         ]
-    return square
+    return rows
 
 
 class TransposeOperation(CopyOperation):

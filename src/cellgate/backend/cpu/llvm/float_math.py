@@ -18,11 +18,12 @@ _ROUNDER = 1.5 * 2**23  # adding this rounds to a whole number, which lands in t
 _LN2_HIGH = 0.693359375  # few bits, so that whole multiples of it are exact
 _PI = (3.140625, 9.670257568359375e-4, 6.277114152908325e-7, 1.215420125655342e-10)  # likewise
 _EXP = (1.0, 0.999999706, 0.49999148, 0.166676378, 0.0418981389, 0.00829029319)
+_EXPM1 = tuple(1 / math.factorial(n) for n in range(1, 8))
 _TANH_TOP = (1.0, 0.13383982, 0.00349899811, 2.06612945e-05, 1.34198628e-08)
 _TANH_BOTTOM = (1.0, 0.467173035, 0.0258902142, 0.000329104164, 7.80474683e-07)
 _ATAN = (0.999999981, -0.333327858, 0.199740824, -0.138484902, 0.079762918)
-_LOG_ERFC = (
-    0.0, -1.12837919, -0.636617841, -0.102795, 0.0192224109, 2.81690145e-05, -0.00153452451,
+_LOG_ERFC = (  # divided by x
+    -1.12837919, -0.636617841, -0.102795, 0.0192224109, 2.81690145e-05, -0.00153452451,
     0.000561346916, -9.80674382e-05, 7.13038659e-06,
 )  # fmt: skip
 
@@ -32,6 +33,12 @@ def _polynomial(code: VectorValues, x: Value, coefficients: Sequence[float]) -> 
     for coefficient in coefficients[-2::-1]:
         result = code.fma(x, result, coefficient)
     return result
+
+
+def _in_two_chains(code: VectorValues, x: Value, coefficients: Sequence[float]) -> Value:
+    """`_polynomial` with half the latency: its even and odd terms are evaluated side by side."""
+    even, odd = (_polynomial(code, x * x, coefficients[i::2]) for i in (0, 1))
+    return code.fma(x, odd, even)
 
 
 def _power_of_two(code: VectorValues, exponent: Value) -> Value:
@@ -57,9 +64,15 @@ def _exp(code: VectorValues, x: Value) -> Value:
     )
 
 
+def exp_nonpositive(code: VectorValues, x: Value) -> Value:
+    """As `_exp`, but nothing can overflow, and results below 2**-126.5 are 0."""
+    exponent, rest = _in_octaves(code, code.maximum(x, -88.0))
+    return _polynomial(code, rest, _EXP) * _power_of_two(code, exponent)
+
+
 def _expm1(code: VectorValues, x: Value) -> Value:
     exponent, rest = _in_octaves(code, code.clamp(x, -20.0, 89.0))
-    series = _polynomial(code, rest, [1 / math.factorial(n) for n in range(1, 8)])
+    series = _polynomial(code, rest, _EXPM1)
     half = _power_of_two(code, exponent - 1)  # since the whole may overflow
     return code.fma(rest * series, half, half - 0.5) * 2.0
 
@@ -101,9 +114,13 @@ def _log1p(code: VectorValues, x: Value) -> Value:
 
 
 def _erf(code: VectorValues, x: Value) -> Value:
+    """-expm1(log(erfc(|x|))), with the sign of x."""
     size = code.minimum(code.abs(x), 4.0)
-    below_zero = _expm1(code, _polynomial(code, size, _LOG_ERFC))
-    return code.where(x < 0, below_zero, 0.0 - below_zero)
+    exponent, rest = _in_octaves(code, size * _in_two_chains(code, size, _LOG_ERFC))
+    scale = _power_of_two(code, exponent)
+    negative = code.fma(rest * scale, _in_two_chains(code, rest, _EXPM1), scale - 1.0)
+    sign = code.bitcast(x, np.int32) & -(2**31)
+    return code.bitcast(code.bitcast(code.abs(negative), np.int32) | sign, np.float32)
 
 
 def _atan(code: VectorValues, x: Value) -> Value:
