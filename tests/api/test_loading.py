@@ -177,3 +177,19 @@ def test_the_command_line_takes_a_signature(tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         main()
     assert "[3. 6.]" in capsys.readouterr().out
+
+
+def test_quantize_and_compare_take_a_signature(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.tflite").write_bytes(counter().file())
+    np.save("x.npy", np.linspace(-1, 1, 80, dtype=np.float32).reshape(40, 2))
+    for command in (
+        "quantize m.tflite x.npy -o q.tflite --signature=add",
+        "compare m.tflite m.tflite x.npy --signature=add --other-signature=add --json",
+    ):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["cellgate", *command.split()])
+        with pytest.raises(SystemExit, match="0"):
+            main()
+    assert "outputs" in capsys.readouterr().out
+    assert cellgate.load("q.tflite").inputs[0].shape[-1] == 2

@@ -38,6 +38,10 @@ Stateful = Annotated[
 TimeAxis = Annotated[
     int | None, typer.Option("--axis", help="The input's time axis, where that is unclear.")
 ]
+Carry = Annotated[
+    list[str] | None,
+    typer.Option(metavar="OUTPUT=INPUT", help="Feed an output back to an input, as in a stream."),
+]
 Signature = Annotated[
     str | None, typer.Option(metavar="KEY", help="Which signature of a .tflite file to use.")
 ]
@@ -71,7 +75,7 @@ def open_model(
     path: Path,
     fixed: Sequence[str] | None,
     free: Sequence[str] | None,
-    signature: str | None = None,
+    signature: str | None,
 ) -> Model:
     try:
         values = {name: json.loads(value) for name, value in pairs(fixed, "--fixed").items()}

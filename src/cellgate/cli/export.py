@@ -28,10 +28,7 @@ def export(
     name: Annotated[
         str | None, typer.Option(help="Of the files and C functions; else the model file's.")
     ] = None,
-    carry: Annotated[
-        list[str] | None,
-        typer.Option(metavar="OUTPUT=INPUT", help="Feed an output back to an input on each run."),
-    ] = None,
+    carry: arguments.Carry = None,
     stateful: arguments.Stateful = None,
     axis: arguments.TimeAxis = None,
     match: arguments.MatchName = None,

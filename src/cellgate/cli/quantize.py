@@ -14,10 +14,12 @@ from ..api.model import Model
 from ..errors import InputError
 from ..graph import Array
 from .arguments import (
+    Carry,
     Fixed,
     Free,
     ModelPath,
     Shapes,
+    Signature,
     Stateful,
     TimeAxis,
     check_output,
@@ -30,10 +32,6 @@ from .arguments import (
 from .terminal import show
 
 _SAMPLES = ".npy or .npz files with an array for each input, and samples along its first axis."
-Carry = Annotated[
-    list[str] | None,
-    typer.Option(metavar="OUTPUT=INPUT", help="The samples are a stream; feed this output back."),
-]
 
 
 def quantize(
@@ -68,12 +66,13 @@ def quantize(
     axis: TimeAxis = None,
     fixed: Fixed = None,
     free: Free = None,
+    signature: Signature = None,
     shape: Shapes = None,
 ) -> None:
     """Quantize a model, measure the result and save it."""
     from ..api import quantize as api
 
-    model, carried = open_model(path, fixed, free), pairs(carry, "--carry")
+    model, carried = open_model(path, fixed, free, signature), pairs(carry, "--carry")
     shapes = parse_shapes(shape, model)
     check_output(output, path, *(samples or ()))
     api.LOG.addHandler(logging.NullHandler())  # the report is printed below
@@ -110,14 +109,19 @@ def compare(
     axis: TimeAxis = None,
     fixed: Fixed = None,
     free: Free = None,
+    signature: Signature = None,
+    other_signature: Annotated[
+        str | None, typer.Option(metavar="KEY", help="As --signature, for the second model.")
+    ] = None,
 ) -> None:
     """Show how far a second model is from the first in each layer, and their size and speed."""
     from ..api import quantize as api
 
-    model, second = open_model(path, fixed, free), open_model(other, None, free)
+    model = open_model(path, fixed, free, signature)
+    second = open_model(other, None, free, other_signature)
     carried = pairs(carry, "--carry")
     if len(second.inputs) > len(model.inputs):  # it was saved with the fixed inputs still free
-        second = open_model(other, fixed, free)
+        second = open_model(other, fixed, free, other_signature)
     if html:
         check_output(html, path, other, *samples)
     arrays = _read_samples(samples, model, carried)

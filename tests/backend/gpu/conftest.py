@@ -86,7 +86,7 @@ def force(monkeypatch):
             shape, blocks, rows, threads, splits, limits.tuned_shared_bytes, **rest
         )
         one_group = dataclasses.replace(limits, multiprocessors=blocks, clusters=(1,) * blocks)
-        return schedule.Launch.of(forced, batch, one_group)
+        return schedule.BatchSplit.of(forced, batch, one_group)
 
     return lambda **options: monkeypatch.setattr(
         schedule, "choose", functools.partial(choose, **options)
