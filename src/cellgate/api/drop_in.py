@@ -1,4 +1,4 @@
-"""How the classes that stand in for other runtimes say what they do not have."""
+"""The base of the drop-in classes, which refuses what they lack of another runtime's interface."""
 
 from __future__ import annotations
 

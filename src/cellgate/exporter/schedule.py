@@ -37,7 +37,7 @@ def lay_out(graph: Graph, target: Target) -> memory.MemoryPlan:
         return cpu.operation(node, target.isa)
 
     if target.core:
-        graph = arena.in_leanest_order(fusion.fuse(embedded.prepared(graph)))
+        graph = arena.in_lowest_peak_order(fusion.fuse(embedded.prepared(graph)))
     else:
         graph = fusion.fuse(graph)
     nodes = (node for node in graph.nodes if not isinstance(node.layer, Reshape))

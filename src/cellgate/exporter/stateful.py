@@ -20,7 +20,7 @@ class Stateful:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        """Those that the caller passes."""
+        """The inputs that the caller passes."""
         return self.graph.inputs[: len(self.graph.inputs) - len(self.initial)]
 
     @property
@@ -29,7 +29,7 @@ class Stateful:
 
     @property
     def dtypes(self) -> set[DType]:
-        """Of every tensor that a layer reads or writes."""
+        """The types of all tensors that a layer reads or writes."""
         nodes = nested_nodes(self.graph.nodes)
         return {x.dtype for node in nodes for x in (*node.operands, *node.outputs)}
 

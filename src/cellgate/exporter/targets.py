@@ -32,7 +32,7 @@ class Target:
 
     @property
     def alignment(self) -> int:
-        """Of the state and of every buffer in it, in bytes."""
+        """The alignment of the state and of every buffer in it, in bytes."""
         return self.isa.bytes if self.isa and not self.core else ALIGNMENT
 
     def for_float64(self) -> Target:

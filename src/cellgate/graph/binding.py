@@ -101,7 +101,7 @@ def bind(
             )
         outputs = builder.add(layer, *inputs, name=node.name)
         if isinstance(layer, Elementwise | MatMul):
-            stretched.extend(_stretched(node, outputs[0], values))
+            stretched.extend(_broadcast_lengths(node, outputs[0], values))
         if constants and isinstance(layer, PlannedConstant):
             return [Tensor.of(layer.value())]
         if isinstance(layer, Choose | Require):
@@ -125,7 +125,7 @@ def bind(
         raise InputError(f"the model cannot take {shapes}: {error}") from None
 
 
-def _stretched(node: Node, y: Tensor, values: Mapping[str, int]) -> Iterator[Size]:
+def _broadcast_lengths(node: Node, y: Tensor, values: Mapping[str, int]) -> Iterator[Size]:
     """The free lengths of a node's output that turn out to be 1, and are broadcast to another.
 
     Two free lengths that meet are taken to be equal while a graph is built. So formulas in later

@@ -105,14 +105,14 @@ class Size:
 
     @cached_property
     def symbol(self) -> Symbol | None:
-        """The symbol that this is, if it is nothing more."""
+        """The symbol, if this size is exactly one symbol."""
         match self.terms:
             case (((Symbol() as only,), 1),):
                 return only
         return None
 
     def operands_of(self, function: str) -> tuple[Dim, Dim] | None:
-        """Those of the call of this function that this is, if it is nothing more."""
+        """The operands, if this size is exactly one call of that function."""
         match self.terms:
             case (((_Call() as only,), 1),) if only.function == function:
                 return only.a, only.b
@@ -227,7 +227,7 @@ def symbols(dim: Dim) -> set[Symbol]:
 
 
 def bounds(dim: Dim) -> tuple[int, int]:
-    """The least and the most that a dim can be."""
+    """The lower and upper bound of a dim."""
     if isinstance(dim, int):
         return dim, dim
     low = high = 0

@@ -1,4 +1,4 @@
-"""Integers that write down what is done with them, so that it can be done again with others.
+"""Traces integer arithmetic, as a tracing JIT does, so that it can be replayed on other inputs.
 
 A `Recorded` passes for an int, and code that is given some needs to know nothing of them. Its
 arithmetic goes on a `Tape` as instructions. Each comparison goes there as a *guard*, and any other
@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 
 class Op(enum.IntEnum):
-    """Those from `LESS` on are guards."""
+    """A tape's instructions. Those from `LESS` on are guards."""
 
     ADD, SUBTRACT, MULTIPLY, DIVIDE, SMALLER, LARGER, LESS, EQUAL = range(8)
 
@@ -164,13 +164,13 @@ class Recorded:
 
 
 def example(n: int) -> int:
-    """The number as it is this time, unguarded: only for a choice that is right either way."""
+    """The current value, without a guard. Use it only for a choice that is right either way."""
     number: Any = n
     return number.value if type(number) is Recorded else n
 
 
 def always(n: int, value: int) -> bool:
-    """Whether it is that for any inputs, unguarded: for a saving that may as well be missed."""
+    """Whether `n` has this value for all inputs. It adds no guard, so False is always safe."""
     return type(cast(Any, n)) is not Recorded and n == value
 
 
@@ -187,7 +187,7 @@ smaller, larger = _branchless(Op.SMALLER), _branchless(Op.LARGER)  # `min` and `
 
 
 def clamped(n: int, low: int, high: int) -> int:
-    """`low` wins."""
+    """Clamp without a guard. If the bounds cross, `low` wins."""
     return larger(low, smaller(n, high))
 
 
@@ -214,7 +214,7 @@ class RecordedTable(tuple[int, ...]):
 
 
 def table(numbers: Sequence[int]) -> NDArray[np.int32]:
-    """For a kernel to read."""
+    """An int32 array for a kernel to read, which may hold recorded numbers."""
     if Recorded in map(type, numbers):
         return cast(NDArray[np.int32], RecordedTable(numbers))
     return np.array(numbers, np.int32)

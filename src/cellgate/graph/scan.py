@@ -43,7 +43,7 @@ class Scan(Layer):
 
     @property
     def state_names(self) -> tuple[str, ...]:
-        """Of the carried values. Recurrent kernels know the first state as "h"."""
+        """The names of the carried values. Recurrent kernels know the first state as "h"."""
         return ("h", *(f"state{i}" for i in range(1, self.carried)))[: self.carried]
 
     def groups(self, inputs: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
@@ -113,7 +113,7 @@ class Scan(Layer):
     def _with_body(
         self, map_tensor: Callable[[Tensor], Tensor], map_layer: Callable[[Layer], Layer]
     ) -> Self:
-        """With the body's tensors and layers replaced, unchecked; itself if none changes."""
+        """This loop with its body's tensors and layers replaced, unchecked; itself if none is."""
         body = self.body
         new = {x: map_tensor(x) for x in (*body.inputs, *body.producers)}
         layers = [map_layer(node.layer) for node in body.nodes]

@@ -1,4 +1,4 @@
-"""Graphs that have another's nodes, with their names and layers, but other sources."""
+"""Variants of a graph that keep its nodes, and so its packed weights, but have other inputs."""
 
 from __future__ import annotations
 

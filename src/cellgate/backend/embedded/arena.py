@@ -12,8 +12,8 @@ from ...graph.layers import Reshape
 from ..kernels.memory import Block, byte_size, first_fit
 
 
-def in_leanest_order(graph: Graph) -> Graph:
-    """With its nodes as they are or on demand, whichever holds fewer bytes at its peak."""
+def in_lowest_peak_order(graph: Graph) -> Graph:
+    """The graph in its own order or in depth-first order, whichever has the lower peak memory."""
     nodes = min(graph.nodes, _on_demand(graph), key=lambda order: _peak(graph, order))
     return dataclasses.replace(graph, nodes=nodes)
 

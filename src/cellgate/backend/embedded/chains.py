@@ -23,7 +23,7 @@ _SMALL = 256  # bytes that are never worth saving
 
 
 @dataclass(frozen=True)
-class Window:
+class StepWindow:
     """The steps of its input that a layer reads for each of its own."""
 
     span: int = 1
@@ -41,7 +41,7 @@ class Link:
     steps: int  # of its output
     step_layer: ly.Layer  # computes one step from one window
     step_input: Tensor  # one window
-    window: Window = Window()
+    window: StepWindow = StepWindow()
 
     @property
     def source(self) -> Tensor:
@@ -68,7 +68,7 @@ class Chain(ly.Layer):
 
 
 def with_chains(graph: Graph) -> Graph:
-    """With one node for each chain that saves memory."""
+    """Replace each chain that saves memory by one node."""
     replaced: dict[Node, Node | None] = {}
     for first in graph.nodes:
         x = next((x for x in first.operands if x.data is None), None)
@@ -146,7 +146,9 @@ def _sliding(node: Node, layer: ly.Conv | ly.Pool, axis: int) -> Link | None:
     if uncounted or before >= span or math.prod(y.sizes[:axis]) != 1:
         return None
     lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    window = Window(span, layer.strides[i], before, lowest if function == "max" else x.zero_point)
+    window = StepWindow(
+        span, layer.strides[i], before, lowest if function == "max" else x.zero_point
+    )
     unpadded = layer.replace(padding=(*layer.padding[:i], (0, 0), *layer.padding[axis:]))
     return Link(node, 0, y.sizes[axis], unpadded, _with_steps(x, axis, span), window)
 

@@ -23,7 +23,8 @@ PANEL = 4  # columns of a matrix whose sums the microkernel keeps in registers
 
 
 class EmbeddedCode(Code):
-    """The class attributes and class methods decide how weights are packed.
+    """A `Code` for microcontrollers. Its class attributes and class methods decide how weights are
+    packed.
 
     The defaults describe a processor that multiplies one pair of elements at a time.
     """
@@ -149,7 +150,7 @@ class WideActivations(Activations16):
 
 
 class ScalarCode(EmbeddedCode):
-    """For 32-bit processors without vectors. The overrides give the definitions' bits in fewer
+    """Code for 32-bit processors without vectors. The overrides give the definitions' bits in fewer
     instructions."""
 
     def spans(self, count: Value, width: int = 0, start: Value = 0) -> Iterator[Span]:

@@ -58,7 +58,7 @@ class Epilogue:
 
     @staticmethod
     def of(node: Node) -> tuple[Epilogue, dict[str, Argument]]:
-        """With the constant arguments that `signature` names."""
+        """The epilogue of a node, and the constant arguments that `signature` names."""
         taken = constant_pool.ConstantPool()
         formula = taken.take(weighted.finish(node))
         vectors = {f"vector {i}": vector for i, vector in enumerate(taken.vectors)}
@@ -79,7 +79,7 @@ class Epilogue:
 
 
 @dataclass(frozen=True)
-class PackedConv(Kernel):
+class PackedConvKernel(Kernel):
     """An item is one position of the output. Its window is staged as a row, group by group."""
 
     product: RowProduct
@@ -135,7 +135,7 @@ def _reader(args: Mapping[str, Any], span: Span, column: Symbolic) -> Any:
 
 
 @dataclass(frozen=True)
-class DirectConv(ConvKernel):
+class DirectConvKernel(ConvKernel):
     """The portable convolution, for depthwise layers and for sums that need 64 bits."""
 
     epilogue: Epilogue
@@ -165,12 +165,12 @@ class EmbeddedConvOperation(Operation):
                 if requantization.needs_requantization(node)
                 else node
             )
-            self.kernels = [DirectConv(**vars(self._direct.kernels[0]), epilogue=epilogue)]
+            self.kernels = [DirectConvKernel(**vars(self._direct.kernels[0]), epilogue=epilogue)]
             return
         uncopied = outputs <= _FEW_OUTPUTS or matrix.weights.shape[-1] >= _LONG_ROW
         product = RowProduct.of(matrix, core, avoid_copy=isinstance(layer, Dense) and uncopied)
         padded = isinstance(layer, Conv) and any(pair != (0, 0) for pair in layer.padding)
-        self.kernels = [PackedConv(product, epilogue, windows.rank_of(node), padded)]
+        self.kernels = [PackedConvKernel(product, epilogue, windows.rank_of(node), padded)]
         columns = np.concatenate([tiled_columns([i], outputs, PANEL) for i in range(groups)])
         staged = not product.in_place or isinstance(layer, Conv)
         self._args |= product.pack(matrix, columns)

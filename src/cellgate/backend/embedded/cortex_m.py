@@ -184,7 +184,7 @@ class HeliumCode(CortexCode, RoundingVectorCode):
 
 
 class _HeliumActivations(Activations16):
-    """For one register of int16 values."""
+    """The int16 activations on one Helium register."""
 
     lanes: HeliumCode
 

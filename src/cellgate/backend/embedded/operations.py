@@ -21,7 +21,7 @@ ALIGNMENT = 8  # bytes, of every buffer: enough for int64
 
 
 def prepared(graph: Graph) -> Graph:
-    """With the forms of its layers that take the least memory. This comes before fusion."""
+    """Rewrite the layers into the forms that take the least memory. This comes before fusion."""
     graph = with_chains(graph)
     return dataclasses.replace(graph, nodes=tuple(map(_compact, graph.nodes)))
 

@@ -26,7 +26,7 @@ from .code import EmbeddedCode
 
 
 class Timing(NamedTuple):
-    """Step j of a sequence, arrives at tick `first + j * period`."""
+    """Step j of a sequence arrives at tick `first + j * period`."""
 
     first: int
     period: int
@@ -44,7 +44,7 @@ def _arrival(code: Code, args: Mapping[str, Any]) -> tuple[Symbolic, Symbolic]:
 
 
 @dataclass(frozen=True)
-class StepDue(Kernel):
+class StepDueKernel(Kernel):
     """Opens a loop whose body runs once if a step of a sequence is due, and otherwise not."""
 
     def signature(self) -> dict[str, DType | None]:
@@ -56,7 +56,7 @@ class StepDue(Kernel):
 
 
 @dataclass(frozen=True)
-class SlideWindow(Kernel):
+class SlideWindowKernel(Kernel):
     """Moves an arriving step into the end of a window. Padding comes before and after the steps."""
 
     element: str
@@ -85,7 +85,7 @@ class SlideWindow(Kernel):
 
 
 @dataclass(frozen=True)
-class StoreStep(Kernel):
+class StoreStepKernel(Kernel):
     """Copies the step that is due to its place in the output."""
 
     element: str
@@ -126,11 +126,8 @@ class _Pipeline:
         self._latest = x  # holds the newest step; at first it is the whole input
 
     def add(self, link: Link) -> None:
-        same_steps = (link.window.span, link.window.stride, link.steps) == (
-            1,
-            1,
-            self._timing.steps,
-        )
+        window = link.window
+        same_steps = window.span == window.stride == 1 and link.steps == self._timing.steps
         if not (self._body and same_steps):
             self._slide(link)
         layer, node, x = link.step_layer, link.node, link.step_input
@@ -157,11 +154,11 @@ class _Pipeline:
         args = self._timed(x=self._latest, window=x, fill=np.full(1, window.fill, x.dtype))
         args |= {"x stride": size * whole, "size": size, "kept": size * (window.span - 1)}
         self._body += [] if whole else [self._end_of_step()]
-        self._body.append(Call(SlideWindow(storage_type(x.dtype)), args, 1))
+        self._body.append(Call(SlideWindowKernel(storage_type(x.dtype)), args, 1))
         delay, spacing = period * (window.span - 1 - window.before), period * window.stride
         self._latest, self._timing = x, Timing(first + delay, spacing, link.steps)
         self._tick_count = max(self._tick_count, first + delay + (link.steps - 1) * spacing + 1)
-        opening = Call(StepDue(), self._timed(going=self._due), 1, branch=Branch(True, None))
+        opening = Call(StepDueKernel(), self._timed(going=self._due), 1, branch=Branch(True, None))
         self._body.append(opening)
 
     def finish(self, y: Tensor) -> list[Call]:
@@ -172,7 +169,7 @@ class _Pipeline:
             *self._before,
             self._tick(opens=True),
             *self._body,
-            Call(StoreStep(storage_type(y.dtype)), args, int(total > 0)),
+            Call(StoreStepKernel(storage_type(y.dtype)), args, int(total > 0)),
             self._end_of_step(),
             self._tick(opens=False),
         ]
@@ -185,7 +182,8 @@ class _Pipeline:
         return Call(CounterKernel(opens, False), args, 1, branch=Branch(opens, self._tick_count))
 
     def _end_of_step(self) -> Call:
-        """Close what `StepDue` opened. A counter that starts with no trips clears the flag."""
+        """Close what `StepDueKernel` opened. A counter that starts with no trips clears the
+        flag."""
         args: dict[str, Argument] = {"going": self._due, "trips": 0}
         return Call(CounterKernel(True, False), args, 1, branch=Branch(False, None))
 

@@ -187,7 +187,7 @@ class RowProduct:
 
 
 def tiled_columns(targets: list[int], width: int, tile: int) -> Array:
-    """For `pack`: tile after tile, each with `tile` columns of every target."""
+    """The column order for `pack`: tile after tile, each with `tile` columns of every target."""
     positions = np.arange(width + -width % tile).reshape(-1, 1, tile)
     starts = np.array(targets)[:, None] * width
     return np.where(positions < width, starts + positions, -1).ravel()

@@ -34,7 +34,7 @@ _SIZES = (
 )
 
 
-class Block(NamedTuple):
+class WeightBlock(NamedTuple):
     """The targets of one matrix that one stage reads. They are packed together, tile by tile."""
 
     phase: int  # the stage's position in `Cell.phases`
@@ -54,7 +54,7 @@ class RecurrentKernel(Kernel):
     widths: tuple[tuple[Width, int], ...]
     lanes: int  # cells that a stage computes at once
     products: tuple[RowProduct, ...]  # one for each matrix
-    blocks: tuple[Block, ...]
+    blocks: tuple[WeightBlock, ...]
     numbers: tuple[tuple[str, DType, Any], ...]  # the constants that are compiled in
     arrays: tuple[tuple[str, DType], ...]  # the other constants
     valid: DType | None  # the type of the lengths or the mask
@@ -139,7 +139,7 @@ class _Sequence:
             span.store(target, span.load(source))
 
     def fill(self, vector: str, target: Buffer, output: str = "") -> None:
-        """With the zero point of one of the layer's outputs, by default the vector's own."""
+        """Fill a buffer with the zero point of an output, by default of the vector itself."""
         for span in self.code.moving_spans(self.length(vector), target.dtype):
             span.store(target, self.numbers[f"({output or vector} zero)"])
 
@@ -169,7 +169,7 @@ class _Sequence:
                 row.run(phase, kernel.lanes, self.spans(self.widths[phase.width], blocks, staged))
 
     def spans(
-        self, width: int, blocks: list[Block], staged: list[StagedRow]
+        self, width: int, blocks: list[WeightBlock], staged: list[StagedRow]
     ) -> Iterator[tuple[Value, Span, Results]]:
         """Loop over the tiles of a stage, multiply for each, and loop over its spans."""
         code, args, tile, products = self.code, self.args, self.tile, self.kernel.products
@@ -200,11 +200,11 @@ class _Sequence:
 
 
 def _targets(cell: Cell) -> list[tuple[str, ...]]:
-    """Those of each matrix."""
+    """The targets of each matrix."""
     return [cell.gates, *(phase.targets for phase in cell.phases if isinstance(phase, Product))]
 
 
-def _blocks(recurrence: Recurrence) -> Iterator[Block]:
+def _blocks(recurrence: Recurrence) -> Iterator[WeightBlock]:
     """Find out which products each stage reads, by writing it into code that is thrown away."""
     code, cell, constants = CCode(), recurrence.cell, recurrence.constants
     matrices, targets = (recurrence.input, *recurrence.matrices), _targets(cell)
@@ -231,7 +231,7 @@ def _blocks(recurrence: Recurrence) -> Iterator[Block]:
             row.run(phase, 1, iter([(0, ScalarSpan(code, code.index(0)), note)]))
             for matrix, names in enumerate(targets):
                 if used := tuple(name for name in names if (matrix, name) in read):
-                    yield Block(position, matrix, used)
+                    yield WeightBlock(position, matrix, used)
 
 
 class RecurrentOperation(Operation):

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 def remembered(method: Callable[..., T]) -> Callable[..., T]:
-    """Keep a layer's answers beside it, not in it: every new input shape asks them again."""
+    """Memoize a method of a frozen layer, which every new input shape calls again."""
     answers: WeakKeyDictionary[Any, dict[Any, T]] = WeakKeyDictionary()
 
     @functools.wraps(method)
@@ -110,7 +110,7 @@ class Layer(Parameters):  # not an ABC, whose `isinstance` is several times slow
         return self.replace(**changes) if changes else self
 
     def symbols(self) -> set[dims.Symbol]:
-        """Those that its options depend on."""
+        """The symbols that its options depend on."""
         found: set[dims.Symbol] = set()
 
         def note(size: Size) -> Size:

@@ -38,13 +38,13 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def spread(shape: tuple[int, ...], view: View, rank: int) -> View:
-    """Reads a tensor as one of higher rank, repeating its unit axes."""
+    """Broadcast a view to a higher rank: its new and unit axes get the stride 0."""
     strides = (0 if n == 1 else s for n, s in zip(shape, view.strides, strict=True))
     return View(view.offset, (0,) * (rank - len(shape)) + tuple(strides))
 
 
 def broadcast_strides(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
-    """Those of a row-major tensor that is `spread`."""
+    """The strides of a row-major tensor that is broadcast to this rank."""
     return spread(shape, View(0, row_major(shape)), rank).strides
 
 

@@ -67,7 +67,7 @@ class Dense(Weighted):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Conv(Weighted, Windowed):
-    """Of [batch, *space, channels], with weights [outputs, *window, channels / groups]."""
+    """Convolves [batch, *space, channels] with weights [outputs, *window, channels / groups]."""
 
     kind = "conv"
     groups: int = 1

@@ -71,7 +71,7 @@ class Recurrent(Layer):
 
     @property
     def recurrent_biases(self) -> dict[str, Tensor | None]:
-        """By gate, what is added to the product with h."""
+        """Each gate's bias on its product with h."""
         return {}
 
     def activation_of(self, gate: str) -> Activation:
@@ -128,7 +128,7 @@ class Recurrent(Layer):
 
     @abstractmethod
     def _parameter_problems(self, x: Tensor) -> Iterator[str]:
-        """For an input of this type, whatever its shape."""
+        """What is wrong with the parameters for an input of this type, whatever its shape."""
 
     def _sequence_problems(self, x: Tensor, *rest: Tensor | None) -> Iterator[str]:
         if x.rank not in (2, 3):

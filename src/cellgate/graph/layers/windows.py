@@ -16,7 +16,7 @@ from .rules import expect_bounds
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Windowed(Layer):
-    """Each option has an entry for each of the one to three axes of space."""
+    """Each option has an entry for each of the one to three spatial axes."""
 
     strides: tuple[int, ...]
     dilations: tuple[int, ...]

@@ -122,7 +122,7 @@ class Numpy(Library):
 
 
 class Dlpack(Numpy):
-    """For JAX, and any other library that has no current stream to ask for."""
+    """The arrays of JAX, and of any other library that has no current stream to ask for."""
 
     def output(self, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
         return self.empty(shape, dtype)

@@ -98,7 +98,7 @@ class Device:
         return handle
 
     def functions(self, kernels: Iterable[Kernel]) -> dict[Kernel, Function]:
-        """Those that are new are compiled in parallel, and stay for the life of the process."""
+        """Load kernels. New ones are compiled in parallel, and stay for the life of the process."""
         wanted = dict.fromkeys(kernels)
         sources = {k: compiler.source_of(k) for k in wanted if k not in self._functions}
         with ThreadPoolExecutor() as pool:
@@ -157,7 +157,7 @@ _device = functools.cache(Device)
 
 
 def find(wanted: object) -> Device:
-    """By its ordinal, alone or as in "cuda:1", or by a part of its name."""
+    """Find a device by its ordinal, alone or as in "cuda:1", or by a part of its name."""
     names = [_name_of(ordinal) for ordinal in range(checked(api.cuDeviceGetCount()))]
     word = str(0 if wanted is None else wanted).lower().removeprefix("cuda:")
     is_ordinal = word.isdecimal() and len(word) < 3  # a longer number is a model, such as 4090

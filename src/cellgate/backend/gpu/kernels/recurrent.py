@@ -39,7 +39,10 @@ def _parts(cell: Cell) -> list[list[Phase]]:
 
 @dataclass(frozen=True)
 class RecurrentKernel(GpuKernel):
-    """With a `part`, only those phases of one step; the state is neither loaded nor stored."""
+    """Runs the steps of one row of the batch.
+
+    With a `part`, it runs only those phases of one step, and neither loads nor stores the state.
+    """
 
     cell: Cell
     term_type: DType

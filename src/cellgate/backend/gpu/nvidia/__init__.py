@@ -1,1 +1,1 @@
-"""For NVIDIA GPUs from Ampere on: tensor cores, and a whole sequence in one launch."""
+"""Kernels for NVIDIA GPUs from Ampere on: tensor-core GEMMs and a persistent recurrent kernel."""

@@ -112,9 +112,9 @@ class TunedProduct(TunedOperation):
         """`then` is the call of an elementwise layer that reads only the results and constants."""
         (x,), (y,) = node.operands, node.outputs
         rows, columns = math.prod(y.sizes[:-1]), y.sizes[-1]
-        source = product_selection.Source.of(Rows(x, rows), self._depth)
+        source = product_selection.InputRows.of(Rows(x, rows), self._depth)
         if isinstance(node.layer, Conv):
-            source = product_selection.Source(*Addressing.of_windows(node), rows, x.sizes[-1])
+            source = product_selection.InputRows(*Addressing.of_windows(node), rows, x.sizes[-1])
         args: dict[str, Argument] = {"y": y, "bounds": self._bounds}
         steps = None
         if then:
@@ -137,7 +137,7 @@ class TunedProduct(TunedOperation):
 
     def _direct(
         self,
-        source: product_selection.Source,
+        source: product_selection.InputRows,
         columns: int,
         epilogue: Epilogue,
         args: Mapping[str, Argument],

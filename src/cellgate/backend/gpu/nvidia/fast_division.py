@@ -15,7 +15,7 @@ def signature(name: str) -> dict[str, DType | None]:
 
 
 def arguments(name: str, divisor: int) -> dict[str, int]:
-    """By the method of Granlund and Montgomery. The multiplier's 33rd bit is implied."""
+    """Granlund and Montgomery's magic numbers. The multiplier's 33rd bit is implied."""
     shift = (max(divisor, 1) - 1).bit_length()
     multiplier = (1 << 32 + shift) // max(divisor, 1) + 1 - (1 << 32)
     return {name: divisor, f"{name} multiplier": multiplier, f"{name} shift": shift}

@@ -141,7 +141,8 @@ class PackedFragments:
     def pack(
         matrix: Matrix, operands: OperandFormat, scale_rows: bool = False, spread: int = 0
     ) -> PackedFragments:
-        """With `scale_rows`, rows that give sums of ordinary size come into float16's range."""
+        """Pack a matrix. With `scale_rows`, rows that give sums of ordinary size come into
+        float16's range."""
         targets, width, depth = matrix.weights.shape
         spread, tiles = spread or spread_of(targets), ceil_div(depth, operands.depth)
         cells = ceil_div(width * spread, PADDED_COLUMNS) * PADDED_COLUMNS // spread

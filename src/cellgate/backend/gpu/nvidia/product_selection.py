@@ -30,7 +30,7 @@ STAGED = (
 
 
 @dataclass(frozen=True)
-class Source:
+class InputRows:
     """The left-hand matrix of a product: plain rows, or the windows of a convolution."""
 
     addressing: Addressing
@@ -39,8 +39,8 @@ class Source:
     run: int  # elements that are always contiguous, and aligned to this many
 
     @staticmethod
-    def of(rows: Rows, depth: int) -> Source:
-        return Source(Addressing(), rows.args, rows.count, depth)
+    def of(rows: Rows, depth: int) -> InputRows:
+        return InputRows(Addressing(), rows.args, rows.count, depth)
 
 
 def choose(
@@ -66,7 +66,7 @@ def choose(
 
 def multiply(
     matrix: PackedFragments,
-    source: Source,
+    source: InputRows,
     columns: int,
     limits: Limits,
     epilogue: Epilogue,

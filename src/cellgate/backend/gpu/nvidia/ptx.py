@@ -199,7 +199,8 @@ class NvidiaCode(GpuCode):
         return self.define(f"as_long(make_uint2({', '.join(halves)}))", x.dtype, x)
 
     def across(self, combine: Combine, value: Symbolic, columns: int = 1) -> Symbolic:
-        """With `columns`, a power of two up to a warp, only threads that far apart are combined."""
+        """Reduce with shuffles. With `columns`, a power of two up to a warp, only threads that far
+        apart are combined."""
         for bit in range(columns.bit_length() - 1, WARP.bit_length() - 1):
             value = combined(self, combine, value, self.swap_lanes(value, 1 << bit))
         if (warps := self.width // WARP) > 1:
@@ -249,7 +250,7 @@ class NvidiaCode(GpuCode):
 
 
 class GateCode(NvidiaCode):
-    """For recurrent cells. The logistic function and tanh are within 3e-7 of the true ones."""
+    """Code for recurrent cells, whose fast sigmoid and tanh are within 3e-7 of the true ones."""
 
     def math(self, function: str, *operands: Value) -> Symbolic:
         if function not in ("sigmoid", "tanh"):

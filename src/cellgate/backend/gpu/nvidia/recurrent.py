@@ -185,7 +185,7 @@ class TunedRecurrent(TunedOperation):
         calls, columns = [], 4 * shape.cells
         for chunk in sequence.chunks(node, columns * epilogue.dtype.itemsize, carried, limits):
             rows, into = (
-                product_selection.Source.of(chunk.rows, self._input.depth),
+                product_selection.InputRows.of(chunk.rows, self._input.depth),
                 {"terms": chunk.terms},
             )
             calls += [

@@ -273,9 +273,8 @@ class PollingProduct(ResidentProduct):
         """A word that nobody posts reads as zero with the right tag."""
         code, share, schedule = self.code, self.share, self.schedule
         whole = schedule.shape.extent(self.source_width) // share.operands.depth
-        sure = min(
-            share.depth_tiles, whole - (share.splits - 1) * share.depth_tiles
-        )  # in all warps
+        # These tiles are inside the source for every warp.
+        sure = min(share.depth_tiles, whole - (share.splits - 1) * share.depth_tiles)
         for n, pending in enumerate(self._pending):
             first = self._now + top * TILE_WORDS + n * TILE_ROWS * TILE_WORDS
             with code.when(top + self._row + n * TILE_ROWS < rows):

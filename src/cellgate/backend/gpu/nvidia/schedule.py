@@ -84,7 +84,7 @@ class WarpTile:
 
     @property
     def source_pitch(self) -> int:
-        """In bytes. An odd number of tiles puts neighbouring rows in different banks."""
+        """The bytes from row to row. An odd number of tiles avoids bank conflicts."""
         return (self.splits * self.depth_tiles | 1) * self.operands.tile_bytes
 
 
@@ -133,8 +133,8 @@ class Schedule:
         return min(self.rows, 1 << (self.threads // self.slice(width)).bit_length() - 1)
 
     def rows_per_thread(self, width: Width) -> int:
-        rows_per_thread: int = ceil_div(self.rows, self.rows_at_once(width))
-        return rows_per_thread
+        rows: int = ceil_div(self.rows, self.rows_at_once(width))
+        return rows
 
     @property
     def folded(self) -> bool:
@@ -263,7 +263,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Launch:
+class BatchSplit:
     """A batch shared out between as many groups as can all run at once."""
 
     schedule: Schedule
@@ -272,11 +272,11 @@ class Launch:
     rounds: int  # how often it does so
 
     @staticmethod
-    def of(schedule: Schedule, batch: int, limits: Limits) -> Launch:
+    def of(schedule: Schedule, batch: int, limits: Limits) -> BatchSplit:
         each = ceil_div(batch, schedule.groups_at_once(limits))
         rounds = ceil_div(each, schedule.rows)
         rows = ceil_div(each, rounds)
-        return Launch(schedule, ceil_div(batch, rows * rounds), rows, rounds)
+        return BatchSplit(schedule, ceil_div(batch, rows * rounds), rows, rounds)
 
     @property
     def step_time(self) -> float:
@@ -321,12 +321,12 @@ def schedules(shape: LayerShape, batch: int, limits: Limits) -> Iterator[Schedul
 @functools.lru_cache(256)
 def _best(shape: LayerShape, batch: int, limits: Limits) -> Schedule | None:
     def time(schedule: Schedule) -> float:
-        return Launch.of(schedule, batch, limits).step_time
+        return BatchSplit.of(schedule, batch, limits).step_time
 
     return min(schedules(shape, batch, limits), key=time, default=None)
 
 
-def choose(shape: LayerShape, batch: int, limits: Limits) -> Launch | None:
+def choose(shape: LayerShape, batch: int, limits: Limits) -> BatchSplit | None:
     """One schedule serves every batch up to the next power of two. None if none fits."""
     best = _best(shape, 1 << (batch - 1).bit_length(), limits)
-    return None if best is None else Launch.of(best, batch, limits)
+    return None if best is None else BatchSplit.of(best, batch, limits)

@@ -49,7 +49,7 @@ class Epilogue(ABC):
 
     @abstractmethod
     def begin(self, code: NvidiaCode, args: Mapping[str, Any], column: Symbolic) -> Store:
-        """For four columns, of which at least the first is inside the matrix."""
+        """The function that stores four columns, of which at least the first is in bounds."""
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ class _Weights:
         self._to = code.pin_shared(memory + (_ROW_WORDS + code.thread * FRAGMENT_WORDS))
 
     def _slots(self, step: Symbolic) -> dict[tuple[int, ...], Buffer]:
-        """By tile of depth, plane and tile of columns."""
+        """A stage's buffers, by tile of depth, plane and tile of columns."""
         kernel, size = self._kernel, self._code.width * FRAGMENT_WORDS
         stage = self._to + step % (_AHEAD + 1) * kernel.weight_words
         keys = itertools.product(range(_TILES), range(kernel.operands.planes), range(kernel.tiles))

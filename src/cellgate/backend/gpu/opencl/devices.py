@@ -41,7 +41,8 @@ def devices() -> list[cl.Device]:
 
 
 def choose(wanted: Any) -> cl.Device:
-    """By position in `devices()`, by kind, or by part of the device's or its platform's name."""
+    """Find a device by position in `devices()`, by kind, or by part of its or its platform's
+    name."""
     if isinstance(wanted, cl.Device):
         return wanted
     found = devices()
