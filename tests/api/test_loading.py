@@ -12,8 +12,8 @@ import cellgate
 from cellgate import cache
 from cellgate.api import loading
 from cellgate.cli import main
-from cellgate.formats import preparing
 from cellgate.formats.tflite.file import schema
+from cellgate.passes import pipeline
 from harness.shared import shared
 from tests.formats.onnx.files import run, write
 
@@ -26,10 +26,10 @@ W = np.arange(6, dtype=np.float32).reshape(3, 2)
 @pytest.fixture
 def cached(tmp_path, monkeypatch):
     """Turns on a cache of this test's own, and gives a list that grows with each real reading."""
-    readings, prepare = [], preparing.prepare
+    readings, simplify = [], pipeline.simplify
     monkeypatch.setenv(cache.VARIABLE, str(tmp_path / "cache"))
     monkeypatch.setattr(loading, "LARGEST_CACHED", 1 << 24)
-    monkeypatch.setattr(preparing, "prepare", lambda *args: readings.append(1) or prepare(*args))
+    monkeypatch.setattr(pipeline, "simplify", lambda graph: readings.append(1) or simplify(graph))
     return readings
 
 

@@ -16,7 +16,9 @@ ROOT = Path(__file__).parents[2]
 ORDER = {
     "cellgate": "errors limits files cache startup text arithmetic graph lowering reference passes "
     "streaming ops formats backend session quantizer exporter layers api torch cli __main__",
-    "cellgate.formats": "external_data header preparing eager onnx tflite torch keras",
+    "cellgate.streaming": "chunking stream_plan explicit_state static_shapes saved_calls "
+    "packed_state batching",
+    "cellgate.formats": "external_data header eager onnx tflite torch keras",
     "cellgate.formats.tflite": "file record read write",
     "cellgate.backend": "base reference kernels cpu embedded gpu",
     "cellgate.backend.cpu": "llvm isa runtime kernels backend",

@@ -26,7 +26,7 @@ TABLES = {
     (dims._Call, "function"): _CALLS,
 }
 # A constant's data is in a buffer of the file.
-NOT_SAVED = {"Graph.pins", "Graph.scopes", "Tensor.data"}
+NOT_SAVED = {"Graph.scopes", "Graph.specializations", "Tensor.data"}
 
 ADVICE = """These can be saved, but no file in tests/saved_files/files has them:
 

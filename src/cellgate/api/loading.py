@@ -60,7 +60,7 @@ def read(
         if external.holds(digests):
             return graph, header
 
-    from ..formats.preparing import prepared
+    from ..passes import prepare
     from ..passes.axes.request import requested
 
     request = requested(free)
@@ -76,7 +76,7 @@ def read(
         if signature is not None:
             raise InputError(f"signature is {signature!r}, but only .tflite files have signatures")
         model = onnx.without_weights(model, external)
-        graph = prepared(onnx.read(model, fixed, external), request)
+        graph = prepare(onnx.read(model, fixed, external), request)
         header = onnx.header_of(model)
     if external.digests is not None:
         cache.store(_KIND, key, (graph, header, external.digests))

@@ -2,10 +2,10 @@
 
 from .builder import GraphBuilder, replay, rewrite
 from .dims import Dim, Shape, Size
-from .graph import Graph, Node, Pin, Variable
+from .graph import Graph, Node, Specialization, Variable
 from .tensor import Array, DType, Quantization, Tensor
 
 __all__ = [
-    "Array", "DType", "Dim", "Graph", "GraphBuilder", "Node", "Pin", "Quantization", "Shape",
-    "Size", "Tensor", "Variable", "replay", "rewrite",
+    "Array", "DType", "Dim", "Graph", "GraphBuilder", "Node", "Quantization", "Shape", "Size",
+    "Specialization", "Tensor", "Variable", "replay", "rewrite",
 ]  # fmt: skip

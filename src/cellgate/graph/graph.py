@@ -71,8 +71,8 @@ class Variable:
 
 
 @dataclass(frozen=True, eq=False)
-class Pin:
-    """An axis that the source treats in a way that the layers match only at this length."""
+class Specialization:
+    """An axis on which the layers match the source only at its present length, as with `[:10]`."""
 
     tensor: Tensor
     axis: int
@@ -108,7 +108,7 @@ class Graph:
     outputs: tuple[Tensor, ...]
     output_names: tuple[str, ...]
     variables: tuple[Variable, ...] = ()
-    pins: tuple[Pin, ...] = ()  # from a reader to the passes, which drop them
+    specializations: tuple[Specialization, ...] = ()  # a reader's; the passes drop them
     calls: CallDefaults = CallDefaults()  # a rewritten graph does not inherit them
     # Pairs of a node's name and the path of the framework's module that made it; nor these.
     scopes: tuple[tuple[str, str], ...] = ()

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from .. import limits, reference
 from ..errors import InputError, ModelError
-from ..graph import Array, Dim, Graph, Node, Pin, Size, Tensor, compose, dims
+from ..graph import Array, Dim, Graph, Node, Size, Specialization, Tensor, compose, dims
 from ..graph import layers as ly
 from ..graph.tensor import BOOL, INT64
 from ..passes.folding import FoldingBuilder
@@ -84,7 +84,7 @@ class ShapeBuilder(PrecisionBuilder):
         super().__init__()
         self._known: dict[Tensor, Array] = {}
         self.squeezed: dict[Tensor, list[Dim]] = {}  # for `squeezes.guarded`
-        self._pins: list[Pin] = []
+        self._specializations: list[Specialization] = []
         self.depth = 0  # of loops around what is being built
         self.own_symbols: set[dims.Symbol] = set()  # of a loop's counters, and measured ones
         self.selections: dict[Tensor, Selection] = {}  # for `selections`
@@ -92,10 +92,12 @@ class ShapeBuilder(PrecisionBuilder):
     def pin(self, x: Tensor, axis: int, reason: str) -> None:
         """Should this axis of x turn out to be steps, their number is to stay as it is."""
         if x.data is None and isinstance(x.shape[axis], int):
-            self._pins.append(Pin(x, axis, reason))
+            self._specializations.append(Specialization(x, axis, reason))
 
     def graph(self, outputs: Sequence[Tensor], names: Sequence[str]) -> Graph:
-        return dataclasses.replace(super().graph(outputs, names), pins=tuple(self._pins))
+        return dataclasses.replace(
+            super().graph(outputs, names), specializations=tuple(self._specializations)
+        )
 
     def typed_cast(self, x: Tensor, source_type: str) -> Tensor:
         """Lengths stay as they are, so that arithmetic on them can still be followed."""

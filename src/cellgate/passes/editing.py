@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -113,6 +113,28 @@ class Editor(FoldingBuilder):
         return name
 
 
+def with_layers(graph: Graph, replacement: Callable[[Node], Layer | None]) -> Graph:
+    """Give nodes other layers with the same outputs. A replacement of None keeps the layer."""
+    nodes = (
+        dataclasses.replace(node, layer=layer) if (layer := replacement(node)) else node
+        for node in graph.nodes
+    )
+    return dataclasses.replace(graph, nodes=tuple(nodes))
+
+
+def with_extra_outputs(graph: Graph, tensors: Sequence[Tensor]) -> Graph:
+    """Append unnamed outputs, so that these tensors survive rewriting."""
+    names = (*graph.output_names, *[""] * len(tensors))
+    return dataclasses.replace(graph, outputs=(*graph.outputs, *tensors), output_names=names)
+
+
+def without_extra_outputs(graph: Graph, count: int) -> Graph:
+    """Drop the last `count` outputs, but not the nodes that compute them."""
+    kept = len(graph.outputs) - count
+    outputs, names = graph.outputs[:kept], graph.output_names[:kept]
+    return dataclasses.replace(graph, outputs=outputs, output_names=names)
+
+
 def with_unique_names(graph: Graph) -> Graph:
     """Number the nodes that share a name. The first of them keeps it."""
     names, seen = GraphBuilder(), set()
@@ -140,6 +162,24 @@ def ancestors(
             seen.update(node.outputs)
             pending += (node, *reversed(node.operands))
     return tuple(ordered)
+
+
+def dependencies(results: Sequence[Tensor], producers: Mapping[Tensor, Node]) -> set[Tensor]:
+    """Return the results and every tensor that they are computed from."""
+    return {*results, *(x for node in ancestors(results, producers) for x in node.operands)}
+
+
+def dependents(
+    graph: Graph,
+    sources: Iterable[Tensor],
+    through: Callable[[Node], Iterable[Tensor]] = lambda node: node.operands,
+) -> set[Tensor]:
+    """Return the sources and all that is computed from them, `through` these operands of a node."""
+    found = set(sources)
+    for node in graph.nodes:
+        if not found.isdisjoint(through(node)):
+            found.update(node.outputs)
+    return found
 
 
 def like(builder: GraphBuilder, x: Tensor, other: Tensor) -> Tensor:

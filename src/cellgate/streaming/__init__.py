@@ -4,9 +4,16 @@ Streams, `quantize` and `compare` read `plan`. Saved files and exports read `fix
 that plan at one set of shapes.
 """
 
-from .calls import Calls, fixed_calls
-from .plan import StreamPlan, batch_axis, checked_carry, is_stateful, keeping_variable_tensors, plan
-from .state import ExplicitState, State, with_explicit_state
+from .explicit_state import ExplicitState, State, with_explicit_state
+from .saved_calls import Calls, fixed_calls
+from .stream_plan import (
+    StreamPlan,
+    batch_axis,
+    checked_carry,
+    is_stateful,
+    keeping_variable_tensors,
+    plan,
+)
 
 __all__ = [
     "Calls",

@@ -17,7 +17,7 @@ from ..passes.loops import split
 from ..passes.loops.bodies import body_of
 from ..passes.rules import movement
 from ..passes.rules.simplifier import Simplifier, apply
-from .unpacking import Unpacked
+from .packed_state import Unpacked
 
 _COUNT = dims.free("count")
 

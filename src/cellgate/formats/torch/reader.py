@@ -62,7 +62,7 @@ def _read(module: nn.Module, example: Any, free: Request) -> Graph:
         call = arguments(module, example)
     try_out(module, call)
     graph = read_with_state(module, call, functools.partial(_traced, free=free, file=file))
-    return graph.called(traced=not file and "steps" not in free)
+    return graph.called(traced="steps" not in free and (not file or graph.calls.traced))
 
 
 def _traced(
@@ -138,7 +138,9 @@ def _unpruned_trace(
         return None
     graph = _graph(tracer, outputs)
     return (
-        dataclasses.replace(graph, nodes=tuple(tracer.builder.nodes), pins=()) if outputs else None
+        dataclasses.replace(graph, nodes=tuple(tracer.builder.nodes), specializations=())
+        if outputs
+        else None
     )
 
 

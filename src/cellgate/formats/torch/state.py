@@ -24,7 +24,7 @@ from ...graph.layers import Convert
 from ...graph.tensor import FLOAT64
 from ...graph.variants import beside
 from ...passes.variables import live_variables
-from ...streaming.plan import keeps_state
+from ...streaming.stream_plan import keeps_state
 from .calls import brief, leaves, named_outputs, run
 from .lengths import Axes
 from .modules import constant, inference_copy

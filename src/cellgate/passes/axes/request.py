@@ -16,7 +16,7 @@ BOTH: Request = frozenset({"steps", "batch"})
 
 
 def requested(free: Free) -> Request:
-    """The axes that a user's argument names."""
+    """Check a user's argument, and return the axes that it names."""
     names = [free] if isinstance(free, str) else [] if free is None else free
     if not isinstance(names, Collection) or any(n not in (*BOTH, "both") for n in names):
         raise InputError(f"free is {free!r}, but needs to be 'steps', 'batch' or both")

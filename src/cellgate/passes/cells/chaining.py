@@ -9,6 +9,7 @@ from ...graph import Graph, Node, Tensor, compose
 from ...graph.identity import Identities
 from ...graph.layers import Recurrent
 from ...graph.tensor import BOOL
+from ..axes.recurrences import takes_one_step
 from ..editing import Editor, readers
 
 
@@ -27,10 +28,7 @@ def as_steps(graph: Graph, everywhere: bool) -> Graph:
     single = {
         node: layer
         for node in graph.nodes
-        if isinstance(layer := node.layer, Recurrent)
-        and node.operands[0].rank == 3
-        and layer.steps(node.operands[0]) == 1
-        and not (layer.reverse or layer.operands(node.inputs)[-1])
+        if isinstance(layer := node.layer, Recurrent) and takes_one_step(node, layer)
     }
     chosen = dict(single) if everywhere else {}
     for node, layer in single.items():

@@ -28,7 +28,7 @@ from ...graph.layers import (
     Softmax,
     Transpose,
 )
-from ..axes.links import recurrent_way
+from ..axes.axis_maps import recurrent_map
 from ..editing import like
 from .simplifier import Rules, Simplifier
 
@@ -89,7 +89,7 @@ def recurrent_for_all_steps(
     """As `for_all_steps`, for a recurrent layer: the new axis is merged into its batch."""
     layer, steps = node.layer, inputs[stacked.index(True)].shape[0]
     assert isinstance(layer, Recurrent)
-    axes = [axis or 0 for axis in recurrent_way(node, layer, time=False)]
+    axes = [axis or 0 for axis in recurrent_map(node, layer, time=False)]
 
     def merged(x: Tensor, each: bool, axis: int) -> Tensor:
         x = compose.move_axis(

@@ -12,9 +12,9 @@ from ....graph import Graph, dims
 from ....ops import squeezes
 from ....ops.shapes import ShapeBuilder, fixed_inputs
 from ....ops.squeezes import Shapes
+from ....passes import prepare
 from ....passes.axes.request import NOTHING, Request
 from ...header import Header
-from ...preparing import prepared
 from ..file import schema
 from ..file.decoded import File, dtype_of, entry, quantization_of
 from ..record import metadata
@@ -43,7 +43,7 @@ def read(
     header = Header({key: text for key, text in file.strings().items() if key != metadata.KEY})
     if saved and not fixed and not free:
         return saved, header  # it was prepared before it was saved
-    graph = prepared(saved or translated(file, fixed, chosen), free)
+    graph = prepare(saved or translated(file, fixed, chosen), free)
     if saved:
         graph = dataclasses.replace(graph, calls=saved.calls)
     return graph.called(traced=False if "steps" in free else None), header

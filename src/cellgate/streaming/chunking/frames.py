@@ -9,31 +9,31 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from ..graph import Graph, GraphBuilder, Node, Tensor, dims, rewrite
-from ..graph import layers as ly
-from ..passes.editing import Editor, ancestors
-from .contexts import ContextBuilder, Steps, lowest
-from .flows import AHEAD, BACKWARD, COUNTS, WHOLE, cannot_stream
-from .recurrence import Recurrence, recurrences
+from ...errors import UnsupportedError
+from ...graph import Graph, GraphBuilder, Node, Tensor, dims, rewrite
+from ...graph import layers as ly
+from ...passes.axes.recurrences import Recurrence, recurrences
+from ...passes.editing import Editor, dependencies
+from .contexts import Chunk, ContextBuilder, lowest
+from .refusals import COUNTS_STEPS, LOOKS_AHEAD, NEEDS_ALL, RUNS_BACKWARD, cannot_stream
 
 
 def single_steps(graph: Graph) -> list[Node]:
-    """The recurrent layers that take one step."""
+    """Return the recurrent layers that take one step."""
     return [each.node for each in recurrences(graph) if each.steps == 1]
 
 
-def looks_across_frames(graph: Graph) -> list[Node]:
-    """The layers that would see other frames in one long call."""
+def layers_across_frames(graph: Graph) -> list[Node]:
+    """Return the layers that would see other frames in the long call."""
     old = Editor(graph)
     padding = [n for n in graph.nodes if _padded_unit_axes(n) or _joins_padding(old, n)]
     return single_steps(graph) + padding
 
 
-def frame_by_frame(graph: Graph, watched: int = 0) -> tuple[Graph, frozenset[str]]:
-    """The graph with a context for each causal window, and the layers whose state is carried."""
-    stepping, old, builder = single_steps(graph), Editor(graph), ContextBuilder()
-    shown = dataclasses.replace(graph, outputs=graph.outputs[watched:])
-    builder.reserve(node.name for node in graph.nodes)
+def frame_graph(graph: Graph, watched: int = 0) -> tuple[Graph, frozenset[str]]:
+    """Return the graph with a context for each causal window, and the carried layers' names."""
+    stepping, old, builder = single_steps(graph), Editor(graph), ContextBuilder(graph)
+    visible = dataclasses.replace(graph, outputs=graph.outputs[watched:])
     for each in recurrences(graph):
         if each.steps == 1:
             _check_recurrent(graph, each)
@@ -42,23 +42,31 @@ def frame_by_frame(graph: Graph, watched: int = 0) -> tuple[Graph, frozenset[str
         layer, (x, *rest) = node.layer, inputs or (None,)
         axes = _padded_unit_axes(node)
         if len(axes) > 1 or _joins_padding(old, node) or _upsamples(graph, node):
-            raise cannot_stream(node.name, COUNTS)
+            raise cannot_stream(node.name, COUNTS_STEPS)
         if not (x and axes):
-            return builder.again(node, layer, *inputs)
-        return _with_context(builder, shown, node, x, axes[0], rest)
+            return builder.add_as(node, layer, *inputs)
+        return _with_context(builder, visible, node, x, axes[0], rest)
 
     return rewrite(graph, rule, builder=builder), frozenset(node.name for node in stepping)
 
 
+def is_causal(graph: Graph) -> bool:
+    """Whether the graph has a stream frame by frame."""
+    try:
+        frame_graph(graph)
+    except UnsupportedError:
+        return False
+    return True
+
+
 def _check_recurrent(graph: Graph, recurrence: Recurrence) -> None:
-    """Its first state may come from an input such as a speaker, but not from the frames."""
+    """Check that a layer runs forward, and does not get its initial state from the frames."""
     node = recurrence.node
     if recurrence.reverse:
-        raise cannot_stream(node.name, BACKWARD)
+        raise cannot_stream(node.name, RUNS_BACKWARD)
 
     def inputs_behind(tensors: Sequence[Tensor]) -> set[Tensor]:
-        read = {x for before in ancestors(tensors, graph.producers) for x in before.operands}
-        return read.union(tensors).intersection(graph.inputs)
+        return dependencies(tensors, graph.producers).intersection(graph.inputs)
 
     starts = inputs_behind(list(filter(None, recurrence.starts)))
     if starts and inputs_behind(node.operands) <= starts:
@@ -66,7 +74,7 @@ def _check_recurrent(graph: Graph, recurrence: Recurrence) -> None:
 
 
 def _padded_unit_axes(node: Node) -> list[int]:
-    """The axes of length 1 along which a layer pads or strides."""
+    """Return the axes of length 1 along which a layer pads or strides."""
     layer = node.layer
     if not isinstance(layer, ly.Conv | ly.Pool | ly.Pad):
         return []
@@ -79,7 +87,7 @@ def _padded_unit_axes(node: Node) -> list[int]:
 
 
 def _joins_padding(old: Editor, node: Node) -> bool:
-    """Whether it joins constants or copies of a frame to an axis of length 1."""
+    """Whether a layer joins constants or copies of a frame to an axis of length 1."""
     if not isinstance(layer := node.layer, ly.Concat) or node.outputs[0].rank < 3:
         return False
     varying = [x.shape[layer.axis] for x in set(node.operands) if old.fill(x) is None]
@@ -87,7 +95,7 @@ def _joins_padding(old: Editor, node: Node) -> bool:
 
 
 def _upsamples(graph: Graph, node: Node) -> bool:
-    """Whether it repeats a frame, and a recurrent layer has as many steps as there are copies."""
+    """Whether a layer repeats a frame as many times as a recurrent layer has steps."""
     repeats = isinstance(node.layer, ly.Broadcast | ly.Gather)
     if not repeats or (x := node.operands[0]).data is not None:
         return False
@@ -103,7 +111,7 @@ def _with_context(
     axis: int,
     rest: Sequence[Tensor | None],
 ) -> Sequence[Tensor]:
-    """The frames before this one take the place of the padding."""
+    """Add a padded layer, in which the frames before this one take the place of the padding."""
     layer, fill = node.layer, None
     if isinstance(layer, ly.Pad):
         (before, after), fill = layer.widths[axis], rest[0]
@@ -117,31 +125,34 @@ def _with_context(
         if isinstance(layer, ly.Pool):
             fill = lowest(x)
         if layer.strides[i] != 1 or (isinstance(layer, ly.Pool) and layer.function == "mean"):
-            raise cannot_stream(node.name, WHOLE)
+            raise cannot_stream(node.name, NEEDS_ALL)
         causal = before == (layer.extents[i] - 1) * layer.dilations[i]
         causal = causal and (
-            after == 0 or _ends_in_one_frame(graph, node.outputs[0], after + 1, True)
+            after == 0 or _ends_in_one_frame(graph, node.outputs[0], after + 1, by_slice=True)
         )
         layer = layer.replace(padding=(*layer.padding[:i], (0, after), *layer.padding[axis:]))
     if not causal:
-        raise cannot_stream(node.name, AHEAD)
-    head = dims.known(before)
-    seen = builder.slide(node.name, Steps(x, axis, head=head, fill=fill), head + 1).seen
-    return builder.again(node, layer, seen, *rest)
+        raise cannot_stream(node.name, LOOKS_AHEAD)
+    chunk = Chunk(x, axis, pad_before=dims.known(before), fill=fill)
+    windows = builder.slide(node.name, chunk, chunk.pad_before + 1)
+    return builder.add_as(node, layer, windows.x, *rest)
 
 
-def _ends_in_one_frame(graph: Graph, x: Tensor, count: dims.Dim, sliced: bool = False) -> bool:
-    """Whether every reader brings these frames back to one: the first, or else by a window."""
+def _ends_in_one_frame(graph: Graph, x: Tensor, count: dims.Dim, by_slice: bool = False) -> bool:
+    """Whether every reader of x brings its `count` frames back to one.
+
+    A slice of the first frame does so. Unless `by_slice` is set, so does an unpadded window.
+    """
 
     def reduces(node: Node) -> bool:
         layer, y = node.layer, node.outputs[0]
         if isinstance(layer, ly.Slice):
             cuts = zip(x.shape, layer.starts, layer.counts, strict=True)
             return (count, 0, 1) in cuts
-        if isinstance(layer, ly.Conv | ly.Pool) and not sliced:
+        if isinstance(layer, ly.Conv | ly.Pool) and not by_slice:
             spans = zip(x.shape[1:], y.shape[1:], layer.padding, layer.strides, strict=False)
             return (count, 1, (0, 0), 1) in spans
         moves = isinstance(layer, ly.Transpose | ly.Reshape | ly.Convert | ly.Elementwise)
-        return moves and y.size == x.size and _ends_in_one_frame(graph, y, count, sliced)
+        return moves and y.size == x.size and _ends_in_one_frame(graph, y, count, by_slice)
 
     return x not in graph.outputs and all(map(reduces, graph.consumers[x]))

@@ -9,13 +9,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..graph import Dim, Graph, GraphBuilder, Node, Size, Tensor, dims, rewrite
-from ..graph.layers import Concat, Elementwise
-from ..graph.scan import Scan
-from ..graph.tensor import FLOAT32
+from ...graph import Dim, Graph, GraphBuilder, Node, Size, Tensor, dims, rewrite
+from ...graph.layers import Concat, Elementwise
+from ...graph.scan import Scan
+from ...graph.tensor import FLOAT32
 
 
-def with_one_batch(graph: Graph) -> Graph | None:
+def with_unified_batch(graph: Graph) -> Graph | None:
     """With one name for the rows of matrices that meet; None if that changes nothing."""
     groups: dict[Size, frozenset[Size]] = {}
     for met in _meetings(graph):

@@ -6,18 +6,17 @@ other source gives what one long call on the chunks so far would, and carries wh
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ..errors import InputError, UnsupportedError
-from ..graph import Dim, Graph, Size, Tensor, dims
-from ..graph.layers import Gather, MatMul, Recurrent, Reduce, Weighted
+from ..graph import Dim, Graph, Node, Size, Tensor, dims
+from ..graph.layers import Gather, Layer, MatMul, Recurrent, Reduce, Weighted
 from ..graph.scan import Scan
-from .contexts import HELD
-from .recurrence import recurrences
-from .time_axis import along_time, main_input
-
-_WEIGHTED = Weighted | MatMul | Recurrent | Scan | Gather
+from ..passes.axes.recurrences import recurrences
+from ..passes.editing import dependents, with_layers
+from .chunking.contexts import Context
+from .chunking.time_axis import check_axis, chunked
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,21 +24,20 @@ class StreamPlan:
     """The state is `carry`'s inputs, the graph's variables and the `layers`' recurrent state."""
 
     graph: Graph  # for one chunk; the source itself, unless its windows need contexts
-    layers: Mapping[
-        str, tuple[int, ...]
-    ]  # by a recurrent layer's name, its states that are carried
+    layers: Mapping[str, tuple[int, ...]]  # by a recurrent layer's name, which states are carried
     carry: Mapping[str, str] = field(default_factory=dict)  # output names to the inputs they feed
     steps: Dim | None = None  # the length of the time axis, in a source without state of its own
 
     @property
     def running_sums(self) -> set[str]:
         """The layers that add up all the steps so far, which only their float form can do."""
-        nodes = {node.name: node.layer for node in self.graph.nodes}
-        held = (v.name.removesuffix(HELD) for v in self.graph.variables if v.name.endswith(HELD))
-        return {
-            name
-            for name in held
-            if isinstance(layer := nodes.get(name), Reduce) and layer.function in ("sum", "mean")
+        held = {
+            v.layer for v in self.graph.variables if isinstance(v, Context) and v.role == "held"
+        }
+        return held & {
+            node.name
+            for node in self.graph.nodes
+            if isinstance(node.layer, Reduce) and node.layer.function in ("sum", "mean")
         }
 
 
@@ -49,31 +47,33 @@ def plan(
     axis: int | None = None,
     *,
     watched: int = 0,
-    paired: bool = True,
+    winograd: bool = True,
 ) -> StreamPlan:
-    """The stream of a model. Raises `UnsupportedError`, naming the layer, if it has none.
+    """Plan the stream of a model. Raises `UnsupportedError`, naming the layer, if it has none.
 
     Args:
         carry: maps the name of an output to that of the input that it feeds.
         axis: the time axis of the main input, where the graph does not show it.
-        watched: this many first outputs only look into the model, and need not equal a long call.
-        paired: keep the float rounding of convolutions that compute positions in pairs.
+        watched: this many first outputs are inner tensors that calibration observes. They need not
+            equal those of a long call.
+        winograd: start each chunk on a boundary between the long call's Winograd tiles, so that a
+            float convolution rounds as it does there.
     """
     carry, axis = checked_carry(carry), graph.calls.axis if axis is None else axis
     if graph.calls.no_stream:
         raise UnsupportedError(f"the model cannot stream: {graph.calls.no_stream}")
     if axis is not None:
-        main_input(graph, axis)
+        check_axis(graph, axis)
     if carry or keeps_state(graph) or (axis is None and _returns_its_state(graph, watched)):
-        return StreamPlan(graph, own_layers(keeping_variable_tensors(graph)), carry)
-    timed = along_time(graph, axis, watched, paired)
-    along = (r for r in recurrences(timed.graph) if r.node.name in timed.layers)
+        return StreamPlan(graph, stateful_layers(keeping_variable_tensors(graph)), carry)
+    found = chunked(graph, axis, watched, winograd)
+    along = (r for r in recurrences(found.graph) if r.node.name in found.layers)
     layers = {r.node.name: tuple(range(len(r.ends))) for r in along}
-    return StreamPlan(timed.graph, layers, steps=timed.steps)
+    return StreamPlan(found.graph, layers, steps=found.steps)
 
 
 def checked_carry(carry: Mapping[str, str] | None) -> dict[str, str]:
-    """A user's `carry`."""
+    """Check a user's `carry`, and return it as a dict."""
     if carry is None:
         return {}
     if not isinstance(carry, Mapping) or not all(isinstance(x, str) for x in carry.values()):
@@ -102,19 +102,19 @@ def is_stateful(graph: Graph, carry: Mapping[str, str] | None, stateful: bool | 
 
 
 def keeping_variable_tensors(graph: Graph) -> Graph:
-    """For a model that has other state: its layers with variable tensors become stateful."""
-    nodes = (
-        replace(node, layer=node.layer.replace(stateful=True, variable_tensors=False))
-        if isinstance(node.layer, Recurrent) and node.layer.variable_tensors
-        else node
-        for node in graph.nodes
-    )
-    return replace(graph, nodes=tuple(nodes))
+    """Make the layers with variable tensors stateful, as they are in a model with other state."""
+
+    def stateful(node: Node) -> Layer | None:
+        if isinstance(node.layer, Recurrent) and node.layer.variable_tensors:
+            return node.layer.replace(stateful=True, variable_tensors=False)
+        return None
+
+    return with_layers(graph, stateful)
 
 
-def own_layers(graph: Graph) -> dict[str, tuple[int, ...]]:
-    """The stateful layers' states, but for those that the graph sets anew in each call."""
-    varying = _reached(graph, graph.sources, through_weights=True)
+def stateful_layers(graph: Graph) -> dict[str, tuple[int, ...]]:
+    """Return the stateful layers' states, except those that the graph sets anew in each call."""
+    varying = dependents(graph, graph.sources)
     return {
         node.name: tuple(
             i for i, start in enumerate(layer.operands(node.inputs)[:-1]) if start not in varying
@@ -125,7 +125,7 @@ def own_layers(graph: Graph) -> dict[str, tuple[int, ...]]:
 
 
 def batch_axis(graph: Graph, x: Tensor) -> int | None:
-    """The axis of a tensor that has a row for each of the model's batch, if that is free.
+    """Return the axis of a tensor that is the model's batch, if that is free.
 
     The batch is the recurrent layers' rows, or else each input's first axis that is not steps.
     """
@@ -140,27 +140,22 @@ def batch_axis(graph: Graph, x: Tensor) -> int | None:
 
 def _returns_its_state(graph: Graph, watched: int) -> bool:
     """Whether a recurrent state is an input and an output, so that the caller carries it."""
-    reached = [_reached(graph, [x]) for x in graph.inputs]
+    from_inputs = [dependents(graph, [x], _without_weights) for x in graph.inputs]
     for each in recurrences(graph):
         # A state that is computed from the sequence itself, as in Viterbi decoding, is no input.
-        steps = {
-            x for x, axis in zip(each.node.operands, each.way, strict=False) if axis is not None
-        }
-        given = set().union(*(xs for xs in reached if each.steps == 1 or xs.isdisjoint(steps)))
+        operands = zip(each.node.operands, each.axis_map, strict=False)
+        sequences = {x for x, axis in operands if axis is not None and each.steps != 1}
+        given = set().union(*(xs for xs in from_inputs if xs.isdisjoint(sequences)))
+        if each.reverse or given.isdisjoint(each.starts):
+            continue
         ends = each.node.outputs if each.steps == 1 else each.ends
-        fed = not each.reverse and not given.isdisjoint(each.starts)
-        if fed and not _reached(graph, ends).isdisjoint(graph.outputs[watched:]):
+        if not dependents(graph, ends, _without_weights).isdisjoint(graph.outputs[watched:]):
             return True
     return False
 
 
-def _reached(graph: Graph, first: Iterable[Tensor], through_weights: bool = False) -> set[Tensor]:
-    """What is computed from these tensors. A table that they index counts as weights."""
-    found = set(first)
-    for node in graph.nodes:
-        read = node.operands
-        if not through_weights and isinstance(node.layer, _WEIGHTED):
-            read = read[:1] if isinstance(node.layer, Gather) else ()
-        if not found.isdisjoint(read):
-            found.update(node.outputs)
-    return found
+def _without_weights(node: Node) -> Sequence[Tensor]:
+    """Return the operands that reach a node's output without meeting weights or a lookup table."""
+    if isinstance(node.layer, Weighted | MatMul | Recurrent | Scan):
+        return ()
+    return node.operands[:1] if isinstance(node.layer, Gather) else node.operands

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..graph import Dim, Graph, GraphBuilder, Node, Tensor, compose
-from ..graph.layers import Recurrent
-from ..graph.scan import Scan
-from ..passes.axes.links import Way, along_loop, recurrent_way
+from ...graph import Dim, Graph, GraphBuilder, Node, Tensor, compose
+from ...graph.layers import Recurrent
+from ...graph.scan import Scan
+from .axis_maps import AxisMap, recurrent_map, scan_map
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Recurrence:
 
     @staticmethod
     def of(node: Node) -> Recurrence | None:
-        """None for any other layer, and for a loop that its data ends."""
+        """Return None for any other layer, and for a while loop."""
         layer = node.layer
         if isinstance(layer, Recurrent):
             return Recurrence(
@@ -37,24 +37,25 @@ class Recurrence:
 
     @property
     def starts(self) -> list[Tensor | None]:
-        """The initial states. None is zero."""
+        """The initial states, with None for one that is zero."""
         return [*self.node.inputs, *[None] * len(self.state_names)][self._states]
 
     @property
     def ends(self) -> tuple[Tensor, ...]:
+        """The final states."""
         return self.node.outputs[self._states]
 
     @property
-    def way(self) -> Way:
+    def axis_map(self) -> AxisMap:
         """Where the steps lie in each operand and output."""
         node, layer = self.node, self.node.layer
         if isinstance(layer, Scan):
-            return along_loop(node, layer)
+            return scan_map(node, layer)
         assert isinstance(layer, Recurrent)
-        return recurrent_way(node, layer, time=True)
+        return recurrent_map(node, layer, time=True)
 
     def starting_from(self, starts: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-        """The node's inputs with other initial states."""
+        """Return the node's inputs with other initial states."""
         inputs, states = self.node.inputs, self._states
         return (*inputs[: states.start], *starts, *inputs[states.stop :])
 
@@ -62,11 +63,8 @@ class Recurrence:
         self, b: GraphBuilder, starts: Sequence[Tensor | None], first: int, count: int
     ) -> Recurrence:
         """Add the same layer over some of the steps, from other initial states."""
-        node, layer, axes = (
-            self.node,
-            self.node.layer,
-            dict(zip(self.node.operands, self.way, strict=False)),
-        )
+        node, layer = self.node, self.node.layer
+        axes = dict(zip(node.operands, self.axis_map, strict=False))
         inputs = list(self.starting_from(starts))
         for i, x in enumerate(node.inputs):
             if x and count != self.steps and (axis := axes[x]) is not None:
@@ -80,3 +78,9 @@ class Recurrence:
 
 def recurrences(graph: Graph) -> Iterator[Recurrence]:
     return filter(None, map(Recurrence.of, graph.nodes))
+
+
+def takes_one_step(node: Node, layer: Recurrent) -> bool:
+    """Whether a recurrent layer runs forward over a sequence of one step, without a mask."""
+    x, valid = node.operands[0], layer.operands(node.inputs)[-1]
+    return x.rank == 3 and layer.steps(x) == 1 and not layer.reverse and valid is None

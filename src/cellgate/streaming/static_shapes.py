@@ -1,9 +1,9 @@
 """A stream whose every call has the same shapes, as saved files and exports need.
 
 After an unpadded window, a stream's first chunks complete fewer steps than later ones. Here those
-steps are filled up at the front with values that mean nothing: the *lag* of a tensor is how many.
-They must not reach any state, so a padded window sees its padding in their place, and a recurrent
-layer is set to its initial state just before its first real step.
+chunks are filled up at the front with values that mean nothing, and their total number is the
+*delay* of a tensor. They must not reach any state, so a padded window sees its padding in their
+place, and a recurrent layer is set to its initial state just before its first real step.
 """
 
 from __future__ import annotations
@@ -29,20 +29,22 @@ from ..graph import (
 )
 from ..graph.layers import Concat, Conv, Elementwise, Pool, Recurrent
 from ..graph.tensor import BOOL, INT8
+from ..passes.axes.recurrences import Recurrence
 from ..passes.editing import ancestors
 from ..passes.folding import FoldingBuilder
-from .contexts import Context
-from .plan import StreamPlan
-from .recurrence import Recurrence
+from .chunking.contexts import Context, select
+from .stream_plan import StreamPlan
 
 _FLAG = Quantization(1.0)  # every runtime can keep and reset int8 variables, but not bools
 
 
-def steady(plan: StreamPlan, lengths: Mapping[str, int]) -> tuple[Graph, tuple[int, ...]]:
-    """The graph of one call, with its state as its own, and the warm-up of each output."""
+def with_static_shapes(
+    plan: StreamPlan, lengths: Mapping[str, int]
+) -> tuple[Graph, tuple[int, ...]]:
+    """Return the graph of one call, which keeps its own state, and the warm-up of each output."""
     *early, settled = lengths_by_call(plan.graph, lengths)
 
-    def lag(x: Tensor) -> int:
+    def delay(x: Tensor) -> int:
         missing = (
             dims.substitute(n, settled) - dims.substitute(n, k) for k in early for n in x.shape
         )
@@ -52,30 +54,30 @@ def steady(plan: StreamPlan, lengths: Mapping[str, int]) -> tuple[Graph, tuple[i
         """An output without a time axis has a result once every window before it is full."""
         before = ancestors([y], plan.graph.producers)
         sizes = [node.outputs[0].size for node in before if isinstance(node.layer, Conv | Pool)]
-        return lag(y) or sum(any(dims.substitute(n, k) == 0 for n in sizes) for k in early)
+        return delay(y) or sum(any(dims.substitute(n, k) == 0 for n in sizes) for k in early)
 
-    lags = {node.name: [lag(x) for x in node.operands] for node in plan.graph.nodes if early}
+    delays = {node.name: [delay(x) for x in node.operands] for node in plan.graph.nodes if early}
     graph = binding.bind(plan.graph, settled, FoldingBuilder())
     empty = {v.read for v in graph.variables if plan.steps is not None and v.read.size == 0}
     padded = {  # the contexts that start with padding
         v.read: v
         for v, old in zip(graph.variables, plan.graph.variables, strict=True)
-        if isinstance(old, Context) and 0 not in old.first
+        if isinstance(old, Context) and 0 not in old.first_shape
     }
 
     def rule(
         b: GraphBuilder, node: Node, inputs: Sequence[Tensor | None]
     ) -> Sequence[Tensor] | None:
-        layer, behind = node.layer, lags.get(node.name, [0, 0])
+        layer, own_delays = node.layer, delays.get(node.name, [0, 0])
         if recurrence := Recurrence.of(dataclasses.replace(node, inputs=tuple(inputs))):
-            return _recurrent(b, recurrence, plan.layers.get(node.name, ()), max(behind))
+            return _add_recurrence(b, recurrence, plan.layers.get(node.name, ()), max(own_delays))
         if not isinstance(layer, Concat):
             return None
-        if (v := padded.get(node.operands[0])) and behind[1]:
+        if (v := padded.get(node.operands[0])) and own_delays[1]:
             context, x = filter(None, inputs)
-            real = _after_lag(b, v.name, behind[1], x.sizes[layer.axis])
+            real = _after_delay(b, v.name, own_delays[1], x.sizes[layer.axis])
             real = compose.reshape(b, real, (-1, *[1] * (x.rank - 1 - layer.axis)))
-            x = _select(b, real, x, Tensor.of(v.initial.reshape(1), x.quantization))
+            x = select(b, real, x, Tensor.of(v.initial.reshape(1), x.quantization))
             return [x] if v.read in empty else b.add(layer, context, x, name=node.name)
         if node.operands[0] in empty:
             return list(filter(None, inputs[1:]))
@@ -88,72 +90,76 @@ def steady(plan: StreamPlan, lengths: Mapping[str, int]) -> tuple[Graph, tuple[i
 
 
 def lengths_by_call(graph: Graph, lengths: Mapping[str, int]) -> list[dict[str, int]]:
-    """The inputs' and contexts' lengths in each call, up to the first that is like the rest."""
+    """Return the lengths of inputs and contexts in each call, until they no longer change."""
     axes = [
         (v, repr(n), first, after)
         for v in graph.variables
         if isinstance(v, Context)
-        for n, first, after in zip(v.read.shape, v.first, v.written.shape, strict=True)
+        for n, first, after in zip(v.read.shape, v.first_shape, v.written.shape, strict=True)
         if n != first
     ]
     calls = [{**lengths, **{name: dims.known(first) for _, name, first, _ in axes}}]
     while True:
-        known = calls[-1]
-        then = known | {name: dims.known(dims.substitute(n, known)) for _, name, _, n in axes}
-        changing = [v for v, name, _, _ in axes if then[name] != known[name]]
+        now = calls[-1]
+        then = now | {name: dims.known(dims.substitute(n, now)) for _, name, _, n in axes}
+        changing = [v for v, name, _, _ in axes if then[name] != now[name]]
         if not changing:
             return calls
         for v in changing:
-            layer, kind = v.name.rsplit(".", 1)
-            if kind == "padding":
+            if v.role == "padding":
                 raise UnsupportedError(
-                    f"layer {layer!r} leaves its padding out of a mean, so its first calls "
+                    f"layer {v.layer!r} leaves its padding out of a mean, so its first calls "
                     "differ from later ones"
                 )
             if then in calls:
                 raise UnsupportedError(
-                    f"layer {layer!r} has a stride that does not divide the steps of a call, so "
+                    f"layer {v.layer!r} has a stride that does not divide the steps of a call, so "
                     "calls would give different numbers of steps; give shapes= a multiple of it"
                 )
         calls.append(then)
 
 
-def _recurrent(
-    b: GraphBuilder, recurrence: Recurrence, carried: Sequence[int], lag: int
+def _add_recurrence(
+    b: GraphBuilder, recurrence: Recurrence, carried: Sequence[int], delay: int
 ) -> Sequence[Tensor]:
-    """A stateful layer where that says it all; else one that is given its state by variables."""
+    """Add a recurrent layer or a loop whose `carried` states go on from call to call.
+
+    A layer that starts from constants without delay becomes stateful. Any other keeps its state in
+    variables, and is split in two if its first real step falls in the middle of a call.
+    """
     node, layer, starts = recurrence.node, recurrence.node.layer, recurrence.starts
-    firsts = {
+    initial = {
         i: starts[i] or Tensor.of(_zero(end), end.quantization)
         for i, end in enumerate(recurrence.ends)
         if i in carried
     }
-    simple = not carried or (not lag and all(x.data is not None for x in firsts.values()))
+    needs_reset = bool(carried) and (delay > 0 or any(x.data is None for x in initial.values()))
     if isinstance(layer, Recurrent):
-        layer = layer.replace(stateful=simple and bool(carried))
-        if simple:
+        layer = layer.replace(stateful=bool(carried) and not needs_reset)
+        if not needs_reset:
             return b.add(layer, *node.inputs, name=node.name)
-        if lag and (valid := layer.operands(node.inputs)[-1]) and valid.dtype != BOOL:
+        if delay and (valid := layer.operands(node.inputs)[-1]) and valid.dtype != BOOL:
             raise UnsupportedError(f"layer {node.name!r} takes lengths after an unpadded window")
         recurrence = dataclasses.replace(recurrence, node=dataclasses.replace(node, layer=layer))
     steps = dims.known(recurrence.steps)
-    calls, split = divmod(lag, steps) if carried else (0, 0)
+    idle_calls, split = divmod(delay, steps) if carried else (0, 0)
     reads = {i: recurrence.ends[i].like(recurrence.ends[i].shape) for i in carried}
     state, runs = [reads.get(i, start) for i, start in enumerate(starts)], []
     if split:
         runs.append(recurrence.add_run(b, state, 0, split))
         state = list(runs[0].ends)
-    if not simple:
-        started = _after_lag(b, node.name, calls + 1, 1)
+    if needs_reset:
+        started = _after_delay(b, node.name, idle_calls + 1, 1)
         state = [
-            x and (_select(b, started, x, firsts[i]) if i in firsts else x)
+            x and (select(b, started, x, initial[i]) if i in initial else x)
             for i, x in enumerate(state)
         ]
     runs.append(last := recurrence.add_run(b, state, split, steps - split))
     for i, read in reads.items():
-        name, initial = recurrence.state_names[i], firsts[i].array if simple else _zero(read)
-        b.variables.append(Variable(f"{node.name}.{name}", read, last.ends[i], initial))
-    axes = recurrence.way[len(node.operands) :]
+        name = f"{node.name}.{recurrence.state_names[i]}"
+        first = _zero(read) if needs_reset else initial[i].array
+        b.variables.append(Variable(name, read, last.ends[i], first))
+    axes = recurrence.axis_map[len(node.operands) :]
     parts = zip(*(run.node.outputs for run in runs), strict=True)
     return [
         ys[-1] if axis is None else compose.concat(b, ys, axis)
@@ -165,15 +171,11 @@ def _zero(x: Tensor) -> Array:
     return np.full(1, x.zero_point, x.dtype)
 
 
-def _after_lag(b: GraphBuilder, name: str, lag: int, count: int) -> Tensor:
-    """`count` bools a call, of which the first `lag` since a reset are false: a shift register."""
-    flags = Tensor((lag,), INT8, _FLAG)
+def _after_delay(b: GraphBuilder, name: str, delay: int, count: int) -> Tensor:
+    """Add a shift register of `count` bools a call. The first `delay` after a reset are false."""
+    flags = Tensor((delay,), INT8, _FLAG)
     joined = compose.concat(b, [flags, Tensor.of(np.ones(count, INT8), _FLAG)], 0)
-    rest = compose.take_run(b, joined, 0, count, lag)
+    rest = compose.take_run(b, joined, 0, count, delay)
     b.variables.append(Variable(f"{name}.started", flags, rest, np.zeros((), INT8)))
     zero = Tensor.of(np.zeros(1, INT8), _FLAG)
     return b.one(Elementwise(function="greater"), compose.take_run(b, joined, 0, 0, count), zero)
-
-
-def _select(b: GraphBuilder, condition: Tensor, x: Tensor, otherwise: Tensor) -> Tensor:
-    return b.one(Elementwise(function="where", output=x.quantization), condition, x, otherwise)

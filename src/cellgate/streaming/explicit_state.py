@@ -12,9 +12,9 @@ from ..errors import InputError
 from ..graph import Array, Graph, Node, Shape, Tensor, dims
 from ..graph.layers import Broadcast, Convert
 from ..graph.variants import beside, fed_by, from_the_start
-from .contexts import Context
-from .plan import StreamPlan
-from .recurrence import Recurrence
+from ..passes.axes.recurrences import Recurrence
+from .chunking.contexts import Context
+from .stream_plan import StreamPlan
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +38,9 @@ class ExplicitState:
 
 
 def with_explicit_state(plan: StreamPlan) -> ExplicitState:
-    """The model's own nodes keep their names and layers, and so share a session's weights."""
+    """Build both graphs. Nodes keep their names and layers, and so share a session's weights."""
     graph = plan.graph
-    builder, pairs = beside(graph), _pairs(graph, plan.carry)
+    builder, pairs = beside(graph), _carried_pairs(graph, plan.carry)
     state = []
     for x, y in pairs.items():
         if (y.dtype, y.quantization) != (x.dtype, x.quantization):
@@ -50,12 +50,13 @@ def with_explicit_state(plan: StreamPlan) -> ExplicitState:
         state.append(State(x, y, np.array(x.zero_point, x.dtype)))
     reads = {v.read: _state_input(v.name, v.read) for v in graph.variables}
     for v in graph.variables:
-        shape = v.first if isinstance(v, Context) else None
+        shape = v.first_shape if isinstance(v, Context) else None
         state.append(State(reads[v.read], v.written, v.initial, shape))
     contexts = [s for s in state if s.first_shape is not None]
     supplied = (*state[: len(pairs)], *contexts)
     nodes = tuple(
-        _reading_state(graph, node, plan.layers.get(node.name, ()), state) for node in graph.nodes
+        _with_state_inputs(graph, node, plan.layers.get(node.name, ()), state)
+        for node in graph.nodes
     )
 
     def variant(nodes: tuple[Node, ...], given: tuple[State, ...]) -> Graph:
@@ -77,7 +78,8 @@ def with_explicit_state(plan: StreamPlan) -> ExplicitState:
     return ExplicitState(first, later, tuple(state), supplied)
 
 
-def _pairs(graph: Graph, carry: Mapping[str, str]) -> dict[Tensor, Tensor]:
+def _carried_pairs(graph: Graph, carry: Mapping[str, str]) -> dict[Tensor, Tensor]:
+    """Check `carry`, and map each input that it names to the output that feeds it."""
     inputs = {x.name: x for x in graph.inputs}
     outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
     pairs = {}
@@ -96,10 +98,10 @@ def _pairs(graph: Graph, carry: Mapping[str, str]) -> dict[Tensor, Tensor]:
     return pairs
 
 
-def _reading_state(
+def _with_state_inputs(
     graph: Graph, node: Node, positions: tuple[int, ...], state: list[State]
 ) -> Node:
-    """The node, starting from new inputs for these of its states. They are added to `state`."""
+    """Return the node starting from new inputs for these states, and add them to `state`."""
     if not positions or not (recurrence := Recurrence.of(node)):
         return node
     starts = recurrence.starts
@@ -111,10 +113,13 @@ def _reading_state(
 
 
 def _first_value(graph: Graph, start: Tensor | None, like: Tensor) -> Array | None:
+    """Return an initial state as an array to be broadcast, or None if the graph computes it."""
     if start is None:
         return np.array(like.zero_point, like.dtype)
-    maker = graph.producers.get(start)
-    return (maker.operands[0] if maker and isinstance(maker.layer, Broadcast) else start).data
+    producer = graph.producers.get(start)
+    return (
+        producer.operands[0] if producer and isinstance(producer.layer, Broadcast) else start
+    ).data
 
 
 def _state_input(name: str, like: Tensor) -> Tensor:
