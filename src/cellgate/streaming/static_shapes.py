@@ -9,7 +9,7 @@ place, and a recurrent layer is set to its initial state just before its first r
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from ..graph import (
     dims,
     rewrite,
 )
-from ..graph.layers import Concat, Conv, Elementwise, Pool, Recurrent
+from ..graph.layers import Concat, Conv, Elementwise, Pool, Recurrent, Slice
 from ..graph.tensor import BOOL, INT8
 from ..passes.axes.recurrences import Recurrence
 from ..passes.editing import ancestors
@@ -57,6 +57,7 @@ def with_static_shapes(
         return delay(y) or sum(any(dims.substitute(n, k) == 0 for n in sizes) for k in early)
 
     delays = {node.name: [delay(x) for x in node.operands] for node in plan.graph.nodes if early}
+    _check_no_extra_steps(plan.graph, delay)
     graph = binding.bind(plan.graph, settled, FoldingBuilder())
     empty = {v.read for v in graph.variables if plan.steps is not None and v.read.size == 0}
     padded = {  # the contexts that start with padding
@@ -117,6 +118,18 @@ def lengths_by_call(graph: Graph, lengths: Mapping[str, int]) -> list[dict[str, 
                     "calls would give different numbers of steps; give shapes= a multiple of it"
                 )
         calls.append(then)
+
+
+def _check_no_extra_steps(graph: Graph, delay: Callable[[Tensor], int]) -> None:
+    """Refuse padding that no window uses up, which makes the first call longer than the rest."""
+    for node in graph.nodes:
+        moves = isinstance(node.layer, Concat | Slice)  # as those that maintain a context do
+        checked = [y for y in node.outputs if y in graph.outputs] if moves else node.operands
+        if any(delay(x) < 0 for x in checked):
+            raise UnsupportedError(
+                f"layer {node.name!r} sees padding at the start of the sequence as further steps, "
+                "so its first call would be longer than later ones"
+            )
 
 
 def _add_recurrence(

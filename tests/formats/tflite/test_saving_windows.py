@@ -6,7 +6,7 @@ import pytest
 import cellgate
 from harness.lstm_models import to_lstm
 from harness.random_layers import random_layer
-from tests.streaming.test_windows import centred, conv, model_of, normal, pool, valid
+from tests.streaming.test_windows import centred, conv, model_of, normal, pad, pool, valid
 
 from .saving import agree, operators, saved
 from .test_saving_recurrent import interpreters
@@ -76,6 +76,8 @@ def test_a_bad_option_writes_nothing(option, tmp_path):
         (centred, 4, True, "'window' looks at steps"),
         (centred, 1, None, "stateful=False"),
         (lambda b, x: valid(b, x, 2, 2), 3, True, "'window' has a stride that does not divide"),
+        (lambda b, x: pad(b, x, 2), 4, True, "'lstm' sees padding at the start"),
+        (lambda b, x: valid(b, b.sigmoid(pad(b, x, 2)), 3), 4, True, "'sigmoid' sees padding"),
     ],
 )
 def test_calls_that_cannot_be_a_stream_are_refused(front, steps, stateful, message):
