@@ -107,9 +107,12 @@ def test_pairs_add_up_to_the_weights_and_cannot_overflow(deviation):
     for panel, count in enumerate(pairs.counts):
         np.add.at(total[panel], pairs.groups[panel, :count], pairs.weights[panel, :count])
     np.testing.assert_array_equal(total, weights)
-    meeting = pairs.weights.astype(int).reshape(3, -1, 2, 32, 2)
-    for sign in (1, -1):
-        assert np.maximum(sign * meeting, 0).sum((2, 4)).max() * 255 < 2**15
+    for each, quads in zip(pairs.weights.astype(int), pairs.quads, strict=True):
+        for groups, part in ((4, each[: 2 * quads]), (2, each[2 * quads :])):
+            meeting = part.reshape(-1, groups, 32, 2)
+            for sign in (1, -1):
+                assert np.maximum(sign * meeting, 0).sum((1, 3)).max(initial=0) * 255 < 2**15
+    assert deviation > 10 or pairs.quads.min() >= 8
 
 
 def test_uniform_weights_are_not_paired():

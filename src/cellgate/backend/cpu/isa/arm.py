@@ -139,6 +139,7 @@ NEON_DOT = InstructionSet(
     code=NeonDotCode,
     operand=INT8,
     tile_rows=5,
+    registers=32,
     tile_vectors=4,
 )
 

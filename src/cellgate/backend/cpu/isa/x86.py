@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -30,16 +30,13 @@ class X86Code(X86Intrinsics):
         if operand != SIGNS_APART:
             return super().load_weights(packed, operand)
         # Volatile, or LLVM would keep them for the next row, and push sums out of registers.
-        size = self.isa.bytes
-        return self.emit(f"load volatile <{size} x i8>, ptr {packed.text}, align 1", INT8, size)
+        return self.load_vector(self.view(packed, INT8), self.isa.bytes, volatile=True)
 
-    def dot_pair(
-        self, sums: Symbolic, rows: Sequence[Symbolic], weights: Sequence[Symbolic]
-    ) -> Symbolic:
-        first, second = map(self._byte_products, rows, weights)
-        return self.dot(sums, first + second, self.spread(self.literal(1, INT16), first.width))
+    def add_neighbours(self, sums: Symbolic, words: Symbolic) -> Symbolic:
+        """Add each two neighbouring int16 to an int32 lane."""
+        return self.dot(sums, words, self.spread(self.literal(1, INT16), words.width))
 
-    def _byte_products(self, unsigned: Symbolic, signed: Symbolic) -> Symbolic:
+    def byte_products(self, unsigned: Symbolic, signed: Symbolic) -> Symbolic:
         """The sums of neighbouring products, saturated to int16."""
         name = BY_SIZE["pmaddubsw"][self.isa.bytes]
         return self.call(name, INT16, signed.width // 2, self.bitcast(unsigned, INT8), signed)
@@ -49,8 +46,7 @@ class X86Code(X86Intrinsics):
         if rows.width > lanes and weights.dtype == INT8:
             # vpmaddubsw saturates, but never on magnitudes up to 128.
             magnitudes, signs = self.split(self.bitcast(rows, INT8), size)
-            rows = self._byte_products(magnitudes, weights ^ signs)
-            weights = self.spread(self.literal(1, INT16), rows.width)
+            return self.add_neighbours(sums, self.byte_products(magnitudes, weights ^ signs))
         if weights.dtype == INT8:
             name = f"llvm.x86.avx512.vpdpbusd.{8 * size}"
             return self.call(name, INT32, lanes, sums, self.bitcast(rows, INT8), weights)
@@ -165,6 +161,7 @@ _narrow = partial(
 _wide = partial(
     _narrow,
     bytes=64,
+    registers=32,
     masks_from=1,
     tile_vectors=4,
     stage_vectors=5,

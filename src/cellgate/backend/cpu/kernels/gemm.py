@@ -75,7 +75,7 @@ class Gemm(Packing):
         """How many panels so few rows are multiplied by at once."""
         vectors, sums = self.isa.tile_vectors, self.isa.tile_vectors * self.isa.tile_rows
         if self.form.integer:
-            return 1 if rows > 1 else 2 if self.paired else min(_BUSY_SUMS, sums) // vectors
+            return 1 if rows > 1 or self.paired else min(_BUSY_SUMS, sums) // vectors
         return min(-(-_BUSY_SUMS // (rows * vectors)), sums // (rows * vectors))
 
     def store_sums(self, code: LlvmCode, **args: Any) -> None:
@@ -156,15 +156,16 @@ class _Loops(NamedTuple):
 
         with code.loop(last, turn.get()) as i:
             panel, ahead = panel_at(i), None
-            if products.prefetches and not (products.paired or products.tiles):
-                turns = (count + (tall - 1)) // tall * (depth // products.group)
+            if products.prefetches and not products.tiles:
+                each = products.group * (2 if products.paired else 1)  # depth for one prefetch
+                turns = (count + (tall - 1)) // tall * (depth // each)
                 ahead = Prefetcher(code, panel_at(i + 1).data, stride, turns)
             in_slabs = products.half and products.isa.slow_halves
             widens = count > 2 * tall if in_slabs else code.literal(False, BOOL)
             with code.when(~widens):
                 heights = range(1, FEWEST_TILED_ROWS if products.tiles else tall + 1)
                 for height, row in self.row_tiles(heights):
-                    self.tile(height, row, [panel], ahead if height > 3 else None)
+                    self.tile(height, row, [panel], ahead if 2 * height > tall else None)
             if in_slabs:
                 with code.when(widens):
                     self.widen_and_multiply(panel, ahead)
@@ -189,10 +190,9 @@ class _Loops(NamedTuple):
         places = [self.code.load(self.windows[0], n) for n in numbers] if self.windows else numbers
         return [self.rows + place * self.row_stride for place in places]
 
-    def element(self, group: Symbolic) -> Symbolic:
-        """Where a group of the depth starts in a row."""
-        windows = self.windows
-        return self.code.load(windows[1], group) if windows else group * self.products.group
+    def element(self, k: Symbolic) -> Symbolic:
+        """Where the group at depth k starts in a row."""
+        return self.code.load(self.windows[1], k // self.products.group) if self.windows else k
 
     def tile(
         self, height: int, row: Symbolic, panels: Sequence[_Panel], ahead: Prefetcher | None = None
@@ -200,10 +200,10 @@ class _Loops(NamedTuple):
         products, code = self.products, self.code
         sums = Tile(code, products, self.starts(height, row), [panel.data for panel in panels])
         if products.paired:
-            sums.add_pairs(self.element)
+            sums.add_pairs(self.element, ahead)
         else:
             with code.loop(self.depth, step=products.group) as k:
-                sums.add(k, self.element(k // products.group) if self.windows else k)
+                sums.add(k, self.element(k))
                 if ahead:
                     ahead.fetch()
         self.finish_tile(sums, row, panels)

@@ -18,8 +18,9 @@ from .gemm import Gemm
 _SHALLOW = 32  # a product under this depth repays neither a pass over each row nor a tile
 _SHALLOWEST_PAIRED_ROW = 256  # under this depth, a single row does not repay the list of pairs
 _MANY_ROWS = 4
-_DEEPEST_PAIRED = 4 << 16  # since groups are listed as uint16
-_PAIRS_FOR_EACH_GROUP = 0.68  # at most; from there on, signs apart are as fast
+_DEEPEST_PAIRED = 1 << 16  # since the list of groups holds depths as uint16
+# The time for a group in a quad, in a pair, and with signs apart.
+_QUAD_COST, _PAIR_COST, _SIGNS_APART_COST = 1.0, 1.13, 1.55
 _SAMPLED_PANELS = 8
 _FEWEST_HALVES = 1 << 13  # weights; fewer are in the first-level cache anyway
 
@@ -67,15 +68,17 @@ def _microkernel(isa: InstructionSet, matrix: Matrix, windows: bool, many_rows: 
     if form.source == INT16 or isa.operand != SIGNS_APART:
         tiles = isa.matrix_tiles and form.source != INT16 and depth >= _SHALLOW and not windows
         return Gemm(isa, form, tiles=tiles)
-    # Sixteen registers hold 6 sums beside two groups of weights, or 12 beside none.
-    rows = 3 if isa.bytes < 64 else isa.tile_rows
-    paired = Gemm(replace(isa, operand=UINT8, tile_rows=rows, tile_vectors=2), form, paired=True)
-    shallowest = _SHALLOW if many_rows else _SHALLOWEST_PAIRED_ROW
-    if shallowest <= depth <= _DEEPEST_PAIRED and _pairs_well(paired, matrix.weights):
-        return paired
+    few_registers = isa.registers <= 16
+    if (_SHALLOW if many_rows else _SHALLOWEST_PAIRED_ROW) <= depth <= _DEEPEST_PAIRED:
+        rows = 4 if few_registers else isa.tile_rows
+        paired = Gemm(
+            replace(isa, operand=UINT8, tile_rows=rows, tile_vectors=2), form, paired=True
+        )
+        if _paired_cost(paired, matrix.weights) < _SIGNS_APART_COST:
+            return paired
     if windows or depth < _SHALLOW:
         return Gemm(replace(isa, operand=INT16), form)
-    return Gemm(replace(isa, tile_rows=rows, tile_vectors=4), form)
+    return Gemm(replace(isa, tile_rows=3 if few_registers else isa.tile_rows, tile_vectors=4), form)
 
 
 def _are_halves(matrix: Matrix) -> bool:
@@ -87,8 +90,8 @@ def _are_halves(matrix: Matrix) -> bool:
         return all(np.array_equal(w.astype(FLOAT16), w) for w in (first[0], *matrix.parts))
 
 
-def _pairs_well(products: Gemm, weights: Array) -> bool:
-    """Judged by a sample of the columns."""
+def _paired_cost(products: Gemm, weights: Array) -> float:
+    """The mean time for a group, judged by a sample of the columns."""
     from .pairing import pair_up
 
     columns, across = weights.reshape(-1, weights.shape[-1]), products.panel_columns
@@ -96,4 +99,6 @@ def _pairs_well(products: Gemm, weights: Array) -> bool:
     chosen = columns[np.linspace(0, len(columns) - 1, panels * across).astype(int)]
     whole = np.pad(chosen, ((0, 0), (0, -chosen.shape[1] % products.group)))
     grouped = products.by_group(whole.reshape(panels, across, -1))
-    return bool(pair_up(grouped).counts.mean() <= _PAIRS_FOR_EACH_GROUP * grouped.shape[1])
+    pairs = pair_up(grouped)
+    time = 4 * pairs.quads * _QUAD_COST + 2 * (pairs.counts - 2 * pairs.quads) * _PAIR_COST
+    return float(time.mean() / grouped.shape[1])

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 
 from ....graph import DType
 from ....graph.tensor import FLOAT32, INT8, INT32, UINT8
 from ...kernels.code import Buffer, Symbolic
+from ..isa.x86 import X86Code
 from ..llvm.code import LlvmCode
 from ..llvm.processor import SIGNS_APART
 from .packing import (
-    PAIR_COUNT,
+    PAIR_GROUPS,
     PAIR_LIST,
+    PAIR_QUAD_GROUPS,
     PAIR_WEIGHTS,
     ROW_NEGATIVES,
     ROW_SCALE,
@@ -20,6 +21,7 @@ from .packing import (
     ROW_ZERO,
     Packing,
 )
+from .prefetching import Prefetcher
 
 
 class Columns:
@@ -75,7 +77,10 @@ class Tile:
         ]
         starts = (vector.start() for vector in self.vectors)
         parts = [code.open_sums(start) if products.form.integer else [start] for start in starts]
-        self.sums = [[list(map(code.variable, vector)) for vector in parts] for _ in rows]
+        # Paired panels add to the int32 sums so seldom that int16 ones deserve the registers more.
+        crowded = products.paired and 2 * len(rows) * len(parts) + 4 > products.isa.registers
+        variable = code.variable_in_memory if crowded else code.variable
+        self.sums = [[list(map(variable, vector)) for vector in parts] for _ in rows]
 
     def add(self, k: Symbolic, element: Symbolic) -> None:
         """Add the products of the group at depth k, which starts at this element of each row."""
@@ -105,23 +110,36 @@ class Tile:
                 for part, value in zip(parts, new, strict=True):
                     part.set(value)
 
-    def add_pairs(self, element: Callable[[Symbolic], Symbolic]) -> None:
-        """Add all the products of paired panels. `element` gives where a group starts."""
-        code, products = self.code, self.products
-        size, vectors = products.isa.bytes, products.isa.tile_vectors
-        heads = [code.view(panel + products.header_bytes, INT32) for panel in self.panels]
-        count = functools.reduce(code.maximum, (code.load(head, PAIR_COUNT) for head in heads))
-        skipped = code.load(heads[0], PAIR_WEIGHTS)
-        with code.loop(2 * code.index(count), step=2) as i:
-            for n, (panel, head) in enumerate(zip(self.panels, heads, strict=True)):
-                listed = code.view(head + PAIR_LIST, "uint16") + i
-                starts = [element(code.index(code.load(listed, j))) for j in (0, 1)]
-                place = code.view(panel, INT8) + skipped + i * (vectors * size)
-                weights = [code.load_weights(place + v * size, UINT8) for v in range(2 * vectors)]
-                for row, sums in zip(self.rows, self.sums, strict=True):
-                    groups = [code.load_group(row + start) for start in starts]
-                    for v, (total,) in enumerate(sums[n * vectors : (n + 1) * vectors]):
-                        total.set(code.dot_pair(total.get(), groups, weights[v::vectors]))
+    def add_pairs(self, element: Callable[[Symbolic], Symbolic], ahead: Prefetcher | None) -> None:
+        """Add all the products of a paired panel. `element` finds a depth's place in a row."""
+        code, (panel,) = self.code, self.panels
+        head = code.view(panel + self.products.header_bytes, INT32)
+        listed, body = code.view(head + PAIR_LIST, "uint16"), panel + code.load(head, PAIR_WEIGHTS)
+        quads, stop = (code.load(head, word) for word in (PAIR_QUAD_GROUPS, PAIR_GROUPS))
+        size = len(self.vectors) * code.isa.bytes
+        for count, first, last in ((4, 0, quads), (2, quads, stop)):
+            with code.loop(last, first, count) as i:
+                starts = [element(code.index(code.load(listed + i, j))) for j in range(count)]
+                self._add_in_int16(starts, code.view(body + i * size, INT8))
+                if ahead:
+                    ahead.fetch(count // 2)
+
+    def _add_in_int16(self, starts: Sequence[Symbolic], weights: Buffer) -> None:
+        """Sum the products of these groups in int16, and only then add them to the sums."""
+        code, vectors = self.code, range(len(self.vectors))
+        assert isinstance(code, X86Code)
+        partial: dict[tuple[int, int], Symbolic] = {}
+        for j, start in enumerate(starts):
+            places = (weights + (j * len(vectors) + v) * code.isa.bytes for v in vectors)
+            loaded = [code.load_weights(place, UINT8) for place in places]
+            for i, row in enumerate(self.rows):
+                group = code.load_group(row + start)
+                for v in vectors:
+                    product = code.byte_products(group, loaded[v])
+                    partial[i, v] = code.fenced(partial[i, v] + product) if j else product
+        for (i, v), value in partial.items():
+            (total,) = self.sums[i][v]
+            total.set(code.add_neighbours(total.get(), value))
 
     def results(self, depth: Symbolic) -> list[list[Symbolic]]:
         """By row, then by vector."""

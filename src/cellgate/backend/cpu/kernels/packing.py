@@ -34,9 +34,10 @@ from ..llvm.instruction_set import InstructionSet
 from ..llvm.processor import SIGNS_APART
 
 ROW_SUM, ROW_NEGATIVES, ROW_ZERO, ROW_SCALE = range(4)  # the words after a staged row
-# The int32 words after a paired panel's header: its number of pairs, the bytes from its start to
-# its weights and to the next panel, and then the list of each pair's groups.
-PAIR_COUNT, PAIR_WEIGHTS, PAIR_STRIDE, PAIR_LIST = range(4)
+# The int32 words after a paired panel's header: how many groups are in quads and how many there are
+# in all, the bytes from the panel's start to its weights and to the next panel, and then a list of
+# uint16, which says at which element of the depth each group starts.
+PAIR_QUAD_GROUPS, PAIR_GROUPS, PAIR_WEIGHTS, PAIR_STRIDE, PAIR_LIST = range(5)
 FEWEST_TILED_ROWS = 4
 _TILE_ROWS, _TILE_DEPTH = 16, 64
 _TILE_WORK = 3  # for each vector of weights and tile of rows, in vector instructions
@@ -222,15 +223,16 @@ class Packing:
         from .pairing import pair_up
 
         pairs = pair_up(weights)
-        listed, body = (x.reshape(len(header), -1).view(np.uint8) for x in pairs[1:])
+        starts = (pairs.groups * self.group).astype(np.uint16)
+        listed, body = (x.reshape(len(header), -1).view(np.uint8) for x in (starts, pairs.weights))
         list_start = self.header_bytes + 4 * PAIR_LIST
-        start = round_up(list_start + listed.shape[1], self.isa.bytes)
+        start = round_up(list_start + listed.shape[1], 64)
         data = aligned_bytes(len(header) * (start + body.shape[1]))
         panels = data.reshape(len(header), -1)
         panels[:, : self.header_bytes] = header
         words = panels[:, self.header_bytes : list_start].view(INT32)
-        words[:, PAIR_COUNT], words[:, PAIR_WEIGHTS] = pairs.counts, start
-        words[:, PAIR_STRIDE] = panels.shape[1]
+        words[:, PAIR_QUAD_GROUPS], words[:, PAIR_GROUPS] = 4 * pairs.quads, 2 * pairs.counts
+        words[:, PAIR_WEIGHTS], words[:, PAIR_STRIDE] = start, panels.shape[1]
         panels[:, list_start : list_start + listed.shape[1]], panels[:, start:] = listed, body
         return data
 

@@ -1,14 +1,16 @@
 """Weights arranged so that AVX2 can add up byte products in int16, exactly.
 
 `vpmaddubsw` multiplies uint8 by int8 and adds neighbouring products, with saturation. Let a *group*
-be the weights of one panel for four elements of the depth. Adding the results of two groups before
-widening them takes five instructions in place of eight. That is exact for any row if, among the
-four weights that meet in each int16, the positive ones sum to at most 128 and the negative ones to
-at least -128, since 255 * 128 < 2**15.
+be the weights of one panel for four elements of the depth. Widening each group's products to int32
+without ever saturating takes four instructions a vector. Adding those of two groups in int16 first
+takes two and a half, and of four groups two and a quarter. That is exact for any row if, among the
+weights that meet in each int16, the positive ones sum to at most 128 and the negative ones to at
+least -128, since 255 * 128 < 2**15.
 
 Trained weights are mostly small beside their largest, so nearly every group has such a partner
-somewhere in its panel, and the kernel reads the groups in the order of a list. Where two neighbours
-break the bound by themselves, one moves to an extra group, which is otherwise zero.
+somewhere in its panel, and many a *pair* has another pair with which it makes a *quad*. The kernel
+reads the groups in the order of a list. Where two neighbours break the bound by themselves, one
+moves to an extra group, which is otherwise zero.
 """
 
 from __future__ import annotations
@@ -24,10 +26,11 @@ _ROUNDS = 16  # of looking for partners; a group that finds none gets one of zer
 
 
 class Pairs(NamedTuple):
-    """For each panel. Those past a panel's count are zeros."""
+    """For each panel: the pairs that make quads, two by two, then the others, and then zeros."""
 
-    counts: Array  # [panels]
-    groups: Array  # [panels, pairs, 2], uint16: which group of the depth each one multiplies
+    quads: Array  # [panels]: how many
+    counts: Array  # [panels]: how many pairs, with those of the quads
+    groups: Array  # [panels, pairs, 2]: which group of the depth each one multiplies
     weights: Array  # [panels, pairs, 2, bytes of a group], int8
 
 
@@ -43,15 +46,19 @@ def pair_up(weights: Array) -> Pairs:
     entries[broken] -= extra
     loads[broken] = _loads(entries[broken])
     panel, group = np.divmod(np.concatenate([np.arange(len(entries)), broken]), depth)
-    first, second = _match(np.concatenate([loads, _loads(extra)]), panel)
+    loads = np.concatenate([loads, _loads(extra), np.zeros((1, size), np.uint8)])
+    pairs = np.stack(_match(loads[:-1], panel), 1)
 
-    order = np.argsort(panel[first] * depth + group[first])
-    first, second = first[order], second[order]
-    counts = np.bincount(panel[first], minlength=panels)
+    panel = panel[pairs[:, 0]]
+    first, second = _match(loads[pairs[:, 0]] + loads[pairs[:, 1]], panel)
+    joined = second >= 0
+    order = np.concatenate([np.stack([first, second], 1)[joined].ravel(), first[~joined]])
+    order = order[np.argsort(panel[order], kind="stable")]
+    quads, counts = (np.bincount(x, minlength=panels) for x in (panel[second[joined]], panel))
     members = np.full((panels, counts.max(), 2), -1)
-    members[panel[first], _ranks(panel[first])] = np.stack([first, second], 1)
+    members[panel[order], _ranks(panel[order])] = pairs[order]
     entries = np.concatenate([entries, extra, np.zeros((1, size), np.int8)])
-    return Pairs(counts, np.append(group, 0)[members].astype(np.uint16), entries[members])
+    return Pairs(quads, counts, np.append(group, 0)[members], entries[members])
 
 
 def _loads(entries: Array) -> Array:

@@ -54,12 +54,6 @@ class LlvmCode(VectorValues):
         even, odd = (self.shuffle(products, products, range(i, products.width, 2)) for i in (0, 1))
         return sums + (even + odd)
 
-    def dot_pair(
-        self, sums: Symbolic, rows: Sequence[Symbolic], weights: Sequence[Symbolic]
-    ) -> Symbolic:
-        """`dot` of two groups, whose weights keep the sums of neighbouring products in int16."""
-        return self.dot(self.dot(sums, rows[0], weights[0]), rows[1], weights[1])
-
     def open_sums(self, start: Symbolic) -> list[Symbolic]:
         """One vector of int32 sums, in the parts that the product's inner loop keeps."""
         return [start]
@@ -125,18 +119,19 @@ class LlvmCode(VectorValues):
             buffer.dtype,
         )
 
-    def load_vector(self, buffer: Buffer, width: int) -> Symbolic:
-        dtype = _stored(buffer.dtype)
+    def load_vector(self, buffer: Buffer, width: int, volatile: bool = False) -> Symbolic:
+        dtype, load = _stored(buffer.dtype), "load volatile" if volatile else "load"
         instruction = (
-            f"load {ir.type_name(dtype, width)}, ptr {buffer.text}, align {dtype.itemsize}"
+            f"{load} {ir.type_name(dtype, width)}, ptr {buffer.text}, align {dtype.itemsize}"
         )
         loaded: Symbolic = self.cast(self.emit(instruction, dtype, width), buffer.dtype)
         return loaded
 
-    def store_vector(self, buffer: Buffer, value: Symbolic) -> None:
+    def store_vector(self, buffer: Buffer, value: Symbolic, volatile: bool = False) -> None:
         assert value.dtype == buffer.dtype, (value.dtype, buffer.dtype)
         stored = self.cast(value, _stored(buffer.dtype))
-        self.writer.do(f"store {typed(stored)}, ptr {buffer.text}, align {buffer.dtype.itemsize}")
+        store = "store volatile" if volatile else "store"
+        self.writer.do(f"{store} {typed(stored)}, ptr {buffer.text}, align {buffer.dtype.itemsize}")
 
     def load(self, buffer: Buffer, index: Value = 0) -> Symbolic:
         if not isinstance(index, Symbolic) or index.width == 1:
@@ -201,6 +196,12 @@ class LlvmCode(VectorValues):
 
     def variable(self, first: Symbolic) -> Variable:
         variable = _Slot(self, self.stack(first.dtype, first.width), first.width)
+        variable.set(first)
+        return variable
+
+    def variable_in_memory(self, first: Symbolic) -> Variable:
+        """One that never takes up a register."""
+        variable = _Slot(self, self.stack(first.dtype, first.width), first.width, volatile=True)
         variable.set(first)
         return variable
 
@@ -302,15 +303,16 @@ class _Slot(Variable):
     code: LlvmCode
     memory: Buffer
     width: int
+    volatile: bool = False
 
     def get(self) -> Symbolic:
-        return self.code.load_vector(self.memory, self.width)
+        return self.code.load_vector(self.memory, self.width, self.volatile)
 
     def set(self, value: Value) -> None:
         value = (
             value if isinstance(value, Symbolic) else self.code.literal(value, self.memory.dtype)
         )
-        self.code.store_vector(self.memory, self.code.spread(value, self.width))
+        self.code.store_vector(self.memory, self.code.spread(value, self.width), self.volatile)
 
 
 @dataclass(frozen=True, eq=False)

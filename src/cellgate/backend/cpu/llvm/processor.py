@@ -24,6 +24,7 @@ class Processor:
     features: tuple[str, ...] = ()  # LLVM's names; the processor must have them all
     pointer_bits: int = 64
     bytes: int = 16  # of a vector
+    registers: int = 16  # for vectors
     masks_from: int = 16  # the smallest element, in bytes, that has masked loads and stores
 
     # The matrix product keeps `tile_rows` by `tile_vectors` sums in registers. In integers, `dot`
