@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from ..graph import Array, DType, Graph, Node
+from ..graph import Array, DType, Graph, Node, Tensor
 from ..graph.recording import Tape
 
 Shortcut: TypeAlias = Callable[[Any, list[Any]], list[Any] | None]
@@ -21,6 +21,31 @@ class Options:
     device: str | int | None = None
     threads: int | None = None
     float16: bool = False  # store float weights as float16, where the backend can
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockLoop:
+    """One call that works through `count` rows in `blocks` blocks of nearly equal lengths.
+
+    The rows are either consecutive chunks of one stream, whose state passes from block to block, or
+    a chunk each of many streams. Then the state is a `bytes` object for each stream, which holds
+    its arrays one after another.
+    """
+
+    count: int
+    blocks: int
+    shortcuts: Mapping[int, Shortcut]  # those of plans, by the length of a block
+    inputs: Sequence[Tensor]  # of one row, as are the next three
+    outputs: Sequence[Tensor]
+    state: Sequence[Tensor]
+    new_state: Sequence[Tensor]
+    stacked: Sequence[bool]  # whether an input has a value for each row, or one for all
+    controls: Mapping[int, int]  # as in `Plan.shortcut`
+    preallocated: bool = False  # arrays for the outputs follow the inputs, and none are returned
+    # For many streams: which of the plans' outputs each array of the new state is, and how many
+    # threads take blocks. With one, the plans themselves use the session's threads.
+    state_outputs: Sequence[int] | None = None
+    threads: int = 1
 
 
 class Plan(ABC):
@@ -95,6 +120,13 @@ class Backend(ABC):
     @abstractmethod
     def plan(self, graph: Graph, prepared: Mapping[str, Any]) -> Plan:
         """For a bound graph, given what `prepare` gave for each node's name. Compiles nothing."""
+
+    def block_loop(self, loop: BlockLoop) -> Shortcut | None:
+        """The loop as one native function, if the backend has one. See `Plan.shortcut`.
+
+        It raises `InputError` if a kernel refuses a value, without saying in which row.
+        """
+        return None
 
     def owns(self, array: object) -> bool:
         """Whether this is an array on the backend's kind of device."""

@@ -55,7 +55,7 @@ def clean(value: Any, wanted: Tensor, unrounded: bool = False) -> Array:
     With `unrounded`, float64 for a float64 model stays as it is, for the `RoundingCheck`.
     """
     if type(value) is not np.ndarray:
-        value = _as_array(value, wanted.name)
+        value = as_array(value, wanted.name)
     array: Array = value
     if array.dtype is not wanted.dtype:
         exact = unrounded and wanted.rounded and array.dtype.char not in "ef"
@@ -69,7 +69,14 @@ def clean(value: Any, wanted: Tensor, unrounded: bool = False) -> Array:
     return array if flags.c_contiguous and flags.aligned else array.copy()
 
 
-def _as_array(value: Any, name: str) -> Array:
+def is_clean(array: Array, wanted: Tensor) -> bool:
+    """Whether `clean` would return this array as it is."""
+    flags, dtype = array.flags, array.dtype
+    return flags.c_contiguous and flags.aligned and dtype == accepted_type(dtype, wanted)
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A plain array, of any type and layout, which shares the value's memory where it can."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(f"input {name!r} has masked elements; fill them first")
     try:

@@ -75,6 +75,15 @@ class Program:
         steering = [self._control(i, values[i]) for i in self.controls]
         return self._planner(dtypes).plan(shapes, steering).layer_times(values)
 
+    def shortcut_for(
+        self, dtypes: tuple[DType, ...], shapes: Shapes, steering: tuple[int, ...]
+    ) -> Shortcut | None:
+        """The shortcut for such inputs and state. None if Python has to look at each call."""
+        if self._earlier or any(x.rounded for x in self.inputs):
+            return None
+        _, shortcut = self._planned(dtypes, shapes, steering)
+        return None if shortcut is decline else shortcut
+
     def _run(self, values: list[Any], state: list[Any]) -> list[Any]:
         if self._earlier:
             values = self._after_earlier_stages(values)

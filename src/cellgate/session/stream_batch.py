@@ -2,79 +2,86 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, needing_memory
 from ..graph import Array, Size, Tensor
-from . import arrays, many
-from .planner import Shapes
+from . import arrays
+from .blocks import ParallelStreams, even_slices
+from .chunks import Chunks, blaming, stacked_outputs
+from .packed_state import Layout, pack, pack_rows
 from .stream import Stream, StreamSource
 from .stream_programs import StreamPrograms
 
-# For some streams: their outputs, a string of bytes for each new state, and its arrays' shapes.
-_Advanced = tuple[list[Array], list[bytes], Shapes]
+_MOST_STREAMS = 2048  # in one native call, which keeps a few words for each on its stack
+_NO_ARRAYS: list[Any] = []  # never changed: `Stream` unpacks its state into a new list
 
 
+class _Group(NamedTuple):
+    """Streams whose states have the same shapes."""
+
+    members: Sequence[int]
+    packed: list[bytes]
+    layout: Layout | None  # None for new streams whose first state is computed from their input
+
+
+@needing_memory("run the streams")
 def run_streams(session: StreamSource, streams: Sequence[Stream], inputs: Any) -> list[Any]:
     """See `Session.run_streams`."""
     streams = list(streams) if isinstance(streams, Iterable) else [streams]
-    if not streams:
-        raise InputError("there are no streams to run")
-    programs = _checked(session, streams)
+    programs = _shared_programs(session, streams)
     wanted = programs.later.inputs
     values = list(map(_cleaned, arrays.in_order(inputs, wanted), wanted))
     axes = [
         _input_axis(x, programs.input_batch_axes[x.name], v, len(streams))
         for x, v in zip(wanted, values, strict=True)
     ]
-    rows = [
-        v if axis is None else _as_chunks(v, axis) for v, axis in zip(values, axes, strict=True)
-    ]
-    chunks = many.Chunks.of(rows, wanted, "streams")
+    values = [v if a is None else _as_chunks(v, a) for v, a in zip(values, axes, strict=True)]
+    chunks = Chunks(values, wanted, "streams")
     if chunks.count != len(streams):
         raise InputError(f"there are {len(streams)} streams, but {chunks.count} rows of input")
 
-    groups = _by_shapes(programs, streams, chunks.shapes)
-    results = [_advanced(programs, streams, chunks, *group) for group in groups]
-    for (members, _, _), (_, strings, shapes) in zip(groups, results, strict=True):
-        for i, string in zip(members, strings, strict=True):
-            stream = streams[i]
-            stream._packed, stream._shapes, stream._state = string, shapes, _NO_ARRAYS
-    outputs: list[Any] = results[0][0]
-    if len(groups) > 1:
-        found = {
-            i: [y[row] for y in result[0]]
-            for (members, _, _), result in zip(groups, results, strict=True)
-            for row, i in enumerate(members)
+    groups = _grouped(programs, streams, chunks)
+    results = [_advanced(programs, chunks, group) for group in groups]
+    if len(groups) == 1:
+        outputs = results[0][0]
+    else:
+        rows = {
+            i: [y[row] for y in found]
+            for found, group in results
+            for row, i in enumerate(group.members)
         }
-        outputs = many.stacked_outputs([found[i] for i in range(len(streams))])
-    first = next((axis for axis in axes if axis is not None), None)
-    if first is None:
-        return outputs
-    pairs = zip(outputs, programs.output_batch_axes, strict=True)
-    return [_as_rows(y, axis, first) for y, axis in pairs]
+        outputs = stacked_outputs([rows[i] for i in range(len(streams))])
+    if (first := next((axis for axis in axes if axis is not None), None)) is not None:
+        pairs = zip(outputs, programs.output_batch_axes, strict=True)
+        outputs = [_as_rows(y, axis, first) for y, axis in pairs]
+    for _, (members, packed, layout) in results:
+        advanced = streams if len(groups) == 1 else [streams[i] for i in members]
+        for stream, state in zip(advanced, packed, strict=True):
+            stream._packed, stream._layout, stream._state = state, layout, _NO_ARRAYS
+    return outputs
 
 
-_NO_ARRAYS: list[Any] = []  # never changed: `Stream` unpacks its state into a new list
-
-
-def _checked(session: StreamSource, streams: Sequence[Stream]) -> StreamPrograms:
-    """The programs that the streams share."""
-    programs = getattr(streams[0], "_programs", None)
+def _shared_programs(session: StreamSource, streams: Sequence[Stream]) -> StreamPrograms:
+    """Raises `InputError` unless these are distinct streams of this session, all of one kind."""
+    with contextlib.suppress(AttributeError):
+        alike = len({stream._programs for stream in streams}) == 1
+        if alike and streams[0]._session is session and len(set(streams)) == len(streams):
+            return streams[0]._programs
+    seen: dict[Stream, int] = {}
     for i, stream in enumerate(streams):
         if type(stream) is not Stream or stream._session is not session:
             raise InputError(f"stream {i} is not one of this session's streams")
-        if stream._programs is not programs:
+        if stream._programs is not streams[0]._programs:
             raise InputError(f"stream {i} has another carry or axis than stream 0")
-    if len(set(streams)) < len(streams):
-        again = next(i for i, stream in enumerate(streams) if streams.index(stream) < i)
-        raise InputError(f"stream {again} is stream {streams.index(streams[again])} again")
-    return streams[0]._programs
+        if seen.setdefault(stream, i) != i:
+            raise InputError(f"stream {i} is stream {seen[stream]} again")
+    raise InputError("there are no streams to run")
 
 
 def _cleaned(value: Any, wanted: Tensor) -> Array:
@@ -118,78 +125,73 @@ def _as_rows(chunks: Any, axis: int | None, input_axis: int) -> Any:
     return rows if axis == 0 else np.moveaxis(rows, 0, axis)
 
 
-def _by_shapes(
-    programs: StreamPrograms, streams: Sequence[Stream], chunk: Shapes
-) -> list[tuple[Sequence[int], list[bytes], Shapes | None]]:
-    """The streams whose states have the same shapes, and those states. Usually that is all of them.
-
-    The shapes are None for new streams whose first state is computed from the first chunk.
-    """
-    strings: list[Any] = [stream._packed for stream in streams]
-    shapes: list[Shapes | None] = [stream._shapes for stream in streams]
-    groups: defaultdict[Shapes | None, list[int]] = defaultdict(list)
-    fresh = None
-    for i in [i for i, string in enumerate(strings) if string is None]:
-        if state := streams[i]._state:
-            strings[i], shapes[i] = _packed(list(map(programs.devices.to_host, state)))
-        else:
-            fresh = fresh or _packed(programs.initial_state(chunk))
-            strings[i], shapes[i] = fresh
-    if shapes.count(shapes[0]) == len(shapes):
-        return [(range(len(streams)), strings, shapes[0])]
-    for i, own in enumerate(shapes):
-        groups[own].append(i)
-    return [(members, [strings[i] for i in members], own) for own, members in groups.items()]
+def _grouped(programs: StreamPrograms, streams: Sequence[Stream], chunks: Chunks) -> list[_Group]:
+    """The streams by the shapes of their states. Usually they are all in one group."""
+    packed = [stream._packed for stream in streams]
+    layouts = [stream._layout for stream in streams]
+    if None in layouts:
+        initial = None
+        for i in [i for i, layout in enumerate(layouts) if layout is None]:
+            if state := streams[i]._state:
+                packed[i], layouts[i] = _packed(programs, state)
+            else:
+                initial = initial or _packed(programs, programs.initial_state(chunks.shapes))
+                packed[i], layouts[i] = initial
+    if layouts.count(layouts[0]) == len(layouts):
+        return [_Group(range(len(streams)), packed, layouts[0])]
+    groups: defaultdict[Layout | None, list[int]] = defaultdict(list)
+    for i, layout in enumerate(layouts):
+        groups[layout].append(i)
+    return [_Group(own, [packed[i] for i in own], layout) for layout, own in groups.items()]
 
 
-def _packed(state: Sequence[Array] | None) -> tuple[bytes, Shapes | None]:
+def _packed(programs: StreamPrograms, state: Sequence[Any] | None) -> tuple[bytes, Layout | None]:
     if state is None:
         return b"", None
-    return b"".join([x.tobytes() for x in state]), tuple([x.shape for x in state])
+    state = list(map(programs.devices.to_host, state))
+    return pack(state), programs.layout(tuple([x.shape for x in state]))
+
+
+def _advanced(programs: StreamPrograms, chunks: Chunks, group: _Group) -> tuple[list[Any], _Group]:
+    """A group's outputs, and the group with its new states. This changes no stream."""
+    members, packed, layout = group
+    steering = chunks.steering(programs.later.controls)
+    with contextlib.suppress(InputError):  # running them one by one names the stream
+        if layout and steering is not None:
+            shapes = chunks.shapes + layout.shapes
+            blocks = programs.blocks(ParallelStreams, shapes, chunks.stacked, steering)
+            given = chunks if len(members) == chunks.count else chunks.selected(members)
+            if blocks and (found := _in_blocks(blocks, given, packed, layout)):
+                after = programs.layout(tuple([y.sizes for y in blocks.new_state]))
+                return found[0], _Group(members, found[1], after)
+    rows, states = [], []
+    for i, own in zip(members, packed, strict=True):
+        state = [row[0, ...] for row in layout.unpack([own])] if layout else []
+        with blaming(f"stream {i}"):
+            rows.append(programs.run(tuple(chunks[i]), state))
+        states.append(_packed(programs, state))
+    return stacked_outputs(rows), _Group(members, [own for own, _ in states], states[0][1])
 
 
 def _in_blocks(
-    batched: many.Batched,
-    chunks: many.Chunks,
-    members: Sequence[int],
-    strings: list[bytes],
-    shapes: Shapes,
-    state: Sequence[Tensor],
-) -> _Advanced:
-    """A block at a time, so that its state is still in the cache when it is packed again."""
-    assert batched.program
-    returned = batched.outputs[: len(batched.outputs) - len(state)]
-    outputs, after = [np.empty((len(members), *y.sizes), y.dtype) for y in returned], []
-    for block in batched.blocks(0, len(members)):
-        given = chunks[block if len(members) == chunks.count else members[block]]
-        results = batched.program.run([*given, *many.unpacked(strings[block], shapes, state)], [])
-        after += many.packed(results[len(outputs) :], block.stop - block.start)
-        many.store(outputs, block, results)
-    return outputs, after, tuple([y.sizes for y in batched.outputs[len(outputs) :]])
-
-
-def _advanced(
-    programs: StreamPrograms,
-    streams: Sequence[Stream],
-    chunks: many.Chunks,
-    members: Sequence[int],
-    strings: list[bytes],
-    shapes: Shapes | None,
-) -> _Advanced:
-    """Runs one group, and changes no stream."""
-    steering = many.steering(chunks, programs.later.controls)
-    try:
-        if shapes is not None and steering is not None:
-            batched = programs.batched(False, chunks.shapes + shapes, chunks.stacked, steering)
-            if batched:
-                return _in_blocks(batched, chunks, members, strings, shapes, programs.state)
-    except InputError:  # running them one by one shows whose fault it is
-        pass
-    rows, states = [], []
-    for i in members:
-        twin = copy.copy(streams[i])
-        with many.blaming(f"stream {i}"):
-            rows.append(list(map(programs.devices.to_host, twin.run(tuple(chunks[i])))))
-        states.append(list(twin.state.values()))
-    after = tuple(x.shape for x in states[0])
-    return many.stacked_outputs(rows), [_packed(state)[0] for state in states], after
+    blocks: ParallelStreams, chunks: Chunks, packed: list[bytes], layout: Layout
+) -> tuple[list[Array], list[bytes]] | None:
+    """The outputs and the new states; None if the streams have to run one by one."""
+    count = chunks.count
+    if count <= _MOST_STREAMS:
+        states = packed.copy()
+        if (found := blocks.run_natively(count, chunks.values, states)) is not None:
+            return found, states
+    outputs, after = [np.empty((count, *y.sizes), y.dtype) for y in blocks.outputs], []
+    for slab in even_slices(0, count, _MOST_STREAMS):
+        values, states, targets = chunks[slab], packed[slab], [y[slab] for y in outputs]
+        if blocks.run_natively(len(states), values, states, targets) is None:
+            if not blocks.batch:
+                return None
+            kept = layout.unpack(states)
+            results = blocks.batch.run(values, kept) + kept
+            for target, y in zip(targets, results, strict=False):
+                target[...] = y
+            states = pack_rows([results[i] for i in blocks.state_outputs], len(states))
+        after += states
+    return outputs, after

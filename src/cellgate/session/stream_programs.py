@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from .. import streaming
 from ..backend.base import Shortcut
 from ..graph import Array, Graph, binding, dims
-from . import boundary, many
+from . import boundary
+from .blocks import Blocks
+from .chunks import Chunks
 from .devices import Devices
+from .packed_state import Layout
 from .planner import Shapes
 from .program import Program
 
-_SHORTCUTS = 64
+_SHORTCUTS = 64  # of each kind
+_BLOCKS = 16  # for different shapes of a chunk or of the state
+
+B = TypeVar("B", bound=Blocks)
+T = TypeVar("T")
 
 
 class StreamPrograms:
@@ -38,10 +48,13 @@ class StreamPrograms:
             x.name: streaming.batch_axis(plan.graph, x) for x in plan.graph.inputs
         }
         self.output_batch_axes = [streaming.batch_axis(plan.graph, y) for y in plan.graph.outputs]
-        self.has_contexts = any(state.first_shape is not None for state in graphs.state)
         self.later = self._program(graphs.later, len(self.state))
-        # Under a stride, contexts go through a round of shapes, and each has its own plan.
-        self.shortcuts: dict[tuple[tuple[int, ...], ...], Shortcut] = {}
+        # Under a stride, contexts go through a cycle of shapes, and each has its own plan.
+        self._shortcuts: dict[Shapes, Shortcut] = {}
+        self._blocks: dict[Hashable, Any] = {}
+        self._layouts: weakref.WeakValueDictionary[Shapes, Layout] = weakref.WeakValueDictionary()
+        # By the shape of the first input, the loops that `run_many` tries before any other check.
+        self.recording_loops: dict[Hashable, Shortcut] = {}
 
     def _program(self, graph: Graph, given: int) -> Program:
         count = len(self.state)
@@ -53,11 +66,50 @@ class StreamPrograms:
         """For a first chunk, where `initial_state` gives none."""
         return self._program(self.graphs.first, len(self.graphs.supplied))
 
+    def run(self, inputs: Any, state: list[Any]) -> list[Any]:
+        """The outputs for one chunk. Only on success does `state` become the new state."""
+        later, shapes = self.later, tuple([x.shape for x in state])
+        with contextlib.suppress(MemoryError):  # the checked way tries again, and explains
+            shortcut = self._shortcuts.get(shapes)
+            if shortcut and (outputs := shortcut(inputs, state)) is not None:
+                return outputs
+        values = later.clean(inputs)
+        if len(state) == later.state:
+            outputs = later.run(values, state)
+            remember(self._shortcuts, shapes, later.shortcut)
+            return outputs
+        shapes = tuple([value.shape for value in values])
+        if (start := self.initial_state(shapes)) is None:
+            start, later = self.first_values(self.graphs.supplied, shapes), self.first
+        outputs = later.run(values, start)
+        state[:] = start
+        return outputs
+
     @functools.cached_property
-    def batched(self) -> many.Builder:
-        """The programs for many chunks at once, which are compiled when they are first needed."""
-        step = streaming.with_explicit_state(self.plan).later
-        return many.batched_programs(step, len(self.state), self.devices, self._raw)
+    def _step(self) -> Graph:
+        """The graph of `later`, before the backend has optimized it."""
+        return streaming.with_explicit_state(self.plan).later
+
+    def blocks(
+        self, kind: type[B], shapes: Shapes, stacked: tuple[bool, ...], steering: tuple[int, ...]
+    ) -> B | None:
+        """What runs many chunks with these shapes of the inputs and the state, if anything does."""
+        key = kind, shapes, stacked, steering
+        found: B | None = self._blocks.get(key)
+        if found is None:
+            found = kind.fitting(self.later, self._step, self._raw, shapes, stacked, steering)
+            remember(self._blocks, key, found, _BLOCKS)
+        return found
+
+    def remember_loop(self, chunks: Chunks, loop: Shortcut) -> None:
+        """Let `run_many` try this loop first. It cannot check a control value for each chunk."""
+        if not any(chunks.stacked[i] for i in self.later.controls):
+            remember(self.recording_loops, chunks.values[0].shape, loop)
+
+    def layout(self, shapes: Shapes) -> Layout:
+        """Of a packed state whose arrays have these shapes."""
+        found = self._layouts.get(shapes)
+        return found or self._layouts.setdefault(shapes, Layout(self.state, shapes))
 
     def initial_state(self, shapes: Shapes) -> list[Array] | None:
         """The whole state before a chunk of these shapes; None if the first call computes some."""
@@ -86,8 +138,9 @@ class StreamPrograms:
 
         return list(map(first, states))
 
-    def remember(self, shapes: tuple[tuple[int, ...], ...]) -> None:
-        """The plan that ran last was for a state of these shapes."""
-        if len(self.shortcuts) >= _SHORTCUTS:
-            self.shortcuts.clear()
-        self.shortcuts[shapes] = self.later.shortcut
+
+def remember(cache: dict[Any, T], key: Hashable, value: T, most: int = _SHORTCUTS) -> None:
+    """Add to a cache that starts afresh when it is full."""
+    if len(cache) >= most:
+        cache.clear()
+    cache[key] = value

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...graph import Graph, Node
 from ...graph.layers import Reshape
-from ..base import Options, Plan
+from ..base import BlockLoop, Options, Plan, Shortcut
 from ..kernels import memory
 from ..kernels.backend import KernelBackend
 from ..kernels.copies import COPY, copy
@@ -51,3 +51,8 @@ class CpuBackend(KernelBackend):
     def plan(self, graph: Graph, prepared: Mapping[str, Any]) -> Plan:
         layout = memory.lay_out(graph, prepared, copy, threads=self.threads)
         return CpuPlan(graph, layout, self.isa, self.threads, self._spare)
+
+    def block_loop(self, loop: BlockLoop) -> Shortcut:
+        from .runtime.block_loop import native_loop  # not needed for a first result
+
+        return native_loop(loop, self._spare)

@@ -18,7 +18,7 @@ from .... import limits
 from ....graph import Array, Tensor
 from ....graph.tensor import INT32, UINT8
 from ...base import Shortcut
-from ...kernels.code import Buffer, Symbolic
+from ...kernels.code import Buffer, Symbolic, Variable
 from ..llvm import compiler, frame, ir
 from ..llvm.code import LlvmCode
 from ..llvm.instruction_set import PORTABLE
@@ -28,16 +28,10 @@ from . import atomics, numpy_abi, thread_pool
 # The table's header. The objects that it points at are kept alive by whoever made it.
 _HEADER = (
     *("given", "state", "returned", "kept", "step_count"),  # counts
-    *(
-        "records",
-        "steps",
-        "arguments",
-        "tables",
-    ),  # the words at which the table's later parts start
+    *("records", "steps", "arguments", "tables"),  # the words at which the later parts start
     *("arena", "spare", "pool", "threads", "on_failure"),
     *("none", "ndarray", "tuple", "byte_type", "new_array", "same_type"),
 )
-THREADS = _HEADER.index("threads")
 # An array's record: then its lengths. It must begin with the first `_CHECKED` bytes of `_CONTROL`.
 _TYPE, _RANK, _CONTROL, _CHECKED, _LENGTHS = range(5)
 _RECORD_WORDS = _LENGTHS + limits.RANK
@@ -46,6 +40,8 @@ _RECORD_WORDS = _LENGTHS + limits.RANK
 # There are two lists of them: for a run without the pool, and for one that holds it.
 _JOBS = len(thread_pool.Job._fields)
 _WORK, _JUMP, _STEP_WORDS = range(_JOBS + 1, _JOBS + 4)
+
+ALIGNMENT = 64  # bytes; a table's "arena" includes this many for aligning its start
 
 _METH_FASTCALL = 0x80
 _PARAMETERS = ("self", "given", "state", "snapshot")  # of the function that does the work
@@ -64,15 +60,24 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def bound_to(words: Array, pointed_at: object) -> Shortcut:
+def bound_to(words: Array, pointed_at: object, writer: type[Entry] | None = None) -> Shortcut:
     """Make the Python function that runs one `table`, given as an int64 array."""
-    function: Shortcut = _new_function(ctypes.addressof(_method()), (words, pointed_at), None)
+    thread_pool.start_workers(words.item(_HEADER.index("threads")))
+    method = ctypes.addressof(_method(writer or Entry))
+    function: Shortcut = _new_function(method, (words, pointed_at), None)
     return function
 
 
+def table_of(shortcut: Any) -> tuple[int, dict[str, int]]:
+    """The address and the header of the table that a result of `bound_to` runs."""
+    words, _ = shortcut.__self__
+    return words.ctypes.data, dict(zip(_HEADER, words[: len(_HEADER)].tolist(), strict=True))
+
+
 @functools.cache
-def _method() -> _MethodDef:
-    method = _MethodDef(b"run", compiler.function_address(PORTABLE, _define), _METH_FASTCALL, None)
+def _method(writer: type[Entry]) -> _MethodDef:
+    address = compiler.function_address(PORTABLE, functools.partial(_define, writer))
+    method = _MethodDef(b"run", address, _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # functions may outlive this module
     return method
 
@@ -112,14 +117,58 @@ def table(
     return [*(header[name] for name in _HEADER), *records, *steps, *arguments]
 
 
-class _Entry:
+class Table:
+    """A plan's table, as generated code reads it."""
+
+    def __init__(self, code: LlvmCode, address: Symbolic) -> None:
+        self.code, self.words = code, code.pointer(address, code.index_type)
+        self.header = {name: code.load(self.words, i) for i, name in enumerate(_HEADER)}
+
+    def part(self, name: str) -> Buffer:
+        return self.words + self.header[name]
+
+    def run_steps(self, arena: Symbolic, unpolled: Variable) -> Symbolic:
+        """Call the kernels on the frame's arrays, and return the number of steps that were begun.
+
+        `unpolled` counts the work since Python last had a chance to handle signals.
+        """
+        code, bases = self.code, self.code.frame + frame.BASES
+        code.store(bases, frame.ABSOLUTE, 0)
+        code.store(bases, frame.TABLES, code.address(self.part("tables")))
+        code.store(bases, frame.ARENA, arena)
+        done = code.variable(code.index(0))
+        with code.repeat(lambda: (done.get() < self.header["step_count"]) & frame.running(code)):
+            step = self._step(done.get())
+            jobs, work, jump = (code.load(step, word) for word in (_JOBS, _WORK, _JUMP))
+            thread_pool.run_jobs(code, lambda i: self._job(done.get() + i), jobs)
+            with code.when(jump != 0):  # past a loop that is not going, or back into one that is
+                (going,) = frame.unpack(code, self._job(done.get()).args, {"going": INT32})
+                done.set(done.get() + code.where((code.load(going) != 0) == (jump < 0), jump, 0))
+            unpolled.set(unpolled.get() + work)
+            with code.when(unpolled.get() > frame.POLL_WORK):
+                unpolled.set(0)
+                code.invoke("poll", [])
+            done.set(done.get() + jobs)
+        return done.get()
+
+    def _step(self, number: Symbolic) -> Buffer:
+        code = self.code
+        skipped = code.where(code.load(code.frame, frame.POOL) != 0, self.header["step_count"], 0)
+        return code.advance(self.part("steps"), (skipped + number) * _STEP_WORDS)
+
+    def _job(self, number: Symbolic) -> thread_pool.Job:
+        kernel, start, *rest = (self.code.load(self._step(number), i) for i in range(_JOBS))
+        return thread_pool.Job(kernel, self.code.view(self.part("arguments") + start, UINT8), *rest)
+
+
+class Entry:
     """Writes the function. Python objects are handled as their addresses."""
 
     def __init__(self, code: LlvmCode) -> None:
         self.code = code
-        table = self.python("PyTuple_GetItem", Symbolic(code, "%self", code.index_type), 0)
-        self.table = self.words(self.data(table))
-        self.header = {name: code.load(self.table, i) for i, name in enumerate(_HEADER)}
+        words = self.python("PyTuple_GetItem", Symbolic(code, "%self", code.index_type), 0)
+        self.table = Table(code, self.data(words))
+        self.header = self.table.header
         self.input_count = self.header["given"] + self.header["state"]
         self.output_count = self.header["returned"] + self.header["kept"]
         size = typed(self.input_count + self.output_count + (frame.BASES + frame.ARRAYS))
@@ -143,8 +192,8 @@ class _Entry:
     def words(self, address: Symbolic) -> Buffer:
         return self.code.pointer(address, self.code.index_type)
 
-    def part(self, name: str) -> Buffer:
-        return self.table + self.header[name]
+    def record(self, number: Symbolic) -> Buffer:
+        return self.table.part("records") + number * _RECORD_WORDS
 
     def field(self, obj: Symbolic, word: int) -> Symbolic:
         return self.code.load(self.words(obj), word)
@@ -181,12 +230,11 @@ class _Entry:
         with code.loop(header["state"]) as i:
             code.store(self.objects, header["given"] + i, self.python("PyTuple_GetItem", state, i))
         with code.loop(self.input_count) as i:
-            array = code.load(self.objects, i)
-            self.check(array, self.part("records") + i * _RECORD_WORDS)
-            code.store(self.bases, i + frame.ARRAYS, self.data(array))
+            self.take_input(i, code.load(self.objects, i))
 
-    def check(self, array: Symbolic, wanted: Buffer) -> None:
-        code = self.code
+    def take_input(self, number: Symbolic, array: Symbolic) -> None:
+        """Decline unless the array fits its record, and put its address in the frame."""
+        code, wanted = self.code, self.record(number)
         self.decline_if(self.field(array, numpy_abi.TYPE) != self.header["ndarray"])
         flags = self.int_field(array, numpy_abi.FLAGS) & numpy_abi.ROW_MAJOR_AND_ALIGNED
         self.decline_if(flags != numpy_abi.ROW_MAJOR_AND_ALIGNED)
@@ -200,6 +248,7 @@ class _Entry:
         with code.loop(code.load(wanted, _CHECKED)) as i:
             found = code.load(code.pointer(self.data(array), UINT8), i)
             self.decline_if(found != code.load(code.view(wanted + _CONTROL, UINT8), i))
+        code.store(self.bases, number + frame.ARRAYS, self.data(array))
 
     def make_outputs(self) -> Symbolic:
         """Allocate every output, and return the list of them."""
@@ -207,14 +256,17 @@ class _Entry:
         outputs = self.python("PyList_New", self.output_count)
         self.give_up_if(outputs == 0, outputs)
         with code.loop(self.output_count) as i:
-            wanted = self.part("records") + (self.input_count + i) * _RECORD_WORDS
-            array = self.new_array(
-                code.load(wanted, _TYPE), code.load(wanted, _RANK), wanted + _LENGTHS
-            )
-            self.give_up_if(array == 0, outputs)
-            self.python("PyList_SetItem", outputs, i, array, result=INT32)
-            code.store(self.bases, self.input_count + i + frame.ARRAYS, self.data(array))
+            self.add_output(outputs, i)
         return outputs
+
+    def add_output(self, outputs: Symbolic, number: Symbolic) -> None:
+        """Allocate one output, and put it in the list and its address in the frame."""
+        code, wanted = self.code, self.record(self.input_count + number)
+        dtype, rank = code.load(wanted, _TYPE), code.load(wanted, _RANK)
+        array = self.new_array(dtype, rank, wanted + _LENGTHS)
+        self.give_up_if(array == 0, outputs)
+        self.python("PyList_SetItem", outputs, number, array, result=INT32)
+        code.store(self.bases, self.input_count + number + frame.ARRAYS, self.data(array))
 
     def give_up_if(self, condition: Symbolic, outputs: Symbolic) -> None:
         with self.code.when(condition):
@@ -237,45 +289,23 @@ class _Entry:
             code.store(length, 0, header["arena"])
             arena.set(self.new_array(header["byte_type"], code.index(1), length))
             self.give_up_if(arena.get() == 0, outputs)
-        code.store(self.bases, frame.ABSOLUTE, 0)
-        code.store(self.bases, frame.TABLES, code.address(self.part("tables")))
-        code.store(self.bases, frame.ARENA, (self.data(arena.get()) + 63) & -64)
         return arena.get()
 
-    def run_steps(self) -> Symbolic:
-        """Run the kernels with the GIL released, and return the number of steps that were begun."""
-        code, header = self.code, self.header
+    def run_without_gil(self, arena: Symbolic) -> Symbolic:
+        """Run the kernels in this arena, and return the number of steps that were begun."""
+        code = self.code
         code.store(code.frame, frame.FAILURE, 0)
         code.store(code.frame, frame.THREAD, self.thread())
         code.store(code.frame, frame.POLL, code.address_of("poll"))
+        start = (self.data(arena) + (ALIGNMENT - 1)) & -ALIGNMENT
         code.store(code.frame, frame.THREAD_STATE, self.python("PyEval_SaveThread"))
-        done, unpolled = code.variable(code.index(0)), code.variable(code.index(0))
-        with (
-            thread_pool.held(code, header["pool"]),
-            code.repeat(lambda: (done.get() < header["step_count"]) & frame.running(code)),
-        ):
-            step = self.step(done.get())
-            jobs, work, jump = (code.load(step, word) for word in (_JOBS, _WORK, _JUMP))
-            thread_pool.run_jobs(code, lambda i: self.job(done.get() + i), jobs)
-            with code.when(jump != 0):  # past a loop that is not going, or back into one that is
-                (going,) = frame.unpack(code, self.job(done.get()).args, {"going": INT32})
-                done.set(done.get() + code.where((code.load(going) != 0) == (jump < 0), jump, 0))
-            unpolled.set(unpolled.get() + work)
-            with code.when(unpolled.get() > frame.POLL_WORK):
-                unpolled.set(0)
-                code.invoke("poll", [])
-            done.set(done.get() + jobs)
+        with thread_pool.held(code, self.header["pool"]):
+            steps = self.run_kernels(start)
         self.python_void("PyEval_RestoreThread", code.load(code.frame, frame.THREAD_STATE))
-        return done.get()
+        return steps
 
-    def step(self, number: Symbolic) -> Buffer:
-        code = self.code
-        skipped = code.where(code.load(code.frame, frame.POOL) != 0, self.header["step_count"], 0)
-        return code.advance(self.part("steps"), (skipped + number) * _STEP_WORDS)
-
-    def job(self, number: Symbolic) -> thread_pool.Job:
-        kernel, start, *rest = (self.code.load(self.step(number), i) for i in range(_JOBS))
-        return thread_pool.Job(kernel, self.code.view(self.part("arguments") + start, UINT8), *rest)
+    def run_kernels(self, arena: Symbolic) -> Symbolic:
+        return self.table.run_steps(arena, self.code.variable(self.code.index(0)))
 
     def thread(self) -> Symbolic:
         return self.code.index(
@@ -310,15 +340,15 @@ class _Entry:
         code.writer.do(f"ret {typed(outputs)}")
 
 
-def _define(code: LlvmCode, name: str) -> None:
+def _define(writer: type[Entry], code: LlvmCode, name: str) -> None:
     words = {part: Symbolic(code, f"%{part}", code.index_type) for part in _PARAMETERS}
     with code.writer.function("run", list(map(typed, words.values())), "i64"):
-        entry = _Entry(code)
+        entry = writer(code)
         entry.define_poll()
         entry.collect_inputs(words["given"], words["snapshot"])
         outputs = entry.make_outputs()
         arena = entry.take_arena(outputs)
-        steps = entry.run_steps()
+        steps = entry.run_without_gil(arena)
         entry.python_void("Py_DecRef", entry.swap_spare(arena))
         entry.finish(outputs, words["state"], steps)
     with code.writer.function(name, ["i64 %self", "ptr %args", "i64 %count"], "i64", "external"):

@@ -35,7 +35,7 @@ class CpuPlan(Plan):
         on_failure = functools.partial(_raise, [step.name for step in layout.steps])
         self._header = entry.python_words() | {
             "step_count": len(layout.steps),
-            "arena": layout.arena + 64,
+            "arena": layout.arena + entry.ALIGNMENT,
             "spare": id(spare),
             "pool": thread_pool.mailboxes().ctypes.data * smaller(used - 1, 1),
             "threads": used,
@@ -54,7 +54,8 @@ class CpuPlan(Plan):
         return outputs
 
     def shortcut(self, state: int, kept: int, controls: Mapping[int, int]) -> Shortcut:
-        return _ready(np.array(self._words(state, kept, controls), np.int64), self._pointed_at)
+        words = np.array(self._words(state, kept, controls), np.int64)
+        return entry.bound_to(words, self._pointed_at)
 
     def recipe(self, tape: Tape, state: int, kept: int, controls: Mapping[int, int]) -> Recipe:
         replay = Replay(tape, self._words(state, kept, controls), self._arguments.halves)
@@ -62,7 +63,7 @@ class CpuPlan(Plan):
 
         def recipe(numbers: Sequence[int]) -> Shortcut | None:
             table = replay(numbers)
-            return None if table is None else _ready(table, pointed_at)
+            return None if table is None else entry.bound_to(table, pointed_at)
 
         return recipe
 
@@ -86,11 +87,6 @@ def _steps(steps: Sequence[Step], shares: Sequence[Share], arguments: Arguments)
             table += kernel, start, share.items, share.fixed, share.thread, share.ways
             table += share.jobs, step.call.work, partners.get(i, i) - i
     return words[0] + words[1]
-
-
-def _ready(table: Array, pointed_at: object) -> Shortcut:
-    thread_pool.start_workers(table.item(entry.THREADS))
-    return entry.bound_to(table, pointed_at)
 
 
 def _raise(names: list[str], number: int) -> NoReturn:
