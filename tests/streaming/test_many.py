@@ -2,6 +2,9 @@
 
 import copy
 import pickle
+import signal
+import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ import pytest
 import cellgate
 from cellgate.graph import Tensor, compose
 from cellgate.graph.layers import Gather
-from harness.lstm_models import assert_same, to_model
+from harness.lstm_models import assert_same, to_lstm, to_model
 from harness.random_layers import random_layer
 from harness.shared import shared
 from tests.passes.graphs import Sketch, gru, normal
@@ -174,3 +177,64 @@ def test_large_chunks_give_the_bits_of_run_and_a_bad_one_changes_nothing():
     with pytest.raises(cellgate.InputError, match="chunk 2: "):
         many.run_many(chunks)
     assert_same(many.run(chunks[0]), one.run(chunks[0]), 0)
+
+
+def with_state_outputs(kind, cells, time_major):
+    """An LSTM that returns its final h and c, so that `run_many` needs them after each chunk."""
+    b, layer = cellgate.Builder(), to_lstm(random_layer(kind, 5, cells), time_major=time_major)
+    return b.model(*b.add(layer, b.input("x", ("a", "b", 5))))
+
+
+@pytest.mark.parametrize(
+    ("kind", "cells", "time_major", "shape"),
+    [
+        ("float", 200, True, (3, 2, 5)),
+        ("float", 200, False, (1, 2, 5)),
+        ("float", 200, False, (2, 2, 5)),
+        ("hybrid", 19, True, (1, 1, 5)),
+    ],
+)
+def test_the_state_after_each_chunk_in_any_number_of_blocks(kind, cells, time_major, shape):
+    session = cellgate.Session(with_state_outputs(kind, cells, time_major), threads=2)
+    one, many = session.stream(), session.stream()
+    for count in (1, 2, 5, 5, 700, 1100):
+        x = normal(count, *shape, seed=count)
+        wanted = [np.stack(y) for y in zip(*map(one.run, x), strict=True)]
+        assert_same(many.run_many(x), wanted, 0)
+
+
+def test_a_recording_is_converted_a_few_chunks_at_a_time():
+    session = cellgate.Session(model_of(learned))
+    windows = np.lib.stride_tricks.sliding_window_view(normal(30_000, 3).astype(float), (40, 3))
+    (wanted,) = session.stream().run_many(np.float32(windows[:2500]))
+    session.stream().run_many(windows[:2500])
+    tracemalloc.start()
+    (found,) = session.stream().run_many(windows)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert_same([found[:2500]], [wanted], 0)
+    assert peak < found.nbytes + windows.size  # a quarter of the windows as float32
+
+
+@pytest.mark.parametrize("count", [3, 150, 2100])
+def test_threads_share_the_streams(count):
+    session = cellgate.Session(with_state_outputs("float", 200, False), threads=2)
+    streams, x = [session.stream() for _ in range(count)], normal(count, 2, 5)
+    session.run_streams(streams, x[:, :1])
+    y, *state = session.run(x)
+    assert_same(session.run_streams(streams, x[:, 1:]), [y[:, 1:], *state], 0)
+
+
+def test_a_signal_stops_a_recording_and_changes_no_state():
+    b = Sketch()
+    y = b.one(gru(), b.input("x", (1, None, 3)))
+    for size in (512, 512, 512, 1):
+        y = b.dense(y, normal(size, y.shape[-1]))
+    stream = cellgate.Session(cellgate.Model(b.done(y))).stream()
+    chunks = np.ones((2_000_000, 1, 1, 3), np.float32)  # some tens of seconds
+    stream.run_many(chunks[:1000])
+    before, timer = stream.state, threading.Timer(0.5, signal.raise_signal, [signal.SIGINT])
+    timer.start()
+    with pytest.raises(KeyboardInterrupt):
+        stream.run_many(chunks)
+    assert_same(stream.state.values(), before.values(), 0)

@@ -46,7 +46,10 @@ def operation(
         return RecurrentOperation(node, target)
     if isinstance(node.layer, Scan):
         from ...kernels.loops import LoopOperation
+        from . import cell_loop
 
+        if cell_loop.suits(node):
+            return cell_loop.CellLoop(node, target)
         return LoopOperation(node, lambda inner: operation(inner, *target), isa.bytes)
     if isinstance(node.layer, Transpose):
         return TransposeOperation(node)

@@ -26,7 +26,8 @@ _CACHE_LINES = 128  # bytes in the pair of lines that a core fetches together
 
 
 class RecurrentOperation(StridedOperation):
-    def __init__(self, node: Node, target: Target) -> None:
+    def __init__(self, node: Node, target: Target, history: bool = False) -> None:
+        """With `history`, the caller adds the kernel's arguments for that to each call."""
         layer, (isa, threads, float16) = node.layer, target
         assert isinstance(layer, Recurrent)
         recurrence = lower(layer, node.operands[0])
@@ -72,6 +73,7 @@ class RecurrentOperation(StridedOperation):
             valid.dtype if valid else None,
             ("state" if layer.hold_output else "zero") if valid else None,
             self.scheduler.granule > 0,
+            history,
         )
         self.kernels = [self.kernel]
 

@@ -50,6 +50,7 @@ class RecurrentKernel(Kernel):
     valid: DType | None  # the type of the lengths or the mask
     idle: Literal["zero", "state"] | None  # y at a step that is not valid
     sliced: bool = False  # whether there may be more than one slice
+    history: bool = False  # whether it can also store each state after every `period` steps
 
     def signature(self) -> dict[str, DType | None]:
         vectors = self.cell.vectors
@@ -58,9 +59,8 @@ class RecurrentKernel(Kernel):
             "y": vectors[self.cell.result].dtype,
             "valid": self.valid or BOOL,
         }
-        buffers |= {
-            f"{name} {end}": vectors[name].dtype for name in self.states for end in ("in", "out")
-        }
+        ends = ("in", "out", *["history"] * self.history)
+        buffers |= {f"{name} {end}": vectors[name].dtype for name in self.states for end in ends}
         buffers |= {
             "scratch": UINT8,
             "numbers": UINT8,
@@ -70,7 +70,7 @@ class RecurrentKernel(Kernel):
         sizes = [*_SIZES, *(f"at {name}" for name in vectors)]
         for i in range(len(self.products)):
             sizes += f"panels {i}", *(f"{part} {i}" for part in ("sums", "staged") if i)
-        sizes += ("exchange", "exchange_row") * self.sliced
+        sizes += ("exchange", "exchange_row") * self.sliced + ("period",) * self.history
         return {**buffers, **dict.fromkeys(sizes)}
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
@@ -227,6 +227,8 @@ class TimeLoop(Memory):
                     if last:
                         with code.when(code.present(self.args["y"])), code.loop(self.rows) as row:
                             self.store_result(step, row)
+                    if last and self.kernel.history:
+                        self.store_history(step)
                 if last and code.hosted:
                     with code.when(report):
                         thread = self.args["thread"] + self.first_item + self.slice
@@ -314,6 +316,15 @@ class TimeLoop(Memory):
             {name: self.vector(row, name) for name in self.cell.vectors},
             self.staged(row),
         )
+
+    def store_history(self, step: Symbolic) -> None:
+        code, args, period = self.code, self.args, self.args["period"]
+        first = step // period * args["batch"] + self.first_row
+        for name in self.kernel.states:
+            history, length = args[f"{name} history"], self.length(name)
+            wanted = code.present(history) & ((step + 1) % period == 0)
+            with code.when(wanted), code.loop(self.rows) as row:
+                self.copy(self.vector(row, name), history + (first + row) * length, *self.own(name))
 
     def store_result(self, step: Symbolic, row: Symbolic) -> None:
         code, result, live = self.code, self.cell.result, self.live(step, row)

@@ -178,7 +178,7 @@ class _Worker:
             unpolled.set(unpolled.get() + _BLOCK_WORK)
         code.frame = self.caller
 
-    def slot(self, number: Symbolic) -> _Slot:
+    def slot(self, number: Symbolic | int) -> _Slot:
         words = self.table.part("steps") + number * len(_Slot._fields)
         return _Slot._make(self.code.load(words, i) for i in range(len(_Slot._fields)))
 

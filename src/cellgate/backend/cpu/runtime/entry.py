@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,9 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def bound_to(words: Array, pointed_at: object, writer: type[Entry] | None = None) -> Shortcut:
+def bound_to(
+    words: Array, pointed_at: object, writer: Callable[[LlvmCode], Entry] | None = None
+) -> Shortcut:
     """Make the Python function that runs one `table`, given as an int64 array."""
     thread_pool.start_workers(words.item(_HEADER.index("threads")))
     method = ctypes.addressof(_method(writer or Entry))
@@ -75,7 +77,7 @@ def table_of(shortcut: Any) -> tuple[int, dict[str, int]]:
 
 
 @functools.cache
-def _method(writer: type[Entry]) -> _MethodDef:
+def _method(writer: Callable[[LlvmCode], Entry]) -> _MethodDef:
     address = compiler.function_address(PORTABLE, functools.partial(_define, writer))
     method = _MethodDef(b"run", address, _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # functions may outlive this module
@@ -340,7 +342,7 @@ class Entry:
         code.writer.do(f"ret {typed(outputs)}")
 
 
-def _define(writer: type[Entry], code: LlvmCode, name: str) -> None:
+def _define(writer: Callable[[LlvmCode], Entry], code: LlvmCode, name: str) -> None:
     words = {part: Symbolic(code, f"%{part}", code.index_type) for part in _PARAMETERS}
     with code.writer.function("run", list(map(typed, words.values())), "i64"):
         entry = writer(code)
