@@ -12,7 +12,7 @@ from cellgate.graph import Tensor, Variable
 from cellgate.graph.layers import Gate, Lstm
 from cellgate.passes import prepare
 from cellgate.passes.axes.request import BOTH
-from cellgate.passes.cells.checking import agree
+from cellgate.passes.cells.equivalence import agree
 from cellgate.session.runner import Runner
 from harness.lstm_models import assert_same
 from tests.passes.graphs import Sketch, kinds, normal, only, prepared, run, shapes

@@ -22,7 +22,7 @@ from ..graph.layers import (
 from ..graph.tensor import FLOAT32
 from .folding import FoldingBuilder
 
-WIDEST_ROW = 2**20  # of a cell or a norm that is looked for; a file can declare any width
+WIDEST_ROW = 2**20  # wider cells and norms are not matched, since a file can declare any width
 
 L = TypeVar("L", bound=Layer)
 
@@ -36,6 +36,7 @@ class Editor(FoldingBuilder):
             self.producers.update(graph.producers)
 
     def made_by(self, x: Tensor, kind: type[L]) -> L | None:
+        """Return the layer that computed x, if it is of this kind."""
         node = self.producers.get(x)
         return node.layer if node and isinstance(node.layer, kind) else None
 
@@ -47,7 +48,7 @@ class Editor(FoldingBuilder):
         return None
 
     def source(self, x: Tensor) -> Tensor:
-        """The first input of the layer that made x."""
+        """Return the first input of the layer that computed x."""
         return self.producers[x].operands[0]
 
     def unreshaped(self, x: Tensor) -> Tensor:
@@ -68,7 +69,7 @@ class Editor(FoldingBuilder):
         return ()
 
     def either_way(self, x: Tensor, function: str) -> Iterator[tuple[Tensor, Tensor]]:
-        """The two arguments of a commutative function, in both orders."""
+        """Yield the two operands of a commutative function, in both orders."""
         arguments = self.arguments(x, function)
         return zip(arguments, reversed(arguments), strict=True)
 
@@ -150,7 +151,7 @@ def with_unique_names(graph: Graph) -> Graph:
 def ancestors(
     results: Sequence[Tensor], producers: Mapping[Tensor, Node], given: Iterable[Tensor] = ()
 ) -> tuple[Node, ...]:
-    """In running order, the nodes that compute the results from the `given` tensors."""
+    """Return the nodes that compute the results from the `given` tensors, in running order."""
     ordered: dict[Node, None] = {}
     seen = set(given)
     pending: list[Tensor | Node] = list(reversed(results))
@@ -196,7 +197,7 @@ def channel_values(x: Tensor) -> Array | None:
 
 
 def readers(graph: Graph, x: Tensor) -> list[Node | None]:
-    """The nodes that read x or a reshape of it, and None if that is one of the graph's results."""
+    """Return the nodes that read x or a reshape of it, with None for a result of the graph."""
     found: list[Node | None] = [None] if x in graph.results else []
     for node in graph.consumers[x]:
         found += readers(graph, node.outputs[0]) if isinstance(node.layer, Reshape) else [node]

@@ -9,7 +9,7 @@ from ..graph.layers import Choose, Layer, PlannedConstant, Recurrent, Require
 from ..graph.scan import Scan
 from ..graph.tensor import FLOAT64
 
-_LEAST_COST = 4096  # in bytes, of one layer; so the limit bounds time as well as memory
+_LEAST_COST = 4096  # the fewest bytes that a layer counts for, so the limit bounds time too
 
 
 class FoldingBuilder(GraphBuilder):

@@ -14,8 +14,8 @@ from .axes.freeing import free_axes
 from .axes.request import NOTHING, Request
 from .axes.specializations import has_specialized_steps, live_specializations
 from .cells.batch_symbols import with_unified_batch
+from .concats import join_once
 from .editing import with_extra_outputs, with_unique_names
-from .joining import join_once
 from .loops import optimize_loops
 from .rerolling import rerolled
 from .rules import simplify

@@ -1,4 +1,4 @@
-"""Passes over a graph's variables: into layers' own state, or into constants or inputs."""
+"""Passes over a graph's variables, which drop dead ones and make others a layer's own state."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ import numpy as np
 
 from ..graph import Graph, Tensor, Variable
 from ..graph.layers import Recurrent
-from .editing import Editor, readers
+from .editing import Editor, readers, with_layers
 from .rules import simplify
 
 
 def live_variables(graph: Graph) -> Graph:
-    """Drops the variables that reach no output, such as the seeds of Keras's dropout layers."""
+    """Drop the variables that reach no output, such as the seeds of Keras's dropout layers."""
     live: tuple[Variable, ...] = ()
     while True:
         trimmed = dataclasses.replace(graph, variables=live).pruned()
@@ -25,7 +25,7 @@ def live_variables(graph: Graph) -> Graph:
 
 
 def absorb_variables(graph: Graph) -> Graph:
-    """A recurrent layer whose whole state is in variables that only it uses becomes stateful."""
+    """Make a recurrent layer stateful if its whole state is in variables that only it uses."""
     graph = live_variables(graph)
     b = Editor(graph)
     ends = {b.unreshaped(v.written): v for v in graph.variables if _is_state(b, graph, v)}
@@ -38,16 +38,12 @@ def absorb_variables(graph: Graph) -> Graph:
         for v in absorbed
     }
     kept = tuple(v for v in graph.variables if v not in absorbed)
-    nodes = tuple(
-        dataclasses.replace(node, layer=node.layer.replace(stateful=True))
-        if node in owners
-        else node
-        for node in graph.nodes
-    )
-    return simplify(dataclasses.replace(graph, nodes=nodes, variables=kept), given=given)
+    graph = with_layers(graph, lambda n: n.layer.replace(stateful=True) if n in owners else None)
+    return simplify(dataclasses.replace(graph, variables=kept), given=given)
 
 
 def _is_state(b: Editor, graph: Graph, variable: Variable) -> bool:
+    """Whether a variable is only read as one state of a forward layer, and set to its new value."""
     end = b.unreshaped(variable.written)
     node = b.producers.get(end)
     if not node or not isinstance(layer := node.layer, Recurrent) or layer.reverse:

@@ -27,19 +27,17 @@ class Unpacked:
 
     def __init__(self, body: Graph, count: int) -> None:
         self._states, self._b = body.inputs[:count], Editor()
-        self._numbers: dict[Tensor, Array] = {}  # where each element first appears, as a number
-        self._originals: list[Array] = []  # the numbers of the tensors that moved nothing
-        self._count = 0
+        self._ids: dict[Tensor, Array] = {}  # an id for each element, which moves with it
+        self._originals: list[Array] = []  # the ids of the tensors in which elements first appear
+        self._next_id = 0
         for x in self._states:
-            self._number(x)
-        self._state_size = self._count
+            self._ids_of(x)
+        self._state_size = self._next_id
         for node in body.nodes:
             self._follow(node)
-        after = [self._number(y).ravel() for y in body.outputs[:count]]
+        after = [self._ids_of(y).ravel() for y in body.outputs[:count]]
         self._parts: dict[Tensor, Array] = {}  # the new carried values, and which elements they are
-        self._known: dict[
-            bytes, Tensor
-        ] = {}  # by its elements, a tensor that needs no packed state
+        self._known: dict[bytes, Tensor] = {}  # by their ids, tensors that need no packed state
         self._packed = set(self._states)  # the new tensors that do need it
         new = self._rebuild(body)
 
@@ -54,7 +52,6 @@ class Unpacked:
             (*nexts, *results)
         )
         kept = count * self._keeps_packed
-        self.carried = kept + len(self._parts)
         self.body = body_of(
             (*self._states[:kept], *self._parts, *body.inputs[count:]),
             self._b.nodes,
@@ -62,35 +59,36 @@ class Unpacked:
         )
 
     def starts(self, b: GraphBuilder, state: Sequence[Tensor]) -> list[Tensor]:
-        """The carried values of the new body, from those of the old one."""
-        numbers = [self._numbers[x] for x in self._states]
-        parts = [_gathered(b, state, numbers, ids, x) for x, ids in self._parts.items()]
+        """Return the carried values of the new body, given those of the old one."""
+        held_ids = [self._ids[x] for x in self._states]
+        parts = [_gathered(b, state, held_ids, ids, x) for x, ids in self._parts.items()]
         return [*state[: len(state) * self._keeps_packed], *parts]
 
     def ends(self, b: GraphBuilder, carried: Sequence[Tensor]) -> list[Tensor]:
-        """Undoes `starts`."""
+        """Pack the new body's carried values again. This undoes `starts`."""
         if self._keeps_packed:
             return list(carried[: len(self._states)])
-        numbers = list(self._parts.values())
-        return [_gathered(b, carried, numbers, self._numbers[x], x) for x in self._states]
+        held_ids = list(self._parts.values())
+        return [_gathered(b, carried, held_ids, self._ids[x], x) for x in self._states]
 
-    def _number(self, x: Tensor) -> Array:
-        if x not in self._numbers:
-            first, self._count = self._count, self._count + int(np.prod(x.sizes))
-            self._numbers[x] = np.arange(first, self._count, dtype=INT32).reshape(x.sizes)
-            self._originals += [self._numbers[x]] * (self._count > first)
-        return self._numbers[x]
+    def _ids_of(self, x: Tensor) -> Array:
+        if x not in self._ids:
+            first, self._next_id = self._next_id, self._next_id + int(np.prod(x.sizes))
+            self._ids[x] = np.arange(first, self._next_id, dtype=INT32).reshape(x.sizes)
+            self._originals += [self._ids[x]] * (self._next_id > first)
+        return self._ids[x]
 
     def _follow(self, node: Node) -> None:
-        """Move the elements' numbers as the layer moves the elements."""
+        """Move the elements' ids as the layer moves the elements."""
         if moved := _moved_operands(node):
-            given = [self._number(x) if x in moved else x.array for x in node.operands]
+            given = [self._ids_of(x) if x in moved else x.array for x in node.operands]
             inputs = tuple(Tensor(x.shape, INT32) if x in moved else x for x in node.operands)
             plain = dataclasses.replace(node, inputs=inputs, outputs=node.layer.outputs(*inputs))
-            (self._numbers[node.outputs[0]],) = reference.evaluate(plain, given)
+            (self._ids[node.outputs[0]],) = reference.evaluate(plain, given)
 
     def _is_state(self, x: Tensor) -> bool:
-        ids = self._numbers.get(x)
+        """Whether all the elements of x come from the packed state."""
+        ids = self._ids.get(x)
         return ids is not None and 0 <= ids.max(initial=-1) < self._state_size
 
     def _rebuild(self, body: Graph) -> dict[Tensor, Tensor]:
@@ -121,23 +119,24 @@ class Unpacked:
         return new
 
     def _note(self, old: Tensor, new: Tensor) -> None:
-        if old in self._numbers and new not in self._packed:
-            self._known.setdefault(self._numbers[old].tobytes(), new)
+        if old in self._ids and new not in self._packed:
+            self._known.setdefault(self._ids[old].tobytes(), new)
 
     def _part(self, x: Tensor) -> Tensor:
-        ids = self._numbers[x]
+        """Return the carried value that holds this part of the state, which may be a new one."""
+        ids = self._ids[x]
         if ids.tobytes() not in self._known:
             part = self._known[ids.tobytes()] = x.like(x.shape)
             self._parts[part] = ids
         return compose.reshape(self._b, self._known[ids.tobytes()], x.shape)
 
     def _unpacked(self, old: Tensor, new: Tensor) -> Tensor:
-        """The same values without the packed state, where other tensors have them."""
-        needs_it = new in self._packed and old in self._numbers and old.size
-        return (self._assembled(self._numbers[old]) if needs_it else None) or new
+        """Return the same values without reading the packed state, if other tensors have them."""
+        needs_it = new in self._packed and old in self._ids and old.size
+        return (self._assembled(self._ids[old]) if needs_it else None) or new
 
     def _assembled(self, ids: Array) -> Tensor | None:
-        """These elements as one known tensor, or as a block matrix of them."""
+        """Build these elements as one known tensor, or as a block matrix of such."""
         if found := self._known.get(ids.tobytes()):
             return compose.reshape(self._b, found, ids.shape)
         if found := self._sliced(ids):
@@ -156,7 +155,7 @@ class Unpacked:
         return None
 
     def _sliced(self, ids: Array) -> Tensor | None:
-        """These elements as one block out of the tensor in which they first appear."""
+        """Slice these elements out of the tensor in which they first appear."""
         for whole in self._originals:
             x, first = self._known.get(whole.tobytes()), ids.flat[0] - whole.flat[0]
             last = ids.flat[-1] - whole.flat[0]
@@ -172,7 +171,7 @@ class Unpacked:
         return None
 
     def _cover(self, ids: Array, axis: int) -> list[Tensor] | None:
-        """Known tensors that lie side by side along an axis, and make up all of `ids`."""
+        """Return known tensors that lie side by side along an axis, and make up all of `ids`."""
         length, start, blocks = ids.shape[axis], 0, []
         row = ids.nbytes // length
         widths = sorted({len(key) // row for key in self._known if key and len(key) % row == 0})
@@ -189,14 +188,14 @@ class Unpacked:
         return blocks
 
     def _picked(self, ends: Sequence[Tensor], ids: Array, like: Tensor) -> Tensor:
-        """A part's next value, out of the next packed state."""
-        y = _gathered(self._b, ends, [self._numbers[x] for x in self._states], ids, like)
+        """Gather a part's next value from the next packed state."""
+        y = _gathered(self._b, ends, [self._ids[x] for x in self._states], ids, like)
         self._packed.add(y)
         return y
 
 
 def _moved_operands(node: Node) -> Sequence[Tensor]:
-    """The operands whose elements a layer only moves, to places that no input can change."""
+    """Return the operands whose elements a layer only moves, to places that no input can change."""
     layer, operands, y = node.layer, node.operands, node.outputs[0]
     indexed = isinstance(layer, ly.Gather | ly.ScatterElements) and operands[1].data is not None
     if not indexed and not isinstance(layer, ly.Reshape | ly.Slice | ly.Transpose | ly.Concat):
@@ -210,13 +209,15 @@ def _empty(like: Tensor) -> Tensor:
 
 
 def _gathered(
-    b: GraphBuilder, sources: Sequence[Tensor], numbers: Sequence[Array], ids: Array, like: Tensor
+    b: GraphBuilder, sources: Sequence[Tensor], held_ids: Sequence[Array], ids: Array, like: Tensor
 ) -> Tensor:
-    """The elements `ids`, out of tensors that hold the elements `numbers`."""
+    """Gather the elements `ids` from sources that hold the elements `held_ids`."""
     if not ids.size:
         return _empty(like)
     holders = [
-        (x, own.ravel()) for x, own in zip(sources, numbers, strict=True) if np.isin(own, ids).any()
+        (x, own.ravel())
+        for x, own in zip(sources, held_ids, strict=True)
+        if np.isin(own, ids).any()
     ]
     held = np.concatenate([own for _, own in holders])
     order = np.argsort(held, kind="stable")

@@ -80,6 +80,12 @@ def recurrences(graph: Graph) -> Iterator[Recurrence]:
     return filter(None, map(Recurrence.of, graph.nodes))
 
 
+def outputs_its_state(node: Node, layer: Recurrent) -> bool:
+    """Whether a recurrent layer's y equals its state h at every step, masked or not."""
+    (y, h, *_), valid = node.outputs, layer.operands(node.inputs)[-1]
+    return (valid is None or layer.hold_output) and y.quantization == h.quantization
+
+
 def takes_one_step(node: Node, layer: Recurrent) -> bool:
     """Whether a recurrent layer runs forward over a sequence of one step, without a mask."""
     x, valid = node.operands[0], layer.operands(node.inputs)[-1]

@@ -1,4 +1,4 @@
-"""The sum inside a gate, as matrices times vectors plus a bias, however the graph spells it."""
+"""A gate's pre-activation, as matrices times vectors plus a bias, however the graph writes it."""
 
 from __future__ import annotations
 
@@ -9,23 +9,24 @@ from types import EllipsisType
 
 import numpy as np
 
-from ...graph import Array, Dim, Quantization, Tensor, dims
+from ...graph import Array, Quantization, Tensor, dims
 from ...graph.layers import UNBOUNDED, Dense, LayerNorm
 from ...graph.tensor import FLOAT32, INT8
 from ..editing import joined_parts
 from ..rules.simplifier import Simplifier
-from .expressions import Expression, NoMatch, hoisted, moved_first, width
+from .expressions import Expression, NoMatch, width
+from .row_sources import RowSource
 
-_DEPTH = 10  # of the additions and scalings that are followed
+_MOST_DEPTH = 10  # of the additions and scalings that are followed
 _NORM_EPSILON = 1e-8  # the only one that an LSTM layer has
 
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """factor * (weights[rows, start:stop] @ source)."""
+    """One matrix product in a sum: factor * (weights[rows, start:stop] @ source)."""
 
     source: Tensor
-    leaf: Tensor  # from which both the graph's product and `source` are computed
+    leaf: Tensor  # a tensor from which both the graph's product and `source` are computed
     layer: Dense
     rows: Array
     start: int
@@ -35,7 +36,10 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Affine:
-    """norm * normalize(terms + peephole * c) + products + bias; the norm is optional."""
+    """A sum of the form norm * normalize(terms + peephole * c) + products + bias.
+
+    The norm is optional. Arithmetic that would leave this form raises `NoMatch`.
+    """
 
     bias: Array
     terms: tuple[Term, ...] = ()
@@ -71,10 +75,10 @@ class Affine:
         return Affine(bias, terms, peephole, None, self.products)
 
 
-def affine(e: Expression, cell: Expression | None = None, depth: int = _DEPTH) -> Affine:
-    """`cell` is what a peephole may look at."""
+def affine(e: Expression, cell: Expression | None = None, depth: int = _MOST_DEPTH) -> Affine:
+    """Read an expression as a pre-activation. `cell` is the state that a peephole may read."""
     zeros = np.zeros(len(e.columns), FLOAT32)
-    if cell and e.same(cell):
+    if cell and e.equals(cell):
         return Affine(zeros, peephole=zeros + 1)
     if e.constant is not None:
         return Affine(e.constant)
@@ -94,8 +98,8 @@ def affine(e: Expression, cell: Expression | None = None, depth: int = _DEPTH) -
         case "divide" if (divisor := e.arguments[1].constant) is not None and divisor.all():
             return inner(e.arguments[0]).scaled(1 / divisor)
         case "multiply":
-            for x, factor in e.either_way("multiply"):
-                if factor.constant is not None and not (cell and factor.same(cell)):
+            for x, factor in e.in_both_orders("multiply"):
+                if factor.constant is not None and not (cell and factor.equals(cell)):
                     return inner(x).scaled(factor.constant)
             return Affine(zeros, products=(e,))
         case "layer_norm" if e.node and isinstance(norm := e.node.layer, LayerNorm):
@@ -109,15 +113,16 @@ def affine(e: Expression, cell: Expression | None = None, depth: int = _DEPTH) -
 
 
 def _product(e: Expression) -> Affine:
+    """Read an expression as a dense layer's output, with a term for each part of its input."""
     b, origin = e.b, e.origin
-    if not (found := hoisted(b, origin.tensor)):
+    if not (found := RowSource.of(b, origin.tensor)):
         raise NoMatch
     node, moves = found
     layer = node.layer
     assert isinstance(layer, Dense)
     if layer.bounds != UNBOUNDED and origin.clamped:
         raise NoMatch
-    x, outputs = moved_first(b, node, moves)
+    x, outputs = found.moved_input(b)
     if dims.product(x.shape[:-1]) != e.rows:
         raise NoMatch
     rows, terms, start = outputs[origin.columns], [], 0
@@ -130,26 +135,22 @@ def _product(e: Expression) -> Affine:
     return Affine(bias, tuple(terms))
 
 
-def source_width(source: Tensor, rows: Dim) -> Dim:
-    return source.size // rows
-
-
-class Matrices:
-    """Cuts the weights of gates out of those of dense layers, once for all the steps of a run."""
+class GateWeights:
+    """Cuts gates' weights out of those of dense layers. Steps that share them get one copy."""
 
     def __init__(self, b: Simplifier) -> None:
         self._identities = b.identities
         self._made: dict[Hashable, Tensor] = {}
 
     def of(self, form: Affine, sources: Sequence[Tensor]) -> Tensor:
-        """The matrix that multiplies these sources, side by side."""
+        """Return the matrix that multiplies the concatenation of these sources."""
         terms = [term for source in sources for term in form.terms if term.source is source]
         if [term.source for term in terms] != list(sources):
             raise NoMatch
+        same = self._identities.tensor
         key = tuple(
-            (self._identities.tensor(t.layer.weights), t.start, t.rows.tobytes(), t.stop, f)
+            (same(t.layer.weights), t.start, t.stop, t.rows.tobytes(), t.factor.tobytes())
             for t in terms
-            for f in [t.factor.tobytes()]
         )
         if key not in self._made:
             self._made[key] = _side_by_side([_block(term) for term in terms])
@@ -157,7 +158,8 @@ class Matrices:
 
 
 def _block(term: Term) -> Tensor:
-    block = rows_of(term.layer.weights, term.rows, slice(term.start, term.stop))
+    """Return a term's matrix times its factor. Int8 weights stay int8 where they can."""
+    block = weight_rows(term.layer.weights, term.rows, slice(term.start, term.stop))
     if (term.factor == 1).all():
         return block
     if block.dtype == INT8 and block.quantization and not block.zero_point and term.factor.all():
@@ -168,7 +170,8 @@ def _block(term: Term) -> Tensor:
     return Tensor.of(block.real() * term.factor[:, None])
 
 
-def rows_of(weights: Tensor, rows: Array, columns: slice | EllipsisType = ...) -> Tensor:
+def weight_rows(weights: Tensor, rows: Array, columns: slice | EllipsisType = ...) -> Tensor:
+    """Return some rows of a parameter, with their own scales."""
     scale = weights.quantization
     if scale and isinstance(scale.scale, tuple):
         scale = Quantization(tuple(scale.scales[rows]), scale.zero_point)

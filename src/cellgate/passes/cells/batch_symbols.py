@@ -1,7 +1,7 @@
-"""Finds the free axes that are one batch, though a file gives them different names or none.
+"""Unifies the free axes that are one batch, though a file gives them different names or none.
 
-A recurrent cell that is spelled out only broadcasts its input against its state. Unless the two
-are known to have the same rows, it cannot be recognised.
+A cell that is written out in operators only broadcasts its input against its state. It cannot be
+recognised unless the two are known to have the same rows.
 """
 
 from __future__ import annotations
@@ -16,20 +16,21 @@ from ...graph.tensor import FLOAT32
 
 
 def with_unified_batch(graph: Graph) -> Graph | None:
-    """With one name for the rows of matrices that meet; None if that changes nothing."""
+    """Use one symbol for the rows of matrices that meet. Returns None if nothing changes."""
     groups: dict[Size, frozenset[Size]] = {}
-    for met in _meetings(graph):
-        joined = met.union(*(groups.get(n, ()) for n in met))
+    for equal in _equal_rows(graph):
+        joined = equal.union(*(groups.get(n, ()) for n in equal))
         groups |= dict.fromkeys(joined, joined)
     names = {repr(n): first for n, group in groups.items() if n != (first := min(group, key=repr))}
     return _renamed(graph, names) if names else None
 
 
-def _meetings(graph: Graph) -> Iterator[frozenset[Size]]:
+def _equal_rows(graph: Graph) -> Iterator[frozenset[Size]]:
+    """Yield, for each layer that combines rows, the symbols that count its operands' rows."""
     for node in graph.nodes:
         layer, y = node.layer, node.outputs[0]
         if isinstance(layer, Scan):
-            yield from _meetings(layer.body)
+            yield from _equal_rows(layer.body)
         elif y.dtype == FLOAT32 and (
             isinstance(layer, Elementwise)
             or (isinstance(layer, Concat) and layer.axis == y.rank - 1)

@@ -1,4 +1,4 @@
-"""Joins steps that share their weights, and hand on their state, into one sequence layer."""
+"""Joins steps that share their weights and pass on their state into one sequence layer."""
 
 from __future__ import annotations
 
@@ -9,13 +9,17 @@ from ...graph import Graph, Node, Tensor, compose
 from ...graph.identity import Identities
 from ...graph.layers import Recurrent
 from ...graph.tensor import BOOL
-from ..axes.recurrences import takes_one_step
+from ..axes.recurrences import outputs_its_state, takes_one_step
 from ..editing import Editor, readers
+from ..rules import simplify, stacking
 
 
 @dataclass
 class _Chain:
-    """A chain reads only chains of lower levels, so joining each into one layer makes no cycle."""
+    """Consecutive steps of one layer.
+
+    A chain reads only chains of lower levels, so joining each into one layer makes no cycle.
+    """
 
     layer: Recurrent
     nodes: list[Node]
@@ -23,7 +27,7 @@ class _Chain:
 
 
 def as_steps(graph: Graph, everywhere: bool) -> Graph:
-    """Write sequences of one step as steps: all of them, or those that continue each other."""
+    """Rewrite sequences of one step as steps: all of them, or those that continue each other."""
     b, key = Editor(graph), Identities().key
     single = {
         node: layer
@@ -45,13 +49,14 @@ def as_steps(graph: Graph, everywhere: bool) -> Graph:
     return b.spliced(graph, new)
 
 
-def chain_steps(graph: Graph) -> Graph:
+def roll_up(graph: Graph) -> Graph:
+    """Make one layer of each run of steps, and of the layers that are applied at each of them."""
     b = Editor(graph)
     new: dict[Tensor, Tensor] = {}
     for chain in _chains(b, graph):
         if len(chain.nodes) > 1:
             new |= _joined(b, chain)
-    return b.spliced(graph, new)
+    return simplify(b.spliced(graph, new), stacking.RULES)
 
 
 def _chains(b: Editor, graph: Graph) -> list[_Chain]:
@@ -81,13 +86,13 @@ def _chains(b: Editor, graph: Graph) -> list[_Chain]:
 
 
 def _follows(graph: Graph, layer: Recurrent, node: Node, before: Node) -> bool:
-    """Whether a step takes the state of the one before, and the rest of the graph only its y."""
+    """Whether a step takes the state of the one before, of which other layers read only y."""
     (h, *rest, valid), (y, new_h, *new_rest) = layer.operands(node.inputs), before.outputs
     earlier_valid = layer.operands(before.inputs)[-1]
-    same_h = (not valid or layer.hold_output) and y.quantization == new_h.quantization
-    hidden = new_rest if same_h else [new_h, *new_rest]
+    h_is_y = outputs_its_state(before, layer)
+    hidden = new_rest if h_is_y else [new_h, *new_rest]
     return (
-        (h is new_h or (h is y and same_h))
+        (h is new_h or (h is y and h_is_y))
         and rest == new_rest
         and all(readers(graph, state) == [node] for state in hidden)
         and [v and v.dtype for v in (valid, earlier_valid)] in ([None, None], [BOOL, BOOL])
@@ -96,6 +101,7 @@ def _follows(graph: Graph, layer: Recurrent, node: Node, before: Node) -> bool:
 
 
 def _joined(b: Editor, chain: _Chain) -> dict[Tensor, Tensor]:
+    """Add a chain's sequence layer, and map the outputs of its steps to parts of the result."""
     layer, (first, *_, last) = chain.layer, chain.nodes
     x = compose.stack(b, [node.operands[0] for node in chain.nodes], 1)
     masks = [mask for node in chain.nodes if (mask := layer.operands(node.inputs)[-1])]

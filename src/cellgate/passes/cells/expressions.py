@@ -1,4 +1,4 @@
-"""A view of a graph as formulas on one row of the batch, with slices and reshapes seen through."""
+"""A view of a graph as formulas on one row of the batch, which looks through data movement."""
 
 from __future__ import annotations
 
@@ -14,70 +14,34 @@ from ...graph.layers import (
     Concat,
     Dense,
     Elementwise,
-    Layer,
     Reshape,
     Slice,
-    Transpose,
 )
-from ...graph.tensor import FLOAT32
 from ..editing import WIDEST_ROW, Editor
-from ..rules.shapes import with_axis
+from .row_sources import RowSource
 
 
 class NoMatch(Exception):
     """A formula is not of the form that was looked for."""
 
 
-def _fixed(*lengths: Dim) -> bool:
+def _are_static(*lengths: Dim) -> bool:
     return all(isinstance(n, int) for n in lengths)
 
 
 def row_axes(x: Tensor, rows: Dim) -> int | None:
-    """How many leading axes of x make up the rows, if the others have known lengths."""
+    """Return how many leading axes of x make up the rows, if the others have known lengths."""
     for count in range(x.rank + 1):
         if dims.product(x.shape[:count]) == rows:
-            return count if _fixed(*x.shape[count:]) else None
+            return count if _are_static(*x.shape[count:]) else None
     return None
 
 
 def width(x: Tensor, rows: Dim) -> int:
+    """Return the number of elements in each row of x."""
     if (count := row_axes(x, rows)) is None:
         raise NoMatch
     return dims.known(dims.product(x.shape[count:]))
-
-
-def hoisted(b: Editor, x: Tensor, kind: type[Layer] = Dense) -> tuple[Node, list[Node]] | None:
-    """The float layer of this kind that computed x's rows, and those that moved them, in order."""
-    moves = []
-    while (node := b.producers.get(x)) and not isinstance(node.layer, kind):
-        layer, x = node.layer, node.operands[0] if node.operands else x
-        keeps_rows = (
-            (isinstance(layer, Slice) and _fixed(*layer.starts[-1:], *layer.counts[-1:]))
-            or (isinstance(layer, Transpose) and layer.order[-1] == x.rank - 1)
-            or (isinstance(layer, Reshape) and layer.shape[-1:] == x.shape[-1:])
-        )
-        if not keeps_rows:
-            return None
-        moves.append(node)
-    return (node, moves[::-1]) if node and x.dtype == FLOAT32 else None
-
-
-def moved_first(b: Editor, product: Node, moves: list[Node]) -> tuple[Tensor, Array]:
-    """The dense layer's input, moved as its output was, and which of its outputs are left."""
-    x, columns = product.operands[0], np.arange(product.outputs[0].sizes[-1])
-    for move in moves:
-        layer, last = move.layer, move.outputs[0].rank - 1
-        if isinstance(layer, Slice):
-            columns = columns[layer.starts[-1] :: layer.steps[-1]][: layer.counts[-1]]
-            layer = Slice(
-                starts=with_axis(layer.starts, last, 0),
-                counts=with_axis(layer.counts, last, x.shape[-1]),
-                steps=(*layer.steps[:-1], 1),
-            )
-        elif isinstance(layer, Reshape):
-            layer = layer.replace(shape=with_axis(layer.shape, last, x.shape[-1]))
-        x = b.one(layer, x)
-    return x, columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +52,7 @@ class Expression:
     rows: Dim
     tensor: Tensor
     columns: Array
-    clamped: bool = True  # False is the value before its layer's bounds
+    clamped: bool = True  # False is the value before its layer's fused clamp
 
     @staticmethod
     def of(b: Editor, x: Tensor, rows: Dim) -> Expression:
@@ -98,7 +62,7 @@ class Expression:
 
     @cached_property
     def origin(self) -> Expression:
-        """The same values, where they were computed."""
+        """The same values in the tensor that a layer computed, before any data movement."""
         step = self._before_movement()
         return step.origin if step else self
 
@@ -113,7 +77,7 @@ class Expression:
 
     @cached_property
     def function(self) -> str:
-        """The last thing done: an elementwise function's name, "clamp", or a layer's kind."""
+        """The last operation: an elementwise function's name, "clamp", or a layer's kind."""
         if self.bounds != UNBOUNDED:
             return "clamp"
         layer = self.node.layer if self.node else None
@@ -121,7 +85,7 @@ class Expression:
 
     @cached_property
     def arguments(self) -> tuple[Expression, ...]:
-        """Of a clamp or an elementwise function."""
+        """The operands of a clamp or an elementwise function."""
         origin, node = self.origin, self.node
         assert node
         if self.function == "clamp":
@@ -132,13 +96,14 @@ class Expression:
     def arguments_of(self, function: str) -> tuple[Expression, ...]:
         return self.arguments if self.function == function else ()
 
-    def either_way(self, function: str) -> list[tuple[Expression, Expression]]:
+    def in_both_orders(self, function: str) -> list[tuple[Expression, Expression]]:
+        """Return the operands in both orders, if this commutative function is the last one."""
         arguments = self.arguments_of(function)
         return list(zip(arguments, reversed(arguments), strict=True))
 
     @cached_property
     def constant(self) -> Array | None:
-        """The value in each column, if it is known and the same in every row."""
+        """The value in each column, if it is known and the equals in every row."""
         if (value := self.b.fill(self.tensor)) is not None:
             return np.full(len(self.columns), value)
         if self.tensor.data is None:
@@ -148,18 +113,19 @@ class Expression:
 
     @property
     def number(self) -> float | None:
+        """The value, if it is known and the same in every row and column."""
         values = self.constant
         return float(values[0]) if values is not None and (values == values[0]).all() else None
 
     @property
     def whole(self) -> Tensor:
-        """The tensor that holds exactly these values."""
+        """The tensor that holds exactly these values. Raises `NoMatch` if there is none."""
         count = len(self.columns)
         if count != width(self.tensor, self.rows) or (self.columns != np.arange(count)).any():
             raise NoMatch
         return self.b.unreshaped(self.tensor)
 
-    def same(self, other: Expression) -> bool:
+    def equals(self, other: Expression) -> bool:
         mine, theirs = self.origin, other.origin
         alike = mine.tensor is theirs.tensor and self.bounds == other.bounds
         return alike and np.array_equal(mine.columns, theirs.columns)
@@ -168,6 +134,7 @@ class Expression:
         return Expression(self.b, self.rows, x, columns)
 
     def _operand(self, x: Tensor) -> Expression:
+        """Return the elements of an operand that meet these columns. A constant may broadcast."""
         if x.shape == self.tensor.shape or x.size == self.tensor.size:
             return self._at(x, self.columns)
         count = row_axes(self.tensor, self.rows)
@@ -178,6 +145,7 @@ class Expression:
         return Expression(self.b, 1, Tensor.of(row), self.columns)
 
     def _before_movement(self) -> Expression | None:
+        """Return the same values in the input of a reshape, slice or join, if that made them."""
         node = self.b.producers.get(self.tensor)
         if not node or not isinstance(layer := node.layer, Reshape | Slice | Concat):
             return None
@@ -190,11 +158,11 @@ class Expression:
             return None
         at = list(np.unravel_index(self.columns, self.tensor.sizes[count:]))
         if isinstance(layer, Slice):
-            if not _fixed(*layer.starts):
+            if not _are_static(*layer.starts):
                 return None
-            found = hoisted(self.b, x)
+            found = RowSource.of(self.b, x)
             if any(start != 0 for start in layer.starts[:count]) or (
-                found and dims.product(found[0].outputs[0].shape[:-1]) != self.rows
+                found and dims.product(found.node.outputs[0].shape[:-1]) != self.rows
             ):
                 return None
             cuts = zip(layer.starts[count:], layer.steps[count:], at, strict=True)
@@ -211,5 +179,5 @@ class Expression:
 
 
 def as_rows(b: Editor, x: Tensor, rows: Dim) -> Tensor:
-    """x as [rows, width]."""
+    """Reshape x to [rows, width]."""
     return compose.reshape(b, x, (rows, x.size // rows))

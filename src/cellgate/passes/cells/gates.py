@@ -1,4 +1,4 @@
-"""The pieces that the LSTM and the GRU share: activations of sums, and blends of old and new."""
+"""Patterns that the LSTM and the GRU share: gates, and gated blends of old and new state."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _CLAMPS: dict[Bounds, str] = {RELU: "relu", (0, 6): "relu6", (-1, 1): "relu_n1_t
 
 
 class Scaled(NamedTuple):
-    """scale * core + shift."""
+    """An expression of the form scale * core + shift, with scalar constants."""
 
     core: Expression
     scale: float = 1.0
@@ -25,22 +25,24 @@ class Scaled(NamedTuple):
 
     @staticmethod
     def of(e: Expression) -> Scaled:
-        """With as much as possible taken out of the core."""
+        """Take as many scalar operations as possible out of the core."""
         found = Scaled(e)
-        while inner := _without_number(found.core):
+        while inner := _peel_scalar(found.core):
             found = Scaled(
                 inner.core, found.scale * inner.scale, found.scale * inner.shift + found.shift
             )
         return found
 
     def complement(self) -> Scaled:
+        """Return 1 minus this."""
         return Scaled(self.core, -self.scale, 1 - self.shift)
 
-    def same(self, other: Scaled) -> bool:
-        return self.core.same(other.core) and _near(self[1:], other[1:])
+    def equals(self, other: Scaled) -> bool:
+        return self.core.equals(other.core) and _near(self[1:], other[1:])
 
 
-def _without_number(e: Expression) -> Scaled | None:
+def _peel_scalar(e: Expression) -> Scaled | None:
+    """Split off an expression's last operation, if that is arithmetic with a scalar constant."""
     if e.function == "negative":
         return Scaled(e.arguments[0], -1)
     if e.function not in ("add", "subtract", "multiply", "divide"):
@@ -59,14 +61,16 @@ def _near(values: tuple[float, ...], wanted: tuple[float, ...]) -> bool:
 
 
 @dataclass(frozen=True)
-class Activated:
+class GateFormula:
+    """A gate as activation(clip(form))."""
+
     activation: Activation
     form: Affine
-    clip: float = 0.0  # of the sum
+    clip: float = 0.0  # bounds the pre-activation; 0 is no clip
 
 
 def activations(e: Expression) -> Iterator[tuple[Activation, Expression]]:
-    """The ways to read a value as an activation of another."""
+    """Yield each way to read a value as an activation of another, with the identity last."""
     if e.function in _SMOOTH:
         yield Activation(e.function), e.arguments[0]
     elif e.function == "clamp" and e.bounds in _CLAMPS:
@@ -74,36 +78,36 @@ def activations(e: Expression) -> Iterator[tuple[Activation, Expression]]:
     elif e.function == "divide":
         x, size = e.arguments
         plus = Scaled.of(size)
-        if plus[1:] == (1, 1) and any(x.same(a) for a in plus.core.arguments_of("abs")):
+        if plus[1:] == (1, 1) and any(x.equals(a) for a in plus.core.arguments_of("abs")):
             yield Activation("softsign"), x
     yield Activation("identity"), e
 
 
 def unclipped(e: Expression) -> tuple[Expression, float]:
-    """The value before a clip to plus or minus some limit, and that limit; 0 is none."""
+    """Return the value before a symmetric clip, and the clip's limit, which is 0 for none."""
     low, high = e.bounds
     return (e.arguments[0], high) if 0 < high == -low < math.inf else (e, 0.0)
 
 
-def activated(value: Scaled, cell: Expression | None = None) -> Activated:
-    """A gate's value as an activation of an affine form."""
+def gate_formula(value: Scaled, cell: Expression | None = None) -> GateFormula:
+    """Read a value as a gate. `cell` is the state that a peephole may read."""
     core, scale, shift = value
     if core.function == "clamp" and _near(
         tuple(sorted(scale * n + shift for n in core.bounds)), (0, 1)
     ):
         form = affine(core.arguments[0], cell).scaled(scale, shift)
-        return Activated(Activation("hard_sigmoid", 1.0), form)
+        return GateFormula(Activation("hard_sigmoid", 1.0), form)
     activation, total = next(activations(core))
     total, clip = unclipped(total)
     if _near((scale, shift), (1, 0)):
-        return Activated(activation, affine(total, cell), clip)
+        return GateFormula(activation, affine(total, cell), clip)
     if activation.name == "sigmoid" and _near((scale, shift), (-1, 1)):
-        return Activated(activation, affine(total, cell).scaled(-1), clip)
+        return GateFormula(activation, affine(total, cell).scaled(-1), clip)
     raise NoMatch
 
 
 class Blend(NamedTuple):
-    """keep * old + admit * new."""
+    """A state update of the form keep * old + admit * new."""
 
     keep: Scaled
     old: Expression
@@ -112,14 +116,15 @@ class Blend(NamedTuple):
 
     @property
     def coupled(self) -> bool:
-        return self.admit.same(self.keep.complement())
+        """Whether the two gates add up to 1, as in a GRU or an LSTM with CIFG."""
+        return self.admit.equals(self.keep.complement())
 
 
 def blends(e: Expression) -> Iterator[Blend]:
-    """Every way to read a value as a blend."""
-    for first, second in e.either_way("add"):
-        for keep, old in first.either_way("multiply"):
-            for admit, new in second.either_way("multiply"):
+    """Yield each way to read a value as a blend."""
+    for first, second in e.in_both_orders("add"):
+        for keep, old in first.in_both_orders("multiply"):
+            for admit, new in second.in_both_orders("multiply"):
                 yield Blend(Scaled.of(keep), old, Scaled.of(admit), new)
         yield from _interpolations(first, second, 1)
     if difference := e.arguments_of("subtract"):
@@ -127,10 +132,10 @@ def blends(e: Expression) -> Iterator[Blend]:
 
 
 def _interpolations(start: Expression, move: Expression, sign: int) -> Iterator[Blend]:
-    """start + gate * (end - start), or start - gate * (start - end)."""
-    for gate, distance in move.either_way("multiply"):
+    """Match start + gate * (end - start), or if `sign` is -1, start - gate * (start - end)."""
+    for gate, distance in move.in_both_orders("multiply"):
         ends = distance.arguments_of("subtract")[::sign]
-        if ends and ends[1].same(start):
+        if ends and ends[1].equals(start):
             towards = Scaled.of(gate)
             yield Blend(towards, ends[0], towards.complement(), start)
             yield Blend(towards.complement(), start, towards, ends[0])

@@ -1,4 +1,4 @@
-"""A step whose results are used only where a mask is true becomes a step with that mask."""
+"""Folds `where(mask, new state, old state)` into the step that computes the new state."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from ..editing import Editor, like, readers
 
 
 def absorb_masks(graph: Graph) -> Graph:
+    """Give a mask to each step whose results are read only where that mask is true."""
     b = Editor(graph)
     new: dict[Tensor, Tensor] = {}
     for node in graph.nodes:
@@ -19,15 +20,16 @@ def absorb_masks(graph: Graph) -> Graph:
 
 
 def _masked(b: Editor, graph: Graph, node: Node, layer: Recurrent) -> dict[Tensor, Tensor]:
+    """Add the masked step, and map the tensors that it replaces. The map is empty for no match."""
     x, (*starts, valid), (y, *ends) = node.operands[0], layer.operands(node.inputs), node.outputs
     if valid or readers(graph, y):
         return {}
     masks, kept = set(), {}
     for i, (start, end) in enumerate(zip(starts, ends, strict=True)):
         for reader in readers(graph, end):
-            if not reader or not (choice := _choice(b, reader, ends, end)):
+            if not reader or not (selection := _selection(b, reader, ends, end)):
                 return {}
-            test, inverted, otherwise = choice
+            test, inverted, otherwise = selection
             masks.add((test, inverted))
             stays = start and b.unreshaped(otherwise) is b.unreshaped(start)
             if stays or (b.is_zero(otherwise) and (not start or b.is_zero(start))):
@@ -40,10 +42,13 @@ def _masked(b: Editor, graph: Graph, node: Node, layer: Recurrent) -> dict[Tenso
     return dict(zip(ends, held, strict=True)) | {z: like(b, held[i], z) for z, i in kept.items()}
 
 
-def _choice(
+def _selection(
     b: Editor, reader: Node, ends: Sequence[Tensor], end: Tensor
 ) -> tuple[Tensor, bool, Tensor] | None:
-    """If a layer picks rows of a new state: its test, whether false picks them, and what else."""
+    """Match a `where` that selects rows of a new state.
+
+    Returns its condition, whether false selects those rows, and its other operand.
+    """
     y = reader.outputs[0]
     if not (operands := b.arguments(y, "where")):
         return None

@@ -1,4 +1,4 @@
-"""Reads the formulas behind a tensor as one step of an LSTM, a GRU or a simple RNN."""
+"""Matches the formulas behind a tensor against one step of an LSTM, a GRU or a simple RNN."""
 
 from __future__ import annotations
 
@@ -28,36 +28,36 @@ from ...graph.layers import (
 from ..editing import readers
 from ..rules.shapes import long_axes
 from ..rules.simplifier import Simplifier
-from .affine import Affine, Matrices, Term, affine, source_width
+from .affine import Affine, GateWeights, Term, affine
 from .expressions import Expression, NoMatch
-from .gates import Activated, Blend, Scaled, activated, activations, blends, unclipped
+from .gates import Blend, GateFormula, Scaled, activations, blends, gate_formula, unclipped
 
-_NONE = Activation("identity")
-_NEAR = 8  # layers, at most, between a step's c and its h
+_IDENTITY = Activation("identity")
+_MOST_DISTANCE = 8  # layers, at most, between a step's c and its h
 
 
 @dataclass(frozen=True)
 class Step:
-    """The layer, on `sources` side by side and from `states`, gives `results` as its new state."""
+    """A match: the layer takes the concatenated `sources` and `states`, and gives `results`."""
 
     layer: Recurrent
     rows: Dim
     sources: Sequence[Tensor]
     states: Sequence[Tensor]
     results: Sequence[Tensor | None]  # None is a value that no tensor holds
-    leaves: Sequence[Tensor]  # from which all of the above are computed
+    leaves: Sequence[Tensor]  # all of the above are computed from these, so a test can feed them
 
 
 class Matcher:
-    """`carried` maps what a loop or a variable remembers to its next value."""
+    """Matches steps in one graph. `carried` maps a loop's or variable's state to its next value."""
 
     def __init__(self, b: Simplifier, graph: Graph, carried: Mapping[Tensor, Tensor]) -> None:
         self.b, self.graph, self.carried = b, graph, carried
-        self.matrices = Matrices(b)
-        self._simple_states: dict[Tensor, Hashable] = {}  # each with its recurrent product
+        self.weights = GateWeights(b)
+        self._rnn_states: dict[Tensor, Hashable] = {}  # each with the key of its recurrent matrix
 
     def steps(self, y: Tensor) -> Iterator[Step]:
-        """The readings of y as a step's new h, or as what is projected to it."""
+        """Yield each reading of y as a step's new h, or as an LSTM's h before its projection."""
         for axis in {y.rank - 1, *long_axes(y.shape)[-1:]}:  # the one that holds the cells
             yield from self._steps(y, dims.product(y.shape[:axis]))
 
@@ -67,7 +67,7 @@ class Matcher:
             for blend in blends(e):
                 with contextlib.suppress(NoMatch):
                     yield self._gru(e, blend)
-            for gate, squashed in e.either_way("multiply"):
+            for gate, squashed in e.in_both_orders("multiply"):
                 for activation, cell in activations(squashed):
                     with contextlib.suppress(NoMatch):
                         yield from self._lstms(e, gate, activation, cell)
@@ -76,16 +76,20 @@ class Matcher:
     def _lstms(
         self, hidden: Expression, gate: Expression, activation: Activation, cell: Expression
     ) -> Iterator[Step]:
+        """Match hidden = gate * activation(cell), where the cell is a blend."""
         total, clip = unclipped(cell)
         for blend in blends(total):
             with contextlib.suppress(NoMatch):
-                gates = {"cell": activated(Scaled(blend.new))}
-                if gates["cell"].form.products or gates["cell"].activation != activation == _NONE:
+                gates = {"cell": gate_formula(Scaled(blend.new))}
+                if (
+                    gates["cell"].form.products
+                    or gates["cell"].activation != activation == _IDENTITY
+                ):
                     continue
-                gates["forget"] = activated(blend.keep, blend.old)
-                gates["output"] = activated(Scaled.of(gate), cell)
+                gates["forget"] = gate_formula(blend.keep, blend.old)
+                gates["output"] = gate_formula(Scaled.of(gate), cell)
                 if not blend.coupled:
-                    gates["input"] = activated(blend.admit, blend.old)
+                    gates["input"] = gate_formula(blend.admit, blend.old)
                 options = _shared_options(gates, "cell") | {"cell_clip": clip}
                 if activation != options["activation"]:
                     options["output_activation"] = activation
@@ -96,9 +100,10 @@ class Matcher:
         hidden: Expression,
         cell: Expression,
         c: Tensor,
-        gates: Mapping[str, Activated],
+        gates: Mapping[str, GateFormula],
         options: dict[str, Any],
     ) -> Step:
+        """Build the step of an LSTM from its gates, given the previous cell state c."""
         forms = {name: gate.form for name, gate in gates.items()}
         terms, rows = _common_terms(list(forms.values())), hidden.rows
         h, projector = self._previous_h([t.source for t in terms], hidden, c)
@@ -106,7 +111,7 @@ class Matcher:
             options["projection"] = Projection(weights=dense.weights, bias=dense.bias)
             options["projection_clip"] = 0.0 if dense.bounds == UNBOUNDED else dense.bounds[1]
         sources = [term.source for term in terms if term.source is not h]
-        peeps = any(form.peephole is not None for form in forms.values())
+        has_peepholes = any(form.peephole is not None for form in forms.values())
         if any(form.products for form in forms.values()) or not sources:
             raise NoMatch
         if len({form.norm is None for form in forms.values()}) > 1:
@@ -115,7 +120,7 @@ class Matcher:
         def gate(name: str, form: Affine) -> Gate:
             peephole = np.zeros_like(form.bias) if form.peephole is None else form.peephole
             return self._gate(form, sources, form, h).replace(
-                peephole=peephole if peeps and name != "cell" else None, norm=form.norm
+                peephole=peephole if has_peepholes and name != "cell" else None, norm=form.norm
             )
 
         layer = Lstm.from_gates({n: gate(n, form) for n, form in forms.items()}, **options)
@@ -126,20 +131,21 @@ class Matcher:
     def _previous_h(
         self, sources: Sequence[Tensor], hidden: Expression, c: Tensor
     ) -> tuple[Tensor, Node | None]:
-        """Which source is the state, and the dense layer that projects to it, if any.
+        """Return the source that is the previous h, and the dense layer that projects h, if any.
 
-        The sums are the same whichever is chosen, but only the right one lets steps be joined.
+        The sums are the same whichever source is chosen, but only the right one lets steps be
+        joined.
         """
         cells, after = len(hidden.columns), readers(self.graph, hidden.tensor)
         projector = after[0] if len(after) == 1 else None
         dense = projector.layer if projector and isinstance(projector.layer, Dense) else None
         symmetric = dense and dense.bounds[0] == -dense.bounds[1] < 0
         outputs = dense.weights.shape[0] if dense and symmetric else cells
-        fitting = [x for x in sources if source_width(x, hidden.rows) in (cells, outputs)]
+        fitting = [x for x in sources if x.size // hidden.rows in (cells, outputs)]
         if not fitting:
             raise NoMatch
         h = min(reversed(fitting), key=lambda x: self._distance(x, c))
-        if dense and projector and source_width(h, hidden.rows) == outputs:
+        if dense and projector and h.size // hidden.rows == outputs:
             earlier, later = self.b.made_by(h, Dense), self.carried.get(h)
             key = self.b.identities.key
             repeated = earlier and key(earlier) == key(dense)
@@ -152,9 +158,13 @@ class Matcher:
         return h, None
 
     def _distance(self, h: Tensor, c: Tensor) -> tuple[int, int]:
-        """How unlikely it is that these are the two halves of one state."""
+        """Rank h as the partner of c in one state. The likeliest has the lowest rank.
+
+        First comes an h that was computed from c, then one that is cut from the same tensor or is
+        constant as c is, then one that is carried, and then an input that is listed next to c.
+        """
         level = [h]
-        for distance in range(_NEAR):
+        for distance in range(_MOST_DISTANCE):
             if c in level:
                 return 0, distance
             nodes = {self.b.producers[x] for x in level if x in self.b.producers}
@@ -162,7 +172,7 @@ class Matcher:
             level = [x for n in nodes if isinstance(n.layer, kinds) for x in n.operands]
             if c in self.b.producers and self.b.producers[c] in nodes and not distance:
                 return 0, 0
-        h, c = self._store(h), self._store(c)
+        h, c = self._before_movement(h), self._before_movement(c)
         if h is c or (self.b.fill(h) is not None and self.b.fill(c) is not None):
             return 1, 0
         if h in self.carried:
@@ -172,38 +182,43 @@ class Matcher:
             return 3, abs(inputs.index(c) - 1 - inputs.index(h))
         return 4, 0
 
-    def _store(self, x: Tensor) -> Tensor:
-        """The tensor that x was cut from."""
+    def _before_movement(self, x: Tensor) -> Tensor:
+        """Return the tensor that x was sliced or reshaped from."""
         while x in self.b.producers and isinstance(self.b.producers[x].layer, Movement | Reshape):
             x = self.b.source(x)
         return x
 
     def _rnns(self, e: Expression) -> Iterator[Step]:
-        """Any gate of any cell has this form, so the result must be seen to recur."""
+        """Match activation(W x + U h + b). Any gate has this form, so h must be seen to recur."""
         y, key = e.tensor, self.b.identities.key
         after = [node.outputs[0] for node in readers(self.graph, y) if node]
         states = [y, *(z for z in after if self.b.arguments(z, "where"))]  # a mask may pick rows
-        remembered = [h for h, later in self.carried.items() if self.b.unreshaped(later) in states]
+        carried = [h for h, later in self.carried.items() if self.b.unreshaped(later) in states]
         later = [node.layer for h in states for node in readers(self.graph, h) if node]
         products = [key(layer) for layer in later if isinstance(layer, Dense)]
         activation, total = next(activations(e))
-        if not remembered and (activation == _NONE or not (products or self._simple_states)):
+        if not carried and (activation == _IDENTITY or not (products or self._rnn_states)):
             return
         form = affine(total)
         for term in form.terms:
             h, sources = term.source, [t.source for t in form.terms if t is not term]
-            recurs = h in remembered or key(term.layer) in (self._simple_states.get(h), *products)
+            recurs = h in carried or key(term.layer) in (self._rnn_states.get(h), *products)
             plain = sources and form.norm is None and not form.products
-            if recurs and plain and source_width(h, e.rows) == len(e.columns):
-                self._simple_states |= dict.fromkeys(states, key(term.layer))
+            if recurs and plain and h.size // e.rows == len(e.columns):
+                self._rnn_states |= dict.fromkeys(states, key(term.layer))
                 gate, symmetric = self._gate(form, sources, form, h), term.layer.symmetric
                 layer = Rnn(candidate_gate=gate, activation=activation, symmetric=symmetric)
                 yield Step(layer, e.rows, sources, (h,), (y,), [t.leaf for t in form.terms])
 
     def _gru(self, e: Expression, blend: Blend) -> Step:
+        """Match a coupled blend of the previous h and a candidate."""
         if not blend.coupled:
             raise NoMatch
-        h, update, candidate = blend.old.whole, activated(blend.keep), activated(Scaled(blend.new))
+        h, update, candidate = (
+            blend.old.whole,
+            gate_formula(blend.keep),
+            gate_formula(Scaled(blend.new)),
+        )
         reset, recurrent, bias = self._reset(candidate.form, blend.old)
         terms = _common_terms([update.form, reset.form])
         sources = [term.source for term in terms if term.source is not h]
@@ -224,39 +239,45 @@ class Matcher:
         )
         return Step(layer, e.rows, sources, (h,), (e.tensor,), [term.leaf for term in terms])
 
-    def _reset(self, form: Affine, h: Expression) -> tuple[Activated, Affine, Tensor | None]:
-        """From a GRU's candidate: the reset gate, the product with h and any bias it scales."""
+    def _reset(self, form: Affine, h: Expression) -> tuple[GateFormula, Affine, Tensor | None]:
+        """Split a GRU's candidate into its reset gate, its product with h, and that one's bias.
+
+        The bias is None if the reset gate scales h before the product.
+        """
         if len(form.products) == 1:
-            for gate, scaled in form.products[0].either_way("multiply"):
+            for gate, scaled in form.products[0].in_both_orders("multiply"):
                 with contextlib.suppress(NoMatch):
                     recurrent = affine(scaled)
-                    return activated(Scaled.of(gate)), recurrent, Tensor.of(recurrent.bias)
+                    return gate_formula(Scaled.of(gate)), recurrent, Tensor.of(recurrent.bias)
         if form.products:
             raise NoMatch
         for term in form.terms:
-            for gate, state in Expression.of(self.b, term.source, h.rows).either_way("multiply"):
-                if state.same(h):
+            for gate, state in Expression.of(self.b, term.source, h.rows).in_both_orders(
+                "multiply"
+            ):
+                if state.equals(h):
                     product = dataclasses.replace(term, source=h.whole)
-                    return activated(Scaled.of(gate)), Affine(form.bias, (product,)), None
+                    return gate_formula(Scaled.of(gate)), Affine(form.bias, (product,)), None
         raise NoMatch
 
     def _gate(self, form: Affine, sources: Sequence[Tensor], recurrent: Affine, h: Tensor) -> Gate:
+        """Build a gate with the input weights and bias of `form`, and h's from `recurrent`."""
         return Gate(
-            input=self.matrices.of(form, sources),
-            recurrent=self.matrices.of(recurrent, [h]),
+            input=self.weights.of(form, sources),
+            recurrent=self.weights.of(recurrent, [h]),
             bias=Tensor.of(form.bias),
         )
 
 
 def _common_terms(forms: Sequence[Affine]) -> Sequence[Term]:
-    """The first form's terms, if all the forms have the same sources."""
+    """Return the first form's terms, provided that all the forms have the same sources."""
     if len({frozenset(term.source for term in form.terms) for form in forms}) > 1:
         raise NoMatch
     return forms[0].terms
 
 
-def _shared_options(gates: Mapping[str, Activated], candidate: str) -> dict[str, Any]:
-    """What a recurrent layer has once for all of its gates."""
+def _shared_options(gates: Mapping[str, GateFormula], candidate: str) -> dict[str, Any]:
+    """Return the options that a layer has once for all its gates, provided that they agree."""
     functions = {gate.activation for name, gate in gates.items() if name != candidate}
     clips = {gate.clip for gate in gates.values()}
     if len(functions) > 1 or len(clips) > 1:

@@ -11,14 +11,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from ...graph import Node, Tensor, compose, dims
+from ...graph import Node, Tensor, dims
 from ...graph.layers import Dense, Recurrent, Weighted
 from ...graph.scan import Scan
 from ...lowering.custom_cells import as_recurrent
 from ..rules.simplifier import Simplifier
-from ..rules.stacking import for_all_steps, recurrent_for_all_steps
-from .bodies import body_of
-from .lifting import lifted
+from ..rules.stacking import recurrent_for_all_steps
+from .bodies import OuterValues, body_of
+from .vectorization import vectorized
 
 _Vertex: TypeAlias = Node | Tensor  # a layer of the body, or a carried value as the body reads it
 
@@ -29,17 +29,20 @@ _TYPICAL_LENGTH = 64  # of a free axis, when sizes are compared
 
 
 def split(b: Simplifier, scan: Scan, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Add layers that compute the loop's outputs. Of a conditional loop, only invariants leave."""
+    """Add layers that compute a loop's outputs. Only invariant layers leave a while loop."""
     return _Fission(b, scan, inputs).outputs()
 
 
-def _size(x: Tensor) -> int:
+def _typical_size(x: Tensor) -> int:
     lengths = {symbol.name: _TYPICAL_LENGTH for symbol in dims.symbols(x.size)}
     return dims.known(dims.substitute(x.size, lengths))
 
 
 def _components(needs: dict[_Vertex, set[_Vertex]]) -> list[list[_Vertex]]:
-    """In topological order. Vertices share a component if they have the same ancestors."""
+    """Return the strongly connected components, in topological order.
+
+    Vertices share a component if they have the same ancestors.
+    """
     ancestors = {vertex: 1 << i for i, vertex in enumerate(needs)}  # sets of bits
     changed = True
     while changed:
@@ -55,65 +58,49 @@ def _components(needs: dict[_Vertex, set[_Vertex]]) -> list[list[_Vertex]]:
     return [groups[bits] for bits in sorted(groups)]
 
 
-class _Fission:
+class _Fission(OuterValues):
     def __init__(self, b: Simplifier, scan: Scan, inputs: Sequence[Tensor]) -> None:
-        self.b, self.scan, self.body, self.name = b, scan, scan.body, b.name
-        # These map tensors of the body to tensors outside it.
-        pairs = list(zip(scan.body.inputs, inputs, strict=True))
-        self.initial, self.stacked, self.invariant = map(dict, scan.groups(pairs))
+        super().__init__(b, scan, inputs)
+        self.body = scan.body
         self.next = dict(zip(self.initial, scan.body.outputs, strict=False))
         self.results = scan.body.outputs[scan.carried :]
         unchanged = [x for x in list(self.initial)[scan.conditional :] if self.next[x] is x]
-        self.final = {x: self.initial[x] for x in unchanged}
+        self.final |= {x: self.initial[x] for x in unchanged}
         self.invariant |= self.final
 
     def outputs(self) -> list[Tensor]:
         states = [x for x in self.initial if x not in self.final]
-        nodes = [node for node in self.body.nodes if not self.hoist_invariant(node)]
+        nodes = [node for node in self.body.nodes if not self.hoist(node)]
         if self.scan.conditional:
             self.add_loop(states, nodes, self.results)
-        for component in [] if self.scan.conditional else _components(self.needs(states, nodes)):
-            self.add_component(
-                [x for x in component if isinstance(x, Tensor)],
-                [node for node in component if isinstance(node, Node)],
-            )
+        else:
+            for component in _components(self.needs(states, nodes)):
+                self.add_component(
+                    [x for x in component if isinstance(x, Tensor)],
+                    [node for node in component if isinstance(node, Node)],
+                )
         return [*(self.final[x] for x in self.initial), *map(self.at_every_step, self.results)]
 
-    def is_invariant(self, x: Tensor) -> bool:
-        return x in self.invariant or x.data is not None
-
-    def at_every_step(self, x: Tensor) -> Tensor:
-        return self.stacked.get(x) or compose.broadcast_to(
-            self.b, self.invariant.get(x, x), (self.scan.steps, *x.shape)
-        )
-
-    def hoist_invariant(self, node: Node) -> bool:
-        if not all(map(self.is_invariant, node.operands)):
-            return False
-        inputs = (self.invariant.get(x, x) for x in node.operands)
-        outputs = self.b.add(node.layer, *inputs, name=node.name)
-        self.invariant.update(zip(node.outputs, outputs, strict=True))
-        return True
-
     def needs(self, states: list[Tensor], nodes: list[Node]) -> dict[_Vertex, set[_Vertex]]:
-        """What each vertex depends on. A large tensor ties its maker to its readers."""
-        makers: dict[Tensor, _Vertex] = {x: x for x in states}
-        makers |= {y: node for node in nodes for y in node.outputs}
+        """Return what each vertex depends on. A large tensor ties its producer to its readers."""
+        producers: dict[Tensor, _Vertex] = {x: x for x in states}
+        producers |= {y: node for node in nodes for y in node.outputs}
         products = (n for n in nodes if isinstance(n.layer, Weighted | Recurrent))
         usual = (*self.stacked, *self.results, *(x for n in products for x in n.outputs))
-        limit = _LARGE * max(map(_size, usual), default=0)
+        limit = _LARGE * max(map(_typical_size, usual), default=0)
         needs: dict[_Vertex, set[_Vertex]] = {x: set() for x in states}
         needs.update((node, set()) for node in nodes)
         for vertex in needs:
             for x in vertex.operands if isinstance(vertex, Node) else [self.next[vertex]]:
-                if x in makers:
-                    needs[vertex].add(makers[x])
-                    if _size(x) > limit:
-                        needs[makers[x]].add(vertex)
+                if x in producers:
+                    needs[vertex].add(producers[x])
+                    if _typical_size(x) > limit:
+                        needs[producers[x]].add(vertex)
         return needs
 
     def add_component(self, states: list[Tensor], nodes: list[Node]) -> None:
-        if not states and len(nodes) == 1 and self.lift(nodes[0]):
+        """Add one component: on all steps at once if it has no cycle, or else as a loop."""
+        if not states and len(nodes) == 1 and self.vectorize(nodes[0]):
             return
         inside, own = set(nodes), set(states)
         read_elsewhere = {*self.results, *(y for x, y in self.next.items() if x not in own)}
@@ -126,20 +113,22 @@ class _Fission:
         is_cell = as_recurrent(self.loop_of(states, with_products, results)[0])
         self.add_loop(states, with_products if is_cell else nodes, results)
 
-    def lift(self, node: Node) -> bool:
+    def vectorize(self, node: Node) -> bool:
+        """A recurrent layer that starts afresh at each step takes the steps as more rows."""
         stacked = [x in self.stacked for x in node.operands]
-        inputs = [self.stacked.get(x) or self.invariant.get(x, x) for x in node.operands]
-        if any(stacked) and isinstance(node.layer, Recurrent):
-            outputs = recurrent_for_all_steps(self.b, node, inputs, stacked)
-            self.stacked.update(zip(node.outputs, outputs, strict=True))
-            return True
-        if y := for_all_steps(self.b, node, inputs, stacked) if any(stacked) else None:
-            self.stacked[node.outputs[0]] = y
-        return y is not None
+        if not (any(stacked) and isinstance(node.layer, Recurrent)):
+            return super().vectorize(node)
+        inputs = list(map(self.outer, node.operands))
+        outputs = recurrent_for_all_steps(self.b, node, inputs, stacked)
+        self.stacked.update(zip(node.outputs, outputs, strict=True))
+        return True
 
     def with_input_products(self, nodes: list[Node]) -> list[Node]:
-        """With the layers that feed these, back to the nearest products. A recurrent kernel
-        multiplies its inputs itself, a few steps at a time, so that they stay in the cache."""
+        """Return these nodes with the layers that feed them, back to the nearest products.
+
+        A recurrent kernel multiplies its inputs itself, a few steps at a time, so that the results
+        stay in the cache.
+        """
         found, pending = set(nodes), [x for node in nodes for x in node.operands]
         while pending:
             x = pending.pop()
@@ -151,7 +140,7 @@ class _Fission:
     def loop_of(
         self, states: list[Tensor], nodes: list[Node], results: Iterable[Tensor]
     ) -> tuple[Scan, list[Tensor]]:
-        """A loop over part of the body, and its inputs."""
+        """Return a loop over part of the body, and its inputs."""
         outputs = [*(self.next[x] for x in states), *results]
         own = {*states, *(y for node in nodes for y in node.outputs)}
         read = dict.fromkeys((*(x for node in nodes for x in node.operands), *outputs))
@@ -168,8 +157,7 @@ class _Fission:
     def add_loop(self, states: list[Tensor], nodes: list[Node], results: Sequence[Tensor]) -> None:
         scan, inputs = self.loop_of(states, nodes, results)
         has_cells = any(isinstance(node.layer, Recurrent) for node in nodes)
-        liftable = has_cells and not scan.conditional and scan.steps != 0
-        outputs = (liftable and lifted(self.b, scan, inputs)) or self.b.add(
+        outputs = (has_cells and vectorized(self.b, scan, inputs)) or self.b.add(
             scan, *inputs, name=self.name
         )
         self.final.update(zip(states, outputs, strict=False))

@@ -1,4 +1,4 @@
-"""Writes a loop out step by step, for what cannot work with loops, such as calibration."""
+"""Loop unrolling, for loops of one step and for what cannot take a loop, such as calibration."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..rules.simplifier import Simplifier
 
 
 def unrolled(graph: Graph) -> Graph:
-    """Without those loops that have a fixed number of steps, as far as the limits allow."""
+    """Unroll the loops that have a fixed number of steps, as far as the limits allow."""
 
     def rule(b: Simplifier, scan: Scan, *inputs: Tensor) -> Sequence[Tensor] | None:
         if scan.conditional or not isinstance(scan.steps, int):
@@ -30,6 +30,7 @@ def unrolled(graph: Graph) -> Graph:
 
 
 def unroll(b: GraphBuilder, scan: Scan, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Add a copy of the body for each step, and return the loop's outputs."""
     body, (state, sequences, wholes) = scan.body, scan.groups(inputs)
     results = []
     for step in range(dims.known(scan.steps)):

@@ -21,6 +21,7 @@ from ...graph.layers import (
     Transpose,
 )
 from ...graph.tensor import FLOAT32
+from ..axes.recurrences import outputs_its_state
 from .shapes import hinted, keeps_layout, with_axis
 from .simplifier import Rules, Simplifier
 
@@ -197,9 +198,8 @@ def _piece(b: Simplifier, x: Tensor) -> tuple[Tensor, Slice] | None:
 
 def final_step(node: Node, layer: Recurrent) -> Slice | None:
     """The slice of a sequence layer's y that equals its final h, if one does."""
-    y, h = node.outputs[:2]
-    skips = layer.operands(node.inputs)[-1] is not None and not layer.hold_output
-    if y.rank != 3 or skips or y.quantization != h.quantization:
+    y = node.outputs[0]
+    if y.rank != 3 or not outputs_its_state(node, layer):
         return None
     axis = int(not layer.time_major)
     last: Dim = 0 if layer.reverse else y.shape[axis] - 1

@@ -1,4 +1,4 @@
-"""Tries a replacement on random numbers before it is trusted."""
+"""Tests on random inputs that a replacement computes what the original layers do."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _TOLERANCE = 1e-4  # as a fraction of the largest value
 def agree(
     producers: Mapping[Tensor, Node], leaves: Iterable[Tensor], pairs: Mapping[Tensor, Tensor]
 ) -> bool:
-    """Whether the two tensors of each pair hold the same, as functions of the leaves."""
+    """Whether the two tensors of each pair are equal as functions of the leaves."""
     results = (*pairs, *pairs.values())
     nodes = tuple(map(_in_float, ancestors(results, producers, leaves)))
     made = {y for node in nodes for y in node.outputs}
@@ -46,13 +46,13 @@ def agree(
 
 
 def _in_float(node: Node) -> Node:
-    """With int8 weights, splitting a product changes how its input is rounded; so use none."""
+    """Dequantize a node's weights. With int8, splitting a product changes its input's rounding."""
     layer = node.layer.map_parameters(lambda weights: Tensor.of(weights.real()))
     return dataclasses.replace(node, layer=layer)
 
 
 def _small_lengths(tensors: Sequence[Tensor]) -> dict[str, int]:
-    """Values for the free axes at which no tensor is empty."""
+    """Return small values for the free axes, at which no tensor is empty."""
     sizes = {n for x in tensors for n in x.shape if isinstance(n, dims.Size)}
     names = {symbol.name for n in sizes for symbol in dims.symbols(n)}
     for power in range(1, 13):

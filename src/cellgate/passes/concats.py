@@ -1,4 +1,4 @@
-"""A tensor that grows by one piece a step is joined once, from all its pieces."""
+"""Flattens nested concatenations, such as the result to which an unrolled loop appends."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from ..graph.layers import Concat
 
 
 def join_once(graph: Graph) -> Graph:
-    """Only the last of a series of joins is rewritten, which keeps this linear in their number."""
+    """Join each tensor once, from all its pieces.
+
+    Only the last of a series of joins is rewritten, which keeps this linear in their number.
+    """
     results = set(graph.results)
     inner = {
         y: node

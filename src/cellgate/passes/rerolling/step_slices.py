@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from ...graph import Dim, Graph, GraphBuilder, Node, Tensor, compose, dims
 from ...graph.layers import Concat, Reshape, Slice
+from ..concats import join_once
 from ..editing import Editor
-from ..joining import join_once
 from ..rules import movement
 from ..rules.shapes import with_axis
 from ..rules.simplifier import Simplifier, apply
@@ -18,7 +18,7 @@ from ..rules.simplifier import Simplifier, apply
 FEWEST_TRIPS = 5  # more than the gates of a cell, which are slices too
 
 
-class Walk(NamedTuple):
+class SliceSeries(NamedTuple):
     """Slices of one tensor that are `stride` apart on one axis, from the slice `first` on."""
 
     source: Tensor
@@ -27,7 +27,8 @@ class Walk(NamedTuple):
     stride: int
 
     @staticmethod
-    def between(earlier: Node, later: Node) -> Walk | None:
+    def between(earlier: Node, later: Node) -> SliceSeries | None:
+        """Return the series that starts with these two nodes, if they are such slices."""
         a, b = earlier.layer, later.layer
         if not (isinstance(a, Slice) and isinstance(b, Slice)) or earlier.inputs != later.inputs:
             return None
@@ -35,15 +36,20 @@ class Walk(NamedTuple):
         if len(moved) != 1 or (a.counts, a.steps) != (b.counts, b.steps) or a.counts[moved[0]] != 1:
             return None
         stride = b.starts[moved[0]] - a.starts[moved[0]]
-        return Walk(earlier.operands[0], a, moved[0], stride) if isinstance(stride, int) else None
+        return (
+            SliceSeries(earlier.operands[0], a, moved[0], stride)
+            if isinstance(stride, int)
+            else None
+        )
 
-    def moved(self, trips: int) -> Walk:
+    def moved(self, trips: int) -> SliceSeries:
+        """Return the series that starts this many trips later."""
         start = self.first.starts[self.axis] + trips * self.stride
         starts = with_axis(self.first.starts, self.axis, start)
         return self._replace(first=self.first.replace(starts=starts))
 
     def stacked(self, b: GraphBuilder, count: int) -> Tensor:
-        """That many slices on a new first axis."""
+        """Add the first `count` slices as one tensor, stacked on a new first axis."""
         first, axis, steps = self.first, self.axis, list(self.first.steps)
         steps[axis] = self.stride
         run = first.replace(counts=with_axis(first.counts, axis, count), steps=steps)
@@ -52,8 +58,10 @@ class Walk(NamedTuple):
 
 
 def step_slices(nodes: Sequence[Node]) -> set[Node]:
-    """Slices that take many steps of one tensor, and their reshapes. These need not lie in their
-    own trips: `unbind` makes them all beforehand."""
+    """Return the slices that take many steps of one tensor, and their reshapes.
+
+    These need not lie in their own trips, since `unbind` makes them all beforehand.
+    """
     alike: defaultdict[Hashable, list[Node]] = defaultdict(list)
     for node in nodes:
         if isinstance(node.layer, Slice):
@@ -68,7 +76,7 @@ def step_slices(nodes: Sequence[Node]) -> set[Node]:
 
 
 def with_results_joined_once(graph: Graph) -> Graph:
-    """A result that each trip joins on to, or writes a step of, becomes one join of all steps.
+    """Make one join of all steps out of a result that each trip appends to or writes a step of.
 
     Nothing is computed twice afterwards, and otherwise the layers stay as they are.
     """
@@ -86,7 +94,7 @@ def with_results_joined_once(graph: Graph) -> Graph:
 
 
 def _overwritten(graph: Graph, node: Node) -> Iterator[Tensor]:
-    """The tensor of which a join keeps a part in its place."""
+    """Yield the buffer of which a join keeps a part in its place, as `y[:, t] = h` does."""
     if isinstance(join := node.layer, Concat):
         start: Dim = 0
         for part in node.operands:
@@ -96,24 +104,24 @@ def _overwritten(graph: Graph, node: Node) -> Iterator[Tensor]:
             start += part.shape[join.axis]
 
 
-def joined_runs(b: Editor, join: Concat, parts: Sequence[Tensor]) -> list[Tensor]:
-    """The parts of a join, with each run of steps of one tensor as a single part."""
-    makers = [b.producers.get(b.unreshaped(part)) for part in parts]
-    walks = [x and y and Walk.between(x, y) for x, y in itertools.pairwise(makers)]
+def with_series_merged(b: Editor, join: Concat, parts: Sequence[Tensor]) -> list[Tensor]:
+    """Return the parts of a join, with each series of slices as a single part."""
+    producers = [b.producers.get(b.unreshaped(part)) for part in parts]
+    series = [x and y and SliceSeries.between(x, y) for x, y in itertools.pairwise(producers)]
     joined, start = [], 0
     while start < len(parts):
         stop, shape = start + 1, parts[start].shape
         while stop < len(parts) and parts[stop].shape == shape:
-            walk, before = walks[stop - 1], walks[start]
-            if not (walk and before and walk[2:] == before[2:]):
+            last, first = series[stop - 1], series[start]
+            if not (last and first and (last.axis, last.stride) == (first.axis, first.stride)):
                 break
             stop += 1
-        if stop - start < FEWEST_TRIPS or not (walk := walks[start]):
+        if stop - start < FEWEST_TRIPS or not (first := series[start]):
             joined.append(parts[start])
             start += 1
             continue
         count, start = stop - start, stop
-        run = compose.reshape(b, walk.stacked(b, count), (count, *shape))
+        run = compose.reshape(b, first.stacked(b, count), (count, *shape))
         length = dims.product((count, shape[join.axis]))
         run = compose.move_axis(b, run, 0, join.axis)
         joined.append(compose.reshape(b, run, with_axis(shape, join.axis, length)))

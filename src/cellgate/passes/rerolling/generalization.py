@@ -16,7 +16,7 @@ from ...graph.layers.base import Parameters
 
 
 def generalized(graphs: Sequence[Graph], length: Size, values: Sequence[int]) -> Graph:
-    """The graphs were traced with these values of the length, of which some are odd and some even.
+    """Merge graphs that were traced at these values of the length, some odd and some even.
 
     Raises `UnsupportedError`, with the reason as a clause, if they differ in any other way.
     """
@@ -24,6 +24,8 @@ def generalized(graphs: Sequence[Graph], length: Size, values: Sequence[int]) ->
 
 
 class _Merger:
+    """Each method takes the versions of one thing, from all the graphs, and merges them."""
+
     def __init__(self, length: Size, values: Sequence[int]) -> None:
         self.name, self.values = repr(length), values
         self.lengths: dict[Dim, None] = {length: None}  # those met so far, the latest last
@@ -72,19 +74,13 @@ class _Merger:
             return first.replace(**options)
         if isinstance(first, tuple) and len(set(map(len, versions))) == 1:
             return tuple(map(self.option, zip(*versions, strict=True)))
-        if (
-            len(
-                set(
-                    map(self.identities.tensor, versions) if isinstance(first, Tensor) else versions
-                )
-            )
-            > 1
-        ):
+        distinct = map(self.identities.tensor, versions) if isinstance(first, Tensor) else versions
+        if len(set(distinct)) > 1:
             raise self.varying()
         return first
 
     def formula(self, versions: Sequence[Dim]) -> Dim:
-        """A multiple of a length that has been met, plus a number."""
+        """Fit a multiple of a length that has been met, plus a number."""
         if len(set(versions)) == 1:
             return versions[0]
         for length in reversed(self.lengths):
@@ -98,7 +94,7 @@ class _Merger:
         raise self.varying()
 
     def constant(self, b: GraphBuilder, versions: Sequence[Tensor]) -> Tensor:
-        """One that is always the same, or is filled with one number, counts, or is a length."""
+        """Merge constants that are equal, filled with one number, a range, or a length."""
         first, arrays = versions[0], [x.data for x in versions if x.data is not None]
         if len(arrays) < len(versions):
             raise self.varying()
