@@ -138,7 +138,9 @@ def _lstm_cell(m, x, h, c):
 
 def loop(r, width):
     step = r.choice([_lstm_by_hand, _normed_lstm, _minimal_gru, _leaky_sum, _lstm_cell])
-    unbound = r.random() < 0.5
+    if (style := r.random()) > 0.7:
+        return random_cell(random.Random(style), width)
+    unbound = style < 0.5
 
     def forward(m, x):
         h = c = x.new_zeros(x.size(0), width)
@@ -150,6 +152,53 @@ def loop(r, width):
 
     w, u = nn.Linear(width, 4 * width), nn.Linear(width, 4 * width)
     return Part(forward, w=w, u=u, norm=nn.LayerNorm(4 * width), cell=nn.LSTMCell(width, width))
+
+
+_CELL_FUNCTIONS = (
+    lambda m, a, b: a + b,
+    lambda m, a, b: a * b.sigmoid(),
+    lambda m, a, b: torch.maximum(a - 0.3, b),
+    lambda m, a, b: torch.exp(a - torch.maximum(a, b)),
+    lambda m, a, b: m.w(a),
+    lambda m, a, b: m.u(a) + b,
+    lambda m, a, b: m.joined(torch.cat([a, b], 1)).tanh(),
+    lambda m, a, b: m.norm(a + m.offset),
+    lambda m, a, b: a * m.gate(b).sigmoid(),
+    lambda m, a, b: a - b.mean(1, keepdim=True),
+    lambda m, a, b: a / (1 + b.abs().sum(1, keepdim=True)),
+    lambda m, a, b: (a[:, :, None] * b[:, None]).tanh().mean(2),
+    lambda m, a, b: a.softmax(1),
+    lambda m, a, b: a.roll(1, 1),
+)
+
+
+def random_cell(r, width):
+    """A loop whose body is a random graph: its states may form one cycle, several or none."""
+    count, program = r.randint(1, 4), []
+    for made in range(count + 1, count + r.randint(3, 11)):
+        program.append((r.choice(_CELL_FUNCTIONS), r.randrange(made), r.randrange(made)))
+    picks = [r.randrange(len(program) + count + 1) for _ in range(count + 1)]
+    starts = [r.choice([0, 0, 0.5]) for _ in range(count)]
+
+    def forward(m, x):
+        states, outputs = [x.new_full((x.size(0), width), start) for start in starts], []
+        for t in range(x.size(1)):
+            values = [x[:, t], *states]
+            for function, a, b in program:
+                values.append(function(m, values[a], values[b]))
+            states = [0.5 * values[i].tanh() + 0.1 * values[0] for i in picks[1:]]
+            outputs.append(values[picks[0]] + values[-1] + states[0])
+        return torch.stack(outputs, 1)
+
+    return Part(
+        forward,
+        w=nn.Linear(width, width),
+        u=nn.Linear(width, width, bias=False),
+        joined=nn.Linear(2 * width, width),
+        gate=nn.Linear(width, 1),
+        norm=nn.LayerNorm(width),
+        offset=nn.Parameter(torch.linspace(-2, 2, width)),
+    )
 
 
 def reads_its_length(r, width):

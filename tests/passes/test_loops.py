@@ -95,6 +95,16 @@ def test_stacked_cells_come_apart():
     assert kinds(graph)["dense"] == 1
 
 
+def test_a_cycle_may_read_a_value_from_inside_another():
+    @widths(3, 3)
+    def stabilized(b, x, peak, total):  # as in RWKV and xLSTM
+        peak = b.maximum(b.plus(peak, -0.5), x)
+        total = b.plus(b.multiply(total, 0.5), b.exp(b.subtract(x, peak)))
+        return peak, total, total
+
+    assert len(loops_of(prepared(graph_of(stabilized)))) == 2
+
+
 def test_a_product_with_the_input_and_the_state_is_split():
     @widths(WIDTH)
     def joined(b, x, h):

@@ -132,10 +132,15 @@ class _Fission(OuterValues):
         found, pending = set(nodes), [x for node in nodes for x in node.operands]
         while pending:
             x = pending.pop()
-            if x in self.stacked and (node := self.body.producers.get(x)) and node not in found:
+            node = self.body.producers.get(x) if x in self.stacked else None
+            # A layer of an earlier loop may read values that this loop does not give out.
+            if node and node not in found and all(map(self.is_outside, node.operands)):
                 found.add(node)
                 pending += () if isinstance(node.layer, Dense) else node.operands
         return [node for node in self.body.nodes if node in found]
+
+    def is_outside(self, x: Tensor) -> bool:
+        return x in self.stacked or x in self.invariant or x.data is not None
 
     def loop_of(
         self, states: list[Tensor], nodes: list[Node], results: Iterable[Tensor]
