@@ -5,7 +5,7 @@ import pytest
 
 import cellgate
 from cellgate.graph import Tensor, dims
-from cellgate.ops.rearranging import pad_from_itself
+from cellgate.ops.movement import pad_from_itself
 from harness.lstm_models import assert_same
 from tests.exporter import judge
 from tests.formats.tflite.files import litert

@@ -12,7 +12,7 @@ from ..errors import FileError
 from ..exporter import header, names, schedule, targets
 from ..exporter.compiling import compile_model
 from ..exporter.stateful import as_function
-from ..formats.tflite.write.writer import Shapes, sized
+from ..formats.tflite.write.shapes import Shapes, sized
 from ..graph.layers import Match
 from ..session.placement import matching
 from .model import Model, graph_of

@@ -16,7 +16,7 @@ from ..graph.layers import Layer
 from . import loading
 
 if TYPE_CHECKING:
-    from ..formats.tflite.write.writer import Shapes
+    from ..formats.tflite.write.shapes import Shapes
     from ..passes.axes.request import Free
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 from ..api import session
 from ..api.model import Model
 from ..formats.tflite.read import reader
-from ..formats.tflite.read.faults import litert_operator_faults
+from ..formats.tflite.read.litert_faults import litert_operator_faults
 from ..formats.tflite.write import writer
 from ..graph import Node
 from ..graph.layers import Convert, Lstm, Recurrent, Softmax, Weighted

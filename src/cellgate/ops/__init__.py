@@ -1,11 +1,9 @@
 """The operations from which all four readers build a graph. Each is written once, out of layers.
 
-Arithmetic is written on `values.Value`, a tensor with NumPy's operators: see `elementwise`,
-`activations`, `norms`, `reductions`, `products`, `windows` and `complex_numbers`. Operations that
-only move or number elements also take quantized tensors, and are functions of a builder and a
-tensor like those of `graph.compose`: see `rearranging`, `positions` and `resampling`. `shapes` and
-`fractions` follow the arithmetic that a model does on its own lengths, `precision` keeps float64
-where it matters, and `loops` turns a file's loops into scans.
+Operations are functions of `values.Value`, a tensor with NumPy's operators and type promotion. The
+exceptions are `movement` and `conv_transpose`, which take a builder and a tensor as the functions
+of `graph.compose` do. `builders` holds the graph builders behind a value, and `control_flow` holds
+branches and loops.
 
-Negative axes count from the end.
+A negative axis counts from the end.
 """

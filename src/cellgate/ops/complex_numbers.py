@@ -8,7 +8,7 @@ from typing import Any
 
 from ..graph import Shape
 from .elementwise import ELEMENTWISE
-from .nests import flatten
+from .pytrees import tree_leaves, tree_map
 from .values import Value, apply
 
 
@@ -26,13 +26,29 @@ class Complex:
 
 
 def any_complex(arguments: Any) -> bool:
-    return any(isinstance(x, Complex | complex) for x in flatten(arguments))
+    return any(isinstance(x, Complex | complex) for x in tree_leaves(arguments))
 
 
 def as_complex(x: Any) -> Complex:
     if isinstance(x, Value):
         return Complex(x, x.lift(0.0).broadcast_to(x.shape))
     return x if isinstance(x, Complex) else Complex(x.real, x.imag)
+
+
+def by_part(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Extend a real function to complex tensors by applying it to each part."""
+
+    def both(*given: Any, **named: Any) -> Any:
+        def one(part: str) -> Any:
+            args, options = tree_map(
+                lambda x: getattr(x, part) if isinstance(x, Complex) else x, (given, named)
+            )
+            return function(*args, **options)
+
+        real, imag = one("real"), one("imag")
+        return Complex(real, imag) if isinstance(real, Value) else list(map(Complex, real, imag))
+
+    return both
 
 
 def joined(real: Value, imag: Value) -> Complex:

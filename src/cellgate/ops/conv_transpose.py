@@ -17,7 +17,7 @@ from ..errors import ModelError
 from ..graph import Array, GraphBuilder, Quantization, Tensor, compose
 from ..graph.layers import Conv
 from ..graph.tensor import FLOAT32
-from .rearranging import crop, positive
+from .movement import crop, positive
 
 
 class _Phases(NamedTuple):

@@ -8,10 +8,10 @@ from collections import Counter
 from typing import Any
 
 from ..errors import ModelError
-from ..graph import Dim, compose, dims
+from ..graph import Dim, dims
 from ..graph.layers.base import broadcast
-from .nests import flatten
 from .products import matmul
+from .pytrees import tree_leaves
 from .values import Value, promoted
 
 
@@ -31,7 +31,9 @@ def einsum(equation: str, *operands: Value) -> Value:
 
 
 def tensordot(x1: Value, x2: Value, axes: Any = 2) -> Value:
-    ours, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(flatten, axes)
+    ours, theirs = (
+        (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(tree_leaves, axes)
+    )
     left, right = list("abcdefgh"[: x1.rank]), list("ijklmnop"[: x2.rank])
     for a, b in zip(ours, theirs, strict=True):
         right[b] = left[a]
@@ -69,7 +71,7 @@ def _diagonal(x: Value, letters: str) -> tuple[Value, str]:
             if not isinstance(n, int) or set(x.shape[-count:]) != {n}:
                 raise ModelError(f"the axes of {letter!r} need one fixed length")
             flat = x.reshape((*x.shape[:-count], n**count))
-            x = flat.composed(compose.take_run, -1, 0, n, sum(n**power for power in range(count)))
+            x = flat.take_run(-1, 0, n, sum(n**power for power in range(count)))
     return x, letters
 
 

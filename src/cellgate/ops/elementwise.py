@@ -10,6 +10,8 @@ from typing import Any
 from ..graph.tensor import BOOL, FLOAT32
 from .values import Value, apply, promoted, where
 
+SMALL_POWERS = (1, 2, 3, 4)  # these are computed by multiplying
+
 
 def _plain(names: str) -> dict[str, Callable[..., Value]]:
     return {name: functools.partial(apply, name) for name in names.split()}
@@ -24,7 +26,7 @@ def _logical(function: str) -> Callable[..., Value]:
 
 
 def power(x: Any, y: Any) -> Value:
-    if isinstance(x, Value) and y in (1, 2, 3, 4):
+    if isinstance(x, Value) and y in SMALL_POWERS:
         return functools.reduce(Value.__mul__, [promoted(x, y)[0]] * int(y))
     base, exponent = promoted(x, y)
     if base.dtype.kind in "iu":

@@ -5,6 +5,7 @@ A complex signal is its *parts*: the real one, and then the imaginary one if the
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,21 @@ from .values import Value, concat
 _LONGEST = 4096  # points; the basis grows with the square
 
 
-def bounded(n: object, role: str, most: int = _LONGEST) -> int:
+def checked_length(n: object, role: str, most: int = _LONGEST) -> int:
     if not isinstance(n, int) or not 0 < n <= most:
         raise UnsupportedError(f"{role} is {n}, but needs to be a fixed number from 1 to {most:,}")
     return n
 
 
+def cosine_window(coefficients: Sequence[float], length: int, periodic: bool = True) -> Array:
+    """A cosine-sum window. Hann's has the coefficients (0.5, -0.5)."""
+    angles = np.arange(length) * 2 * np.pi / max(length - (not periodic), 1)
+    return np.asarray(sum(weight * np.cos(k * angles) for k, weight in enumerate(coefficients)))
+
+
 def centred(window: Array, length: int, role: str) -> Array:
     """The window in the middle of a frame of zeros."""
-    spare = bounded(length, role) - len(window)
+    spare = checked_length(length, role) - len(window)
     return np.pad(window, (spare // 2, spare - spare // 2))
 
 
@@ -36,7 +43,7 @@ def basis(given: int, parts: int, length: int, inverse: bool, onesided: bool) ->
     Points beyond the transform's `length` are not used, and missing ones count as zeros. A
     `onesided` spectrum has only the frequencies from 0 up, and its inverse is real.
     """
-    half, to_real = bounded(length, "the transform's length") // 2 + 1, inverse and onesided
+    half, to_real = checked_length(length, "the transform's length") // 2 + 1, inverse and onesided
     used = min(given, half if to_real else length)
     turns = np.outer(np.arange(half if onesided and not inverse else length), np.arange(used))
     angles = np.arange(length) * (2 if inverse else -2) * np.pi / length
@@ -48,13 +55,11 @@ def basis(given: int, parts: int, length: int, inverse: bool, onesided: bool) ->
     return found / (length if inverse else 1)
 
 
-def transform(
-    x: Value | Complex, length: Dim, inverse: bool, onesided: bool, scale: float = 1.0
-) -> Any:
+def dft(x: Value | Complex, length: Dim, inverse: bool, onesided: bool, scale: float = 1.0) -> Any:
     """The DFT of the last axis. The result is `Complex`, except for a one-sided inverse."""
     parts = [x.real, x.imag] if isinstance(x, Complex) else [x]
-    given = bounded(parts[0].shape[-1], "the length of the signal")
-    points = bounded(length, "the transform's length")
+    given = checked_length(parts[0].shape[-1], "the length of the signal")
+    points = checked_length(length, "the transform's length")
     weights = basis(given, len(parts), points, inverse, onesided) * scale
     results, count, used, _ = weights.shape
     rows = concat([part.take_run(-1, 0, used) for part in parts], -1)
@@ -68,9 +73,7 @@ def _halves(y: Value) -> Complex:
     return Complex(y.take_run(-1, 0, n), y.take_run(-1, n, n))
 
 
-def short_time(
-    x: Value, window: Array, step: int, onesided: bool = True, length: int = 0
-) -> Complex:
+def stft(x: Value, window: Array, step: int, onesided: bool = True, length: int = 0) -> Complex:
     """The STFT, from [batch, samples, parts] to [batch, frames, frequencies].
 
     The transform's `length` is by default the window's.

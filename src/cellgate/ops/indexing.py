@@ -1,105 +1,73 @@
-"""NumPy's indexing, for reading and for writing."""
+"""Operations that compute indices, compare them or gather by them."""
 
 from __future__ import annotations
 
-from typing import Any
-
-from ..errors import UnsupportedError
-from ..graph import Size, dims
-from ..graph.layers import GatherElements, ScatterElements
-from ..graph.tensor import BOOL, UINT8
-from . import pins
-from .values import Value, apply, concat, where
-
-_MASKS = (BOOL, UINT8)  # PyTorch takes bytes for truths
+from ..errors import ModelError
+from ..graph import Dim, Shape, dims
+from ..graph.compose import axis_of
+from ..graph.layers import Gather, GatherElements
+from ..graph.tensor import INT64
+from .values import Value, apply, where
 
 
-def _entries(x: Value, index: Any) -> list[Any]:
-    """The index with an entry for every axis, and without an ellipsis."""
-    given = index if isinstance(index, tuple) else (index,)
-    entries = [x.lift(entry) if isinstance(entry, list | range) else entry for entry in given]
-    if any(isinstance(e, bool) or (isinstance(e, Value) and e.dtype in _MASKS) for e in entries):
-        raise UnsupportedError("a mask as an index makes the shape depend on the data")
-    bounds = [n for e in entries if isinstance(e, slice) for n in (e.start, e.stop, e.step)]
-    if any(isinstance(n, Value) for n in bounds):
-        raise UnsupportedError("a tensor as the end of a slice makes the shape depend on the data")
-    rest = [slice(None)] * (x.rank - sum(e is not None and e is not ... for e in entries))
-    at = entries.index(...) if ... in entries else len(entries)
-    return [*entries[:at], *rest, *entries[at + 1 :]]
+def range_length(start: Dim, stop: Dim, step: Dim) -> Dim:
+    """The length of Python's `range(start, stop, step)`."""
+    if step == 0:
+        raise ModelError("a range has a step of 0")
+    return dims.maximum(-((start - stop) // step), 0)
 
 
-def subscript(x: Value, index: Any) -> Value:
-    """`x[index]`."""
-    for axis, entry in enumerate(e for e in _entries(x, index) if e is not None):
-        if isinstance(entry, int):
-            pins.note_index(x.builder, x.tensor, axis, entry)
-        elif isinstance(entry, slice):
-            pins.note_range(x.builder, x.tensor, axis, entry.start, entry.stop, entry.step or 1)
-    return _part(x, index)
+def diagonals(x: Value) -> Value:
+    """The column minus the row, for each element of the last two axes of x."""
+    rows, columns = (x.shape[x.axis(axis)] for axis in (-2, -1))
+    return x.arange(columns) - x.arange(rows, trailing=1)
 
 
-def _part(x: Value, index: Any) -> Value:
-    axis, arrays = 0, {}
-    for entry in _entries(x, index):
-        if isinstance(entry, int | Size):
-            x = x.take(axis, entry)
-            continue
-        if entry is None:
-            x = x.unsqueeze(axis)
-        elif isinstance(entry, slice):
-            x = x.take_range(axis, entry.start, entry.stop, entry.step or 1)
-        else:
-            arrays[axis] = entry
-        axis += 1
-    return _gathered(x, arrays) if arrays else x
+def lower_triangle(x: Value, diagonal: Value | Dim = 0) -> Value:
+    """Whether each element of the last two axes is on or below a diagonal."""
+    return apply("less_equal", diagonals(x), diagonal)
 
 
-def _gathered(x: Value, arrays: dict[int, Value]) -> Value:
-    """Arrays of indices for some axes broadcast together, and pick one element each."""
-    axes = list(arrays)
-    if len(axes) == 1:
-        return x.gather(axes[0], arrays[axes[0]])
-    flat = x.lift(0)
-    for axis, indices in arrays.items():
-        checked = x.positions(x.shape[axis]).gather(0, indices)
-        flat = flat * x.shape[axis] + checked
-    first = axes[0] if axes[-1] - axes[0] < len(axes) else 0
-    others = [axis for axis in range(x.rank) if axis not in arrays]
-    together = x.transpose([*others[:first], *axes, *others[first:]])
-    return together.merge(first, first + len(axes) - 1).gather(first, flat)
+def one_hot(indices: Value, depth: Dim, axis: int, on: Value, off: Value) -> Value:
+    """Add an axis that is `on` at each index. An index outside that axis leaves it all `off`."""
+    trailing = indices.rank - axis_of(axis, indices.rank + 1)
+    classes = indices.arange(depth, indices.dtype, trailing)
+    return where(apply("equal", indices.unsqueeze(axis), classes), on, off)
 
 
-def assigned(x: Value, index: Any, new: Any) -> Value:
-    """What x is after `x[index] = new`."""
-    part = x.lift(new).cast(x.dtype)
-    if isinstance(index, Value) and index.dtype == BOOL and part.rank == 0:
-        return where(index.unsqueeze(*range(index.rank, x.rank)), part, x)
-    shape = _part(x, index).shape
-    part = part.squeeze(*range(part.rank - len(shape))).broadcast_to(shape)
-    runs = []
-    for n, entry in zip(x.shape, (e for e in _entries(x, index) if e is not None), strict=True):
-        if isinstance(entry, int | Size):
-            start = entry + dims.less(entry, 0) * n
-            runs.append((start, start + 1))
-        elif isinstance(entry, slice) and entry.step in (None, 1):
-            runs.append((entry.start or 0, n if entry.stop is None else entry.stop))
-        else:  # not one block, so element by element
-            places = _part(x.positions(x.tensor.size).reshape(x.shape), index)
-            flat, *changes = (value.reshape([value.tensor.size]) for value in (x, places, part))
-            return flat.through(ScatterElements(axis=0), *changes).reshape(x.shape)
+def wrap_negative(indices: Value, length: Dim) -> Value:
+    """Turn the indices that count from the end of an axis into ones that count from its start."""
+    indices = indices.cast(INT64)
+    return where(apply("less", indices, 0), indices + indices.length(length), indices)
 
-    def replaced(old: Value, axis: int) -> Value:
-        if axis == old.rank:
-            return part.reshape(old.shape)
-        start, stop = runs[axis]
-        middle = replaced(old.take_range(axis, start, stop), axis + 1)
-        before = old.take_range(axis, None, start)
-        after = old.take_range(axis, before.shape[axis] + middle.shape[axis])
-        return concat(
-            [p for p in (before, middle, after) if p is middle or p.shape[axis] != 0], axis
-        )
 
-    return replaced(x, 0)
+def flat_index(indices: Value, shape: Shape) -> Value:
+    """Turn the index tuples on the last axis into row-major offsets, as `ravel_multi_index` does.
+
+    A tuple outside the shape gives an offset past the end, which `Gather` then refuses.
+    """
+    flat, outside = indices.lift(0), indices.lift(False)
+    for axis, length in enumerate(shape):
+        index, n = wrap_negative(indices.take(-1, axis), length), indices.length(length)
+        flat = flat * n + index
+        outside = outside | apply("less", index, 0) | apply("greater_equal", index, n)
+    return where(outside, indices.length(dims.product(shape)), flat)
+
+
+def tuple_length(data: Value, indices: Value, batch_axes: int = 0) -> int:
+    """How many axes of `data` each tuple in `indices` addresses."""
+    length = indices.shape[-1] if indices.rank > batch_axes >= 0 else 0
+    if not isinstance(length, int) or not 1 <= length <= data.rank - batch_axes:
+        raise ModelError(f"indices {list(indices.shape)} do not fit shape {list(data.shape)}")
+    return length
+
+
+def gather_nd(data: Value, indices: Value, batch_axes: int = 0) -> Value:
+    """The slices of `data` that the tuples on the last axis of `indices` address."""
+    end = batch_axes + tuple_length(data, indices, batch_axes)
+    flat = data.merge(batch_axes, end - 1)
+    layer = Gather(axis=batch_axes, batch_axes=batch_axes)
+    return flat.through(layer, flat_index(indices, data.shape[batch_axes:end]))
 
 
 def take_along(x: Value, indices: Value, axis: int) -> Value:
@@ -112,7 +80,11 @@ def take_along(x: Value, indices: Value, axis: int) -> Value:
     return x.through(GatherElements(axis=axis), indices)
 
 
-def lower_triangle(scores: Value, diagonal: int = 0) -> Value:
-    """Whether each element of the last two axes is on or below a diagonal."""
-    rows, columns = map(scores.positions, scores.shape[-2:])
-    return apply("less_equal", columns, rows.unsqueeze(1) + diagonal)
+def reverse_sequence(x: Value, lengths: Value, batch_axis: int, time_axis: int) -> Value:
+    """Reverse the first `lengths[row]` steps of each row."""
+    batch_axis, time_axis = x.axis(batch_axis), x.axis(time_axis)
+    step = x.arange(x.shape[time_axis], trailing=x.rank - 1 - time_axis)
+    shape = [n if axis == batch_axis else 1 for axis, n in enumerate(x.shape)]
+    last = lengths.cast(INT64).reshape(shape) - 1
+    source = where(apply("less_equal", step, last), last - step, step)
+    return x.through(GatherElements(axis=time_axis), source.broadcast_to(x.shape))

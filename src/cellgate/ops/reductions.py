@@ -4,20 +4,34 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from ..graph import dims
 from ..graph import layers as ly
-from ..graph.tensor import FLOAT32, INT64
-from . import rearranging
+from ..graph.tensor import FLOAT32
+from . import movement
 from .elementwise import power
 from .values import Axes, Value, apply, where
 
 
-def cumulative_sum(x: Value, axis: int) -> Value:
-    """Integers and bools add up as int64."""
-    wide = x.cast(np.result_type(x.dtype, INT64))
-    return wide.composed(rearranging.cumulative_sum, axis)
+def cumulative_sum(x: Value, axis: int, exclusive: bool = False, reverse: bool = False) -> Value:
+    """An `exclusive` sum leaves out each element itself, and a `reverse` one starts at the end."""
+    axis = x.axis(axis)
+    y = x.flip(axis) if reverse else x
+    if exclusive:
+        shifted = y.composed(movement.pad, [(int(other == axis), 0) for other in range(x.rank)])
+        y = shifted.take_run(axis, 0, x.shape[axis])
+    y = y.through(ly.CumulativeSum(axis=axis))
+    return y.flip(axis) if reverse else y
+
+
+def cumulative_product(
+    x: Value, axis: int, exclusive: bool = False, reverse: bool = False
+) -> Value:
+    """Each result is a product of its own, so the cost is quadratic in the length of the axis."""
+    axis = x.axis(axis)
+    factor, result = (x.arange(x.shape[axis], trailing=x.rank - axis - i) for i in (1, 0))
+    order = (result, factor) if reverse else (factor, result)
+    included = apply("less" if exclusive else "less_equal", *order)
+    return where(included, x.unsqueeze(axis), 1).reduce("product", axis + 1, promote=False)
 
 
 def moments(x: Value, axes: Axes) -> tuple[Value, Value]:
@@ -51,9 +65,14 @@ def vector_norm(x: Value, order: float, axes: Axes, keep: bool) -> Value:
     return power(power(size, order).reduce("sum", axes, keep), 1 / order)
 
 
-def arg_extreme(x: Value, axis: int | None, keep: bool, smallest: bool) -> Value:
-    """argmax or argmin. With no axis, it gives the position among all elements."""
+def arg_max(
+    x: Value, axis: int | None, keep: bool = False, smallest: bool = False, last: bool = False
+) -> Value:
+    """The index of the largest or `smallest` element; of equal ones, the first or the `last`.
+
+    With no axis, it is the index among all elements.
+    """
     if axis is None:
-        return arg_extreme(x.reshape([-1]), 0, False, smallest).reshape([1] * x.rank * keep)
-    y = x.through(ly.ArgMax(axis=x.axis(axis), smallest=smallest))
+        return arg_max(x.reshape([-1]), 0, False, smallest, last).reshape([1] * x.rank * keep)
+    y = x.through(ly.ArgMax(axis=x.axis(axis), smallest=smallest, last=last))
     return y if keep else y.squeeze(axis)

@@ -1,143 +1,147 @@
-"""Resizing, an axis at a time."""
+"""Resizing by nearest neighbours or by interpolation, one axis at a time.
+
+A *coordinate* is a position along the input's axis, in elements. It is a float32, since the
+runtimes compute it so, and its rounding decides which neighbour is the nearest.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from ..graph import Dim, GraphBuilder, Tensor, compose
-from ..graph.compose import apply
-from ..graph.layers import Gather
-from ..graph.tensor import FLOAT32, INT32, INT64
-from .functions import affine, cast, clamp, reduce
-from .positions import counting, number
+from ..graph import Dim, dims
+from ..graph.tensor import FLOAT32, INT32
+from .values import Value, apply, where
 
 Alignment = Literal["half_pixel", "align_corners", "asymmetric"]
 Rounding = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
 
+# A sum of this many taps, written out, is one elementwise kernel and faster than a reduction.
+_MOST_UNROLLED_TAPS = 4
+
 
 @dataclass(frozen=True)
 class Filter:
-    """The weight of an element, from its distance; 0 from `radius` on."""
+    """An interpolation kernel: the weight of a tap by its distance, which is 0 from `radius` on."""
 
     radius: int
-    weight: Callable[[GraphBuilder, Tensor], Tensor]
+    weight: Callable[[Value], Value]
 
 
-LINEAR = Filter(1, lambda b, distance: clamp(b, affine(b, distance, -1, 1), 0.0))
+LINEAR = Filter(1, lambda distance: distance.affine(-1, 1).clip(0.0))
 
 
 def cubic(a: float) -> Filter:
     """Keys' cubic convolution kernel."""
 
-    def weight(b: GraphBuilder, d: Tensor) -> Tensor:
-        def polynomial(first: float, second: float, *rest: float) -> Tensor:
-            total = affine(b, d, first, second)
-            for coefficient in rest:
-                total = affine(b, total, d, coefficient)
-            return total
-
-        near, far = polynomial(a + 2, -a - 3, 0, 1), polynomial(a, -5 * a, 8 * a, -4 * a)
-        far = apply(b, "where", apply(b, "less", d, 2), far, 0)
-        return apply(b, "where", apply(b, "less_equal", d, 1), near, far)
+    def weight(d: Value) -> Value:
+        near = d.affine(a + 2, -a - 3) * d * d + 1
+        far = d.affine(a, -5 * a).affine(d, 8 * a).affine(d, -4 * a)
+        return where(apply("less_equal", d, 1), near, where(apply("less", d, 2), far, 0))
 
     return Filter(2, weight)
 
 
-def sources(
-    b: GraphBuilder, n: Dim, count: Dim, alignment: Alignment, scale: float | None = None
-) -> Tensor:
-    """The source coordinate of each of `count` outputs. `scale` defaults to count / n."""
-    place = counting(b, count, FLOAT32)
-    old = number(b, n, FLOAT32)
-    new = number(b, count, FLOAT32)
+def in_cheapest_order(x: Value, counts: Mapping[int, Dim]) -> list[int]:
+    """The order in which to resize axes, given the new length of each.
+
+    Axes that shrink go first. Those that grow follow from the innermost outward, since a gather
+    along an inner axis is the slowest and should see the smallest tensor.
+    """
+    shrinking = sorted(axis for axis, n in counts.items() if dims.less(n, x.shape[axis]) == 1)
+    return [*shrinking, *sorted(counts.keys() - shrinking, reverse=True)]
+
+
+def source_coordinates(
+    x: Value, axis: int, count: Dim, alignment: Alignment, scale: float | None = None
+) -> Value:
+    """The coordinate of each of `count` outputs. `scale` defaults to the ratio of the lengths."""
+    output = x.arange(count, FLOAT32)
+    old, new = x.length(x.shape[axis], FLOAT32), x.length(count, FLOAT32)
     if alignment == "align_corners":
-        gaps = apply(b, "subtract", new, 1)
-        gaps = apply(b, "where", apply(b, "equal", gaps, 0), 1, gaps)
-        return apply(b, "divide", affine(b, place, apply(b, "subtract", old, 1)), gaps)
+        return output * (old - 1) / where(apply("equal", new, 1), 1, new - 1)
     half = 0.5 if alignment == "half_pixel" else 0
-    ratio = apply(b, "divide", new, old) if scale is None else scale
-    return affine(b, apply(b, "divide", affine(b, place, 1, half), ratio), 1, -half)
+    return (output.affine(1, half) / (new / old if scale is None else scale)).affine(1, -half)
 
 
-def nearest(b: GraphBuilder, x: Tensor, axis: int, places: Tensor, rounding: Rounding) -> Tensor:
+def nearest(x: Value, axis: int, coordinates: Value, rounding: Rounding) -> Value:
     function, shift = {
         "floor": ("floor", 0),
         "ceil": ("ceil", 0),
         "round_prefer_floor": ("ceil", -0.5),
         "round_prefer_ceil": ("floor", 0.5),
     }[rounding]
-    return _at(b, x, axis, apply(b, function, affine(b, places, 1, shift)))
+    return _sample(x, axis, apply(function, coordinates.affine(1, shift)))
 
 
 def interpolate(
-    b: GraphBuilder,
-    x: Tensor,
+    x: Value,
     axis: int,
-    places: Tensor,
+    coordinates: Value,
     kernel: Filter = LINEAR,
     *,
     blur: float = 1.0,
-    inside_only: bool = False,
-) -> Tensor:
-    """Weighted sums of the elements around each place. `blur` widens the filter.
+    exclude_outside: bool = False,
+) -> Value:
+    """The weighted sum of the elements around each coordinate.
 
-    Beyond the ends the edge repeats, or with `inside_only` nothing counts.
+    `blur` widens the filter, for antialiasing. A tap beyond either end reads the edge, or has no
+    weight with `exclude_outside`.
     """
-    taps, weights = neighbours(b, places, kernel, blur)
-    if inside_only:
-        inside = apply(b, "equal", taps, clamped(b, taps, x.shape[axis]))
-        weights = apply(b, "where", inside, weights, 0)
-    weights = apply(b, "divide", weights, reduce(b, "sum", weights, [1]))
-    weights = compose.reshape(b, weights, (*weights.shape, *[1] * (x.rank - axis - 1)))
-    return reduce(b, "sum", apply(b, "multiply", _at(b, x, axis, taps), weights), [axis + 1], False)
+    taps, weights = filter_taps(coordinates, kernel, blur)
+    if exclude_outside:
+        weights = where(apply("equal", taps, clamped(taps, x.shape[axis])), weights, 0)
+    weights = weights / weights.reduce("sum", 1, keep=True)
+    weights = weights.reshape((*weights.shape, *[1] * (x.rank - axis - 1)))
+    count = dims.known(taps.shape[1])
+    if count > _MOST_UNROLLED_TAPS:
+        return (_sample(x, axis, taps) * weights).reduce("sum", axis + 1)
+    terms = [_sample(x, axis, taps.take(1, i)) * weights.take(1, i) for i in range(count)]
+    return sum(terms[1:], terms[0])
 
 
 def interpolate_integers(
-    b: GraphBuilder, x: Tensor, places: Mapping[int, Tensor], fraction_bits: int = 0
-) -> Tensor:
+    x: Value, coordinates: Mapping[int, Value], fraction_bits: int = 0
+) -> Value:
     """Linear interpolation along several axes at once, in the order of ONNX Runtime's sums.
 
     The result is truncated, so the last bit of the sum can decide it. With `fraction_bits`, the
     weights are in fixed point.
     """
     one, dtype = 2**fraction_bits, INT32 if fraction_bits else FLOAT32
-    corners: list[tuple[Tensor, list[Tensor]]] = [(cast(b, x, dtype), [])]
-    for axis in sorted(places):
-        place = clamped(b, places[axis], x.shape[axis])
-        low = apply(b, "floor", place)
-        high = clamped(b, affine(b, low, 1, 1), x.shape[axis])
-        place = apply(b, "floor", affine(b, place, one)) if fraction_bits else place
-        at_end, sides = apply(b, "equal", low, high), []
+    corners: list[tuple[Value, list[Value]]] = [(x.cast(dtype), [])]
+    for axis in sorted(coordinates):
+        position = clamped(coordinates[axis], x.shape[axis])
+        low = apply("floor", position)
+        high = clamped(low + 1, x.shape[axis])
+        position = apply("floor", position * one) if fraction_bits else position
+        at_end, sides = apply("equal", low, high), []
         for near, far in ((low, high), (high, low)):
-            distance = apply(b, "abs", apply(b, "subtract", place, affine(b, far, one)))
-            weight = cast(b, apply(b, "where", at_end, one / 2, distance), dtype)
-            sides.append((near, compose.unsqueeze(b, weight, *range(1, x.rank - axis))))
-        corners = [(_at(b, y, axis, at), [w, *ws]) for y, ws in corners for at, w in sides]
-    multiply, add = (functools.partial(apply, b, name) for name in ("multiply", "add"))
-    total = functools.reduce(add, (functools.reduce(multiply, [*ws, y]) for y, ws in corners))
-    whole = apply(b, "divide", total, one ** len(places)) if fraction_bits else total
-    return cast(b, whole, x.dtype)
+            weight = where(at_end, one / 2, apply("abs", position - far.affine(one))).cast(dtype)
+            sides.append((near, weight.unsqueeze(*range(1, x.rank - axis))))
+        corners = [(_sample(y, axis, at), [w, *ws]) for y, ws in corners for at, w in sides]
+    terms = (functools.reduce(operator.mul, [*weights, y]) for y, weights in corners)
+    total: Value = functools.reduce(operator.add, terms)
+    total = apply("divide", total, one ** len(coordinates)) if fraction_bits else total
+    return total.cast(x.dtype)
 
 
-def neighbours(
-    b: GraphBuilder, places: Tensor, kernel: Filter, blur: float = 1.0
-) -> tuple[Tensor, Tensor]:
-    """The indices of a filter's taps around each position, and their weights, on a new axis."""
+def filter_taps(coordinates: Value, kernel: Filter, blur: float = 1.0) -> tuple[Value, Value]:
+    """The indices of a filter's taps around each coordinate, and their weights, on a new axis."""
     reach = math.ceil(kernel.radius * blur)
-    places = compose.unsqueeze(b, places, -1)
-    offsets = affine(b, counting(b, 2 * reach, FLOAT32), 1, 1 - reach)
-    taps = apply(b, "add", apply(b, "floor", places), offsets)
-    distance = apply(b, "abs", apply(b, "subtract", taps, places))
-    return taps, kernel.weight(b, affine(b, distance, 1 / blur))
+    centres = coordinates.unsqueeze(-1)
+    taps = apply("floor", centres) + centres.arange(2 * reach, FLOAT32).affine(1, 1 - reach)
+    return taps, kernel.weight(apply("abs", taps - centres).affine(1 / blur))
 
 
-def clamped(b: GraphBuilder, places: Tensor, n: Dim) -> Tensor:
-    return apply(b, "minimum", apply(b, "maximum", places, 0), number(b, n - 1, FLOAT32))
+def clamped(coordinates: Value, n: Dim) -> Value:
+    """The coordinates, moved inside an axis of length n."""
+    return apply("minimum", apply("maximum", coordinates, 0), coordinates.length(n - 1, FLOAT32))
 
 
-def _at(b: GraphBuilder, x: Tensor, axis: int, places: Tensor) -> Tensor:
-    return b.one(Gather(axis=axis), x, cast(b, clamped(b, places, x.shape[axis]), INT64))
+def _sample(x: Value, axis: int, indices: Value) -> Value:
+    return x.gather(axis, clamped(indices, x.shape[axis]))

@@ -14,17 +14,17 @@ from ..errors import UnsupportedError
 from ..graph import Array, Dim, DType, Shape, Size, Tensor, compose, dims
 from ..graph import layers as ly
 from ..graph.layers.reductions import Reduction
-from ..graph.tensor import BOOL, FLOAT32, INT64
-from . import functions as fn
-from . import positions, rearranging
-from .shapes import ShapeBuilder
+from ..graph.tensor import BOOL, FLOAT32, INT32, INT64
+from . import movement
+from .builders.shapes import ShapeBuilder
 
 Axes: TypeAlias = int | Sequence[int] | None
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 
 
-def operator(function: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
+def operator_method(function: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
+    """The method behind one of Python's binary operators, such as `__add__` or `__radd__`."""
     return lambda a, b: apply(function, *((b, a) if reflected else (a, b)))
 
 
@@ -39,10 +39,10 @@ class Value:
     tensor: Tensor
 
     __array_ufunc__ = None  # makes `array * value` ours
-    __add__, __radd__ = operator("add"), operator("add", True)
-    __sub__, __rsub__ = operator("subtract"), operator("subtract", True)
-    __mul__, __rmul__ = operator("multiply"), operator("multiply", True)
-    __and__, __or__ = operator("and"), operator("or")
+    __add__, __radd__ = operator_method("add"), operator_method("add", True)
+    __sub__, __rsub__ = operator_method("subtract"), operator_method("subtract", True)
+    __mul__, __rmul__ = operator_method("multiply"), operator_method("multiply", True)
+    __and__, __or__ = operator_method("and"), operator_method("or")
 
     def __truediv__(self, other: Any) -> Value:
         return apply("divide", self.cast(FLOAT32), other)
@@ -81,7 +81,7 @@ class Value:
     def axes(self, axes: Axes) -> tuple[int, ...]:
         """None means all."""
         listed = range(self.rank) if axes is None else np.ravel(axes).tolist()
-        return tuple(sorted(map(self.axis, listed)))
+        return tuple(sorted(set(map(self.axis, listed))))
 
     def lift(self, other: Any) -> Value:
         """A number, array, tensor or free length as a value in the same graph."""
@@ -108,8 +108,22 @@ class Value:
         return self.lift(function(self.builder, self.tensor, *options))
 
     def cast(self, dtype: DTypeLike) -> Value:
+        """A float that a narrow integer cannot hold wraps around, as it does in other runtimes."""
         wanted = FLOAT32 if np.dtype(dtype).kind == "f" else np.dtype(dtype)
-        return self if wanted == self.dtype else self.composed(fn.cast, wanted)
+        if wanted == self.dtype:
+            return self
+        narrows = self.dtype.kind == "f" and wanted.kind in "iu" and wanted.itemsize < 4
+        return (self.cast(INT32) if narrows else self).through(ly.Convert(dtype=wanted))
+
+    def cast_like(self, other: Value) -> Value:
+        """Cast to the type that `other` has in the source, which may be float64."""
+        x = self.cast(other.dtype)
+        in_float64 = self.builder.is_float64(other.tensor)
+        return self.lift(self.builder.typed_cast(x.tensor, "float64")) if in_float64 else x
+
+    def as_accumulator(self) -> Value:
+        """The value in the type in which NumPy sums it: integers and bools become int64."""
+        return self if self.dtype == FLOAT32 else self.cast(INT64)
 
     def reshape(self, shape: Sequence[Dim]) -> Value:
         return self.composed(compose.reshape, shape)
@@ -133,8 +147,8 @@ class Value:
         return self.composed(compose.move_axis, source, target)
 
     def swap_axes(self, a: int, b: int) -> Value:
-        order = list(range(self.rank))
-        order[a], order[b] = order[b], order[a]
+        order, a, b = list(range(self.rank)), self.axis(a), self.axis(b)
+        order[a], order[b] = b, a
         return self.transpose(order)
 
     def broadcast_to(self, shape: Sequence[Dim]) -> Value:
@@ -148,18 +162,19 @@ class Value:
     ) -> Value:
         return self.composed(compose.take_range, axis, start, stop, step)
 
-    def take_run(self, axis: int, start: Dim, count: Dim) -> Value:
-        return self.composed(compose.take_run, axis, start, count)
+    def take_run(self, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
+        """`count` elements of one axis, all of which exist."""
+        return self.composed(compose.take_run, axis, start, count, step)
 
     def gather(self, axis: int, indices: Value, from_end: bool = True, name: str = "") -> Value:
         layer = ly.Gather(axis=self.axis(axis), from_end=from_end)
-        wide = indices if indices.dtype == np.int32 else indices.cast(INT64)
+        wide = indices if indices.dtype == INT32 else indices.cast(INT64)
         return self.through(layer, wide, name=name)
 
     def flip(self, axes: Axes) -> Value:
         x = self
         for axis in self.axes(axes):
-            x = x.take_range(axis, step=-1)
+            x = x.composed(compose.flip, axis)
         return x
 
     def repeat(self, axis: int, count: Dim) -> Value:
@@ -171,15 +186,16 @@ class Value:
     def tile(self, repeats: Sequence[Dim]) -> Value:
         """`numpy.tile`."""
         x = self.unsqueeze(*range(len(repeats) - self.rank))
-        return x.composed(rearranging.tile, [*[1] * (x.rank - len(repeats)), *repeats])
+        return x.composed(movement.tile, [*[1] * (x.rank - len(repeats)), *repeats])
 
     def roll(self, axis: int, shift: Dim) -> Value:
         n = self.shape[axis]
-        return self.gather(axis, apply("modulo", self.positions(n) - shift, n))
+        return self.gather(axis, apply("modulo", self.arange(n) - shift, n))
 
-    def affine(self, scale: float, offset: float = 0) -> Value:
-        """`scale * self + offset`, without the parts that do nothing."""
-        return self.composed(fn.affine, scale, offset)
+    def affine(self, scale: Value | float, offset: Value | float = 0) -> Value:
+        """`scale * self + offset`, with no layer for a scale of 1 or an offset of 0."""
+        x = self if scale == 1 else self * scale
+        return x if offset == 0 else x + offset
 
     def clip(self, low: Any = None, high: Any = None) -> Value:
         if self.dtype == FLOAT32 and all(isinstance(n, int | float | None) for n in (low, high)):
@@ -189,17 +205,28 @@ class Value:
         x = self if low is None else apply("maximum", self, low)
         return x if high is None else apply("minimum", x, high)
 
-    def reduce(self, function: Reduction, axes: Axes = None, keep: bool = False) -> Value:
-        x = self
-        if function == "mean":
-            x = x.cast(FLOAT32)
-        elif function in ("sum", "product") and x.dtype != FLOAT32:
-            x = x.cast(INT64)
-        return self.lift(fn.reduce(self.builder, function, x.tensor, self.axes(axes), keep))
+    def reduce(
+        self, function: Reduction, axes: Axes = None, keep: bool = False, promote: bool = True
+    ) -> Value:
+        """Reduce along `axes`, which stay with length 1 if `keep`.
 
-    def positions(self, count: Dim) -> Value:
-        """0, 1, ... count - 1 in the same graph."""
-        return self.lift(positions.counting(self.builder, count))
+        With `promote`, the result has NumPy's type: a mean is a float, and integers are summed and
+        multiplied as int64. Without it the type stays, as in ONNX and .tflite files.
+        """
+        x, chosen = self, self.axes(axes)
+        if promote and function not in ("min", "max"):
+            x = x.cast(FLOAT32) if function == "mean" else x.as_accumulator()
+        y = x.through(ly.Reduce(function=function, axes=chosen)) if chosen else x
+        return y if keep else y.squeeze(*chosen)
+
+    def arange(self, count: Dim, dtype: DTypeLike = INT64, trailing: int = 0) -> Value:
+        """0, 1, ... count - 1 in the same graph, followed by `trailing` axes of length 1."""
+        vector = self.lift(movement.arange(self.builder, count, dtype))
+        return vector.reshape((count, *[1] * trailing))
+
+    def length(self, n: Dim, dtype: DTypeLike = INT64) -> Value:
+        """A length as a scalar in the same graph. Shape arithmetic does not follow it."""
+        return self.lift(movement.length_scalar(self.builder, n, dtype))
 
 
 def promoted(*operands: Any) -> list[Value]:

@@ -13,14 +13,17 @@ from ..errors import ModelError, UnsupportedError
 from ..graph import Array, Dim, Shape, Tensor, compose, dims
 from ..graph import layers as ly
 from ..graph.tensor import FLOAT32
-from . import pins, rearranging
+from . import movement
+from .builders import pins
 from .conv_transpose import conv_transpose
 from .values import Value
+
+Pooling = Literal["max", "mean"]
 
 _LARGEST_BLOCK = 4096  # elements; the weights of `overlap_add` grow with the square
 
 
-def each(option: Any, axes: int) -> tuple[Any, ...]:
+def per_axis(option: Any, axes: int) -> tuple[Any, ...]:
     """An option for each axis, from one for all or for each."""
     values = tuple(option) if isinstance(option, Sequence) else (option,)
     return values * axes if len(values) == 1 else values
@@ -38,14 +41,14 @@ def pad(
         x = x.take_run(axis, start, x.shape[axis] - start - end)
         margins.append((pair[0] + start, pair[1] + end))
     if mode == "constant":
-        return x.composed(rearranging.pad, margins, x.lift(fill).cast(x.dtype))
-    return x.composed(rearranging.pad_from_itself, margins, mode)
+        return x.composed(movement.pad, margins, x.lift(fill).cast(x.dtype))
+    return x.composed(movement.pad_from_itself, margins, mode)
 
 
 def frames(x: Value, axis: int, size: Dim, step: int, dilation: int = 1) -> Value:
     """Replaces one axis by two: the windows along it, and the elements of each."""
-    starts = x.positions((x.shape[axis] - (size - 1) * dilation - 1) // step + 1) * step
-    return x.gather(axis, starts.unsqueeze(1) + x.positions(size) * dilation)
+    starts = x.arange((x.shape[axis] - (size - 1) * dilation - 1) // step + 1) * step
+    return x.gather(axis, starts.unsqueeze(1) + x.arange(size) * dilation)
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Window:
         An odd element of "same" padding goes after, and one of "same_lower" before.
         """
         n = len(space)
-        options = tuple(extents), each(strides, n), each(dilations, n)
+        options = tuple(extents), per_axis(strides, n), per_axis(dilations, n)
         pairs = ((0, 0),) * n if isinstance(padding, str) else tuple(map(tuple, padding))
         if n < 1 or len(pairs) != n or any(len(o) != n or min(o) < 1 for o in options):
             raise ModelError(
@@ -133,7 +136,7 @@ def conv(
 
 def pool(
     x: Value,
-    function: Literal["max", "mean"],
+    function: Pooling,
     window: Window,
     ceil_mode: bool = False,
     count_padding: bool = False,
@@ -141,7 +144,7 @@ def pool(
     """With `count_padding` the padding takes part as zeros, but not what `ceil_mode` adds."""
     whole = window.overhanging() if ceil_mode else window
     if count_padding and any(pair != (0, 0) for pair in window.padding):
-        x = x.composed(rearranging.pad, [(0, 0), *window.padding, (0, 0)])
+        x = x.composed(movement.pad, [(0, 0), *window.padding, (0, 0)])
         pairs = zip(whole.padding, window.padding, strict=True)
         whole = replace(
             whole,

@@ -15,7 +15,7 @@ with needing_package("torch"):
     import torch
     from torch import nn
 
-    from ..formats.torch.modules import inference_copy
+    from ..formats.torch.copies import inference_copy
 
     # Modules that `torch.save` wrote refer to these two by name, in this package.
     from .engine import Engine as _Engine

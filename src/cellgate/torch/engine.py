@@ -12,11 +12,11 @@ import torch
 from .. import backend, passes
 from ..backend.cpu.runtime.thread_pool import automatic_threads
 from ..errors import DeviceError, InputError
-from ..formats.torch import recurrent
-from ..formats.torch.modules import constant
-from ..formats.torch.weight_snapshot import Snapshot
+from ..formats.torch.copies import constant
 from ..session.runner import Runner
 from .autotune import Cost, measure
+from .graphs import CallForm, module_graph
+from .weight_snapshot import Snapshot
 
 _CUDA_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -26,7 +26,7 @@ Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]  # a session, on te
 class LayerCall(NamedTuple):
     """One call to a layer. Both ways of making it give a flat list of tensors."""
 
-    form: recurrent.CallForm
+    form: CallForm
     weights: Sequence[torch.Tensor]
     inputs: Sequence[torch.Tensor]  # the input, and any state
     sizes: Sequence[int]  # steps and batch, in any order
@@ -119,7 +119,7 @@ class Engine:
             current = self._current = (Snapshot(call.weights), {})
         (snapshot, sessions), key = current, (call.form, *options.values())
         if (session := sessions.get(key)) is None:
-            graph = recurrent.graph(call.form, list(map(constant, snapshot.values)))
+            graph = module_graph(call.form, list(map(constant, snapshot.values)))
             threads = self._options["threads"] or min(torch.get_num_threads(), automatic_threads())
             options = self._options | {"threads": threads} | options
             session = sessions[key] = Runner(passes.prepare(graph), **options)

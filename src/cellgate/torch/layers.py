@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..formats.torch import recurrent
 from .engine import Engine, LayerCall, Run
+from .graphs import CallForm
 
 
 def _listed(state: Any) -> list[Any]:
@@ -51,7 +51,7 @@ class _Sequences(_Accelerated, nn.RNNBase):
         dropping = self.training and self.dropout
         if dropping or not self._engine.takes(inputs + weights) or not x.numel():
             return forward(input, hx)
-        form = recurrent.CallForm(
+        form = CallForm(
             self.mode.lower(),
             3 if packed else x.dim(),
             bool(state),
@@ -98,7 +98,7 @@ class _Steps(_Accelerated, nn.RNNCellBase):
         weights, inputs = self._weights(names if self.bias else names[:2]), [input, *_listed(hx)]
         if not self._engine.takes(inputs + weights):
             return forward(input, hx)
-        form = recurrent.CallForm(self._kind, input.dim(), len(inputs) > 1)
+        form = CallForm(self._kind, input.dim(), len(inputs) > 1)
         ours, theirs = (lambda run: run(inputs)), (lambda: _listed(forward(input, hx)))
         call = LayerCall(form, weights, inputs, input.shape[:-1], ours, theirs)
         return _as_state(self._engine.run(call))

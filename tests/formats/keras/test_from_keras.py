@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cellgate
-from cellgate.ops.nests import flatten
+from cellgate.ops.pytrees import tree_leaves
 from harness.shared import need
 
 pytestmark = [
@@ -59,7 +59,7 @@ def check(model, *cases, backend="reference"):
     read = cellgate.from_keras(randomized(model))
     session = cellgate.Session(read, backend=backend)
     for inputs in cases:
-        expected = flatten(model(inputs))
+        expected = tree_leaves(model(inputs))
         for ours, theirs in zip(session.run(inputs), expected, strict=True):
             np.testing.assert_allclose(ours, to_numpy(theirs), 1e-4, 2e-5, strict=True)
     return read
@@ -101,7 +101,7 @@ def recurrent_layers(L):
 def test_recurrent_layers(K, masking):
     def every(x):
         x = K.layers.Masking()(x) if masking else x
-        return flatten([layer(x) for layer in recurrent_layers(K.layers)])
+        return tree_leaves([layer(x) for layer in recurrent_layers(K.layers)])
 
     model = check(functional(K, every, (None, 5)), frames(3, 8, 5, holes=True), backend="cpu")
     assert model.inputs[0].shape == (None, None, 5)

@@ -4,7 +4,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from cellgate.formats.external_data import ExternalData
 from cellgate.formats.onnx import protos, tensors
-from cellgate.ops.precision import PrecisionBuilder
+from cellgate.ops.builders.precision import PrecisionBuilder
 
 
 def test_the_messages_are_those_of_the_onnx_package():

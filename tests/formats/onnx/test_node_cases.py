@@ -17,7 +17,7 @@ from onnx.backend.test.case import node as node_cases
 
 import cellgate
 from cellgate.formats.onnx import OPERATORS
-from cellgate.formats.onnx.scope import full_name
+from cellgate.formats.onnx.builder import full_name
 from cellgate.formats.onnx.tensors import DTYPES
 
 BACKEND = os.environ.get("ONNX_CASES_BACKEND", "reference")

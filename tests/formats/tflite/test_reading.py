@@ -9,7 +9,7 @@ import cellgate
 from cellgate.formats.tflite.file import flatbuffer, schema
 from cellgate.formats.tflite.file.decoded import File
 from cellgate.formats.tflite.read import reader
-from cellgate.formats.tflite.read.faults import litert_operator_faults
+from cellgate.formats.tflite.read.litert_faults import litert_operator_faults
 from harness.litert_models import run_litert, to_tflite
 from harness.random_layers import random_input, random_layer
 from tests.support.layer_models import values

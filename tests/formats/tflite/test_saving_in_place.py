@@ -5,7 +5,7 @@ import pytest
 
 import cellgate
 from cellgate import layers
-from cellgate.formats.tflite.read.faults import litert_operator_faults
+from cellgate.formats.tflite.read.litert_faults import litert_operator_faults
 from cellgate.graph import compose
 
 from .files import Net, litert

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +14,11 @@ from ...graph.tensor import INT32
 from ...ops import activations, norms, products, reductions, windows
 from ...ops.einsum import einsum
 from ...ops.values import Value, apply, where
-from ...ops.windows import each
-from .calls import LayerCall, masked
-from .functions import normalize, relu
-from .merging import masked_softmax
-
-Pooling = Literal["max", "mean"]
+from ...ops.windows import Pooling, per_axis
+from .attention import masked_softmax
+from .layer_call import LayerCall
+from .masks import masked
+from .operations import normalize, relu
 
 
 def _kernel(call: LayerCall, name: str = "kernel") -> Array:
@@ -87,7 +86,7 @@ def _separable(call: LayerCall, x: Value) -> Value:
 
 def _conv_transpose(call: LayerCall, x: Value) -> Value:
     layer, cuts = call.layer, []
-    extras = each(layer.output_padding, x.rank - 2)
+    extras = per_axis(layer.output_padding, x.rank - 2)
     for extent, stride, gap, extra in zip(
         layer.kernel_size, layer.strides, layer.dilation_rate, extras, strict=True
     ):
@@ -135,7 +134,7 @@ def _crop(call: LayerCall, x: Value) -> Value:
 def _upsample(call: LayerCall, x: Value) -> Value:
     if getattr(call.layer, "interpolation", "nearest") != "nearest":
         raise UnsupportedError(f"{call.layer.interpolation} interpolation")
-    for axis, count in enumerate(each(call.layer.size, x.rank - 2), 1):
+    for axis, count in enumerate(per_axis(call.layer.size, x.rank - 2), 1):
         x = x.repeat(axis, count)
     return x
 

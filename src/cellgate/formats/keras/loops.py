@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,20 +9,22 @@ import numpy as np
 
 from ...errors import UnsupportedError
 from ...graph import Shape, Tensor, Variable
-from ...graph.scan import Scan
 from ...graph.tensor import FLOAT32
-from ...ops.nests import flatten
+from ...ops.control_flow.sequence_loop import SequenceLoop
+from ...ops.control_flow.trip import Trip
+from ...ops.pytrees import tree_leaves
 from ...ops.values import Value, where
-from .calls import LayerCall, Translator
+from .layer_call import LayerCall, LayerWalker
+from .package import cast
 
 # From the walker of the loop's body, a step's input and the state, to the output and the new state.
-Step = Callable[[Translator, Value, list[Value]], Any]
+CellStep = Callable[[LayerWalker, Value, list[Value]], Any]
 
 
 def scanned(
     call: LayerCall,
     rnn: Any,
-    step: Step,
+    step: CellStep,
     x: Value,
     mask: Value | None,
     shapes: Sequence[Shape],
@@ -36,17 +37,18 @@ def scanned(
     kept = {
         i: variable(x, shape) for i, shape in enumerate(shapes) if rnn.stateful and not given[i]
     }
-    zero = x.lift(0.0)
+    zero = cast(x.lift(0.0), rnn.compute_dtype or "float32", explicit=False)
     starts = [given[i] or kept.get(i) or zero.broadcast_to(shape) for i, shape in enumerate(shapes)]
     sequences = [v.swap_axes(0, 1).flip([0] * rnn.go_backwards) for v in (x, mask) if v]
     inner = call.walker.nested()
-
-    def stand_in(like: Value, shape: Shape) -> Value:
-        return Value(inner.builder, like.tensor.like(shape))
-
-    before = [stand_in(start, start.shape) for start in starts]
-    frame, *valid = (stand_in(sequence, sequence.shape[1:]) for sequence in sequences)
-    y, *after = flatten(step(inner, frame, list(before)))
+    loop = SequenceLoop(
+        Trip(x.builder, inner.builder),
+        [start.tensor for start in starts],
+        [sequence.tensor for sequence in sequences],
+    )
+    before = [Value(inner.builder, part) for part in loop.state]
+    frame, *valid = (Value(inner.builder, item) for item in loop.items)
+    y, *after = tree_leaves(step(inner, frame, list(before)))
     if len(after) != len(before):
         raise UnsupportedError("the cell has several outputs")
     if mask:
@@ -57,19 +59,10 @@ def scanned(
         after = list(map(masked, after, before))
         if rnn.zero_output_for_mask:
             y = masked(y, 0.0)
-        else:  # the output of the last step that counted
-            starts.append(zero.broadcast_to(y.shape))
-            before.append(stand_in(y, y.shape))
-            after.append(y := masked(y, before[-1]))
-    results = [part.tensor for part in (*after, y)]
-    body = inner.builder.graph(results, [f"result {i}" for i in range(len(results))])
-    loop = Scan(
-        body=dataclasses.replace(body, inputs=tuple(v.tensor for v in (*before, frame, *valid))),
-        steps=x.shape[1],
-        carried=len(starts),
-        sequences=len(sequences),
-    )
-    *ends, outputs = starts[0].feed(loop, *starts[1:], *sequences, name=rnn.name)
+        else:  # a masked step repeats the last output, so that is carried too
+            last = y.lift(loop.carry(x.lift(np.float32(0)).broadcast_to(y.shape).tensor))
+            after.append(y := masked(y, last))
+    *ends, outputs = map(x.lift, loop.finish([part.tensor for part in (*after, y)], rnn.name))
     for i, read in kept.items():
         assign(rnn, read, ends[i])
     return [outputs.flip([0] * rnn.go_backwards).swap_axes(0, 1), *ends[: len(shapes)]]

@@ -10,14 +10,14 @@ from typing import Any
 from ... import passes
 from ...errors import InputError, UnsupportedError
 from ...graph import Array, Graph
-from ...ops import squeezes
 from ...ops.complex_numbers import any_complex
-from ...ops.nests import flatten, mapped
+from ...ops.pytrees import tree_leaves, tree_map
 from ...ops.values import Value
 from ...passes.axes.request import NOTHING, Request
-from ..eager.problems import Problems
-from .calls import Keras, dtype_of, is_builtin, structure, type_name
-from .checking import check, framework, unchanged
+from .. import squeezes
+from ..problems import Problems
+from .package import Keras, dtype_of, is_builtin, structure, type_name
+from .verification import check, framework, unchanged
 from .walker import Walker
 
 
@@ -54,7 +54,7 @@ def _inputs(keras: Keras, model: Any) -> Any:
                 )
             return _Input(x._keras_history[0].name, tuple(x.shape), type_name(x.dtype))
 
-        return mapped(declared, structure(model, "inputs"))
+        return tree_map(declared, structure(model, "inputs"))
     # A subclassed model knows only what it was first called with; Keras 3 forgets the types.
     if keras.is_legacy:
         first = model.save_spec() and model.save_spec()[0][0]
@@ -64,7 +64,7 @@ def _inputs(keras: Keras, model: Any) -> Any:
         raise InputError(
             f"model {model.name!r} has no input shapes yet: call it on an example first"
         )
-    names = (f"input_{i}" for i in range(len(flatten(first))))
+    names = (f"input_{i}" for i in range(len(tree_leaves(first))))
 
     def described(tree: Any) -> Any:
         if isinstance(tree, dict):
@@ -81,18 +81,18 @@ def _graph(keras: Keras, model: Any, inputs: Any, batch: str | int) -> Graph:
     problems = Problems()
     walker = Walker(keras, problems)
     builder, values = walker.builder, {}
-    for x in flatten(inputs):
+    for x in tree_leaves(inputs):
         shape = (x.shape[0] or batch, *x.shape[1:])
         declared = builder.input(x.name, shape, dtype_of(x.dtype))
         values[x.name] = Value(builder, builder.typed_input(declared, x.dtype))
     try:
         with unchanged(keras, model):
-            result = walker.call(model, mapped(lambda x: values[x.name], inputs))
+            result = walker.call(model, tree_map(lambda x: values[x.name], inputs))
     except UnsupportedError as error:
         problems.note(f"{type(model).__name__} {model.name!r}", error)
     if problems:
         raise UnsupportedError(problems.report(f"model {model.name!r}"))
-    outputs = flatten(result)
+    outputs = tree_leaves(result)
     if any_complex(outputs):
         raise UnsupportedError(f"model {model.name!r} returns complex numbers: return their parts")
     names = sorted(result) if isinstance(result, dict) else getattr(model, "output_names", None)
@@ -105,4 +105,4 @@ def _graph(keras: Keras, model: Any, inputs: Any, batch: str | int) -> Graph:
 
 def _nested(inputs: Any) -> Callable[[Mapping[str, Array]], Any]:
     """Arranges arrays, given by name, as the model takes them."""
-    return lambda arrays: mapped(lambda x: arrays[x.name], inputs)
+    return lambda arrays: tree_map(lambda x: arrays[x.name], inputs)

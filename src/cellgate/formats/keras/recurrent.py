@@ -11,11 +11,14 @@ from ...arithmetic.functions import Activation
 from ...errors import UnsupportedError
 from ...graph.layers import Recurrent
 from ...graph.tensor import BOOL, FLOAT32, INT32
-from ...ops import cells, rearranging, windows
-from ...ops.nests import flatten
+from ...ops import cells, windows
+from ...ops.pytrees import tree_leaves
+from ...ops.reductions import cumulative_sum
 from ...ops.values import Value, concat, where
-from .calls import LayerCall, Translator, is_builtin, kind_of, mask_of, masked
+from .layer_call import LayerCall, LayerWalker
 from .loops import assign, scanned, variable
+from .masks import mask_of, masked
+from .package import is_builtin, kind_of
 
 _ACTIVATIONS = {
     **{n: Activation(n) for n in ("tanh", "sigmoid", "relu", "relu6", "softsign", "softplus")},
@@ -62,24 +65,24 @@ def _looped(
 ) -> list[Value]:
     """Any other cell, as a loop over its `call`."""
 
-    def step(inner: Translator, frame: Value, before: list[Value]) -> Any:
+    def step(inner: LayerWalker, frame: Value, before: list[Value]) -> Any:
         return inner.expand(cell, cell.call, frame, before)
 
-    shapes = [(x.shape[0], n) for n in flatten(cell.state_size)]
+    shapes = [(x.shape[0], n) for n in tree_leaves(cell.state_size)]
     return scanned(call, rnn, step, x, mask, shapes, state)
 
 
 def _convolutional(call: LayerCall, inputs: Any) -> Any:
     """ConvLSTM. The inputs of all steps are convolved at once."""
-    rnn, cell, (x, *state) = call.layer, call.layer.cell, flatten(inputs)
-    state = flatten(call.arguments.get("initial_state") or state or [None, None])
+    rnn, cell, (x, *state) = call.layer, call.layer.cell, tree_leaves(inputs)
+    state = tree_leaves(call.arguments.get("initial_state") or state or [None, None])
     if channels_first := cell.data_format == "channels_first":
         x, state = x.move_axis(2, -1), [part and part.move_axis(1, -1) for part in state]
     w, u, bias = map(call.walker.keras.array, (cell.kernel, cell.recurrent_kernel, cell.bias))
     w, u, images = np.moveaxis(w, -1, 0), np.moveaxis(u, -1, 0), x.cast(FLOAT32).merge(0, 1)
     sums = windows.conv(images, w, bias, cell.strides, cell.dilation_rate, cell.padding)
 
-    def step(inner: Translator, frame: Value, before: list[Value]) -> list[Value]:
+    def step(inner: LayerWalker, frame: Value, before: list[Value]) -> list[Value]:
         total = frame + windows.conv(before[0], u, None, 1, 1, "same")
         i, f, new, o = (total.take_run(-1, k * cell.filters, cell.filters) for k in range(4))
         i, f, o = (inner.activate(cell.recurrent_activation, gate) for gate in (i, f, o))
@@ -103,7 +106,7 @@ def _initial_state(call: LayerCall, rnn: Any, x: Value) -> list[Value]:
     if all(map(is_builtin, filter(None, methods))) or (rnn.stateful and not call.is_legacy):
         return []  # `reset_state` of Keras 3 writes zeros, whatever that method gives
     rows = np.zeros((2, 2, x.tensor.sizes[2]), FLOAT32) if call.is_legacy else 2
-    parts = list(map(call.walker.keras.array, flatten(rnn.get_initial_state(rows))))
+    parts = list(map(call.walker.keras.array, tree_leaves(rnn.get_initial_state(rows))))
     if not any(part.any() for part in parts):
         return []
     if not all(np.array_equal(part[:1], part[1:]) for part in parts):
@@ -128,7 +131,7 @@ def _direction(call: LayerCall, rnn: Any, x: Value, given: list[Value], flip: bo
     hold, ends = bool(mask) and not rnn.zero_output_for_mask, list[Value]()
     last = 0 if rnn.go_backwards else -1
     for cell in rnn.cell.cells if kind_of(rnn.cell) == "StackedRNNCells" else [rnn.cell]:
-        count = len(flatten(cell.state_size))
+        count = len(tree_leaves(cell.state_size))
         state: list[Any] = given[len(ends) : len(ends) + count] if given else [None] * count
         stateful = bool(rnn.stateful) and not kept
         options = {"reverse": rnn.go_backwards, "hold_output": hold, "stateful": stateful}
@@ -142,7 +145,7 @@ def _direction(call: LayerCall, rnn: Any, x: Value, given: list[Value], flip: bo
         assign(rnn, read, last_value)
     if mask and hold and (given or rnn.stateful):
         # Before its first step that counts, Keras's output is zero whatever the state.
-        seen = mask.cast(INT32).composed(rearranging.cumulative_sum, 1, False, rnn.go_backwards)
+        seen = cumulative_sum(mask.cast(INT32), 1, reverse=rnn.go_backwards)
         x, final = (
             where(seen.unsqueeze(2), x, 0.0),
             where(seen.take(1, last).unsqueeze(1), final, 0.0),
@@ -154,11 +157,11 @@ def _direction(call: LayerCall, rnn: Any, x: Value, given: list[Value], flip: bo
 
 
 def _inputs(call: LayerCall, inputs: Any) -> tuple[Value, list[Value]]:
-    x, *state = flatten(inputs)
+    x, *state = tree_leaves(inputs)
     if x.rank != 3 or call.arguments.get("constants"):
         raise UnsupportedError("constants, or an input that is not [batch, steps, features]")
     given = call.arguments.get("initial_state")
-    return x.cast(FLOAT32), state if given is None else flatten(given)
+    return x.cast(FLOAT32), state if given is None else tree_leaves(given)
 
 
 def _returned(call: LayerCall, outputs: list[Value], ends: list[Value]) -> Any:
@@ -185,7 +188,7 @@ def _cell(call: LayerCall, x: Value) -> Any:
     layer = _layer(call, call.layer)
     if layer is None:
         return call.walker.expand(call.layer, call.layer.call, x, call.arguments["states"])
-    _, *end = x.feed(layer, *flatten(call.arguments["states"]), name=call.layer.name)
+    _, *end = x.feed(layer, *tree_leaves(call.arguments["states"]), name=call.layer.name)
     return [end[0], end]
 
 

@@ -13,19 +13,19 @@ from ...graph.tensor import FLOAT32
 from ...ops import complex_numbers, fourier, windows
 from ...ops.complex_numbers import Complex
 from ...ops.values import Value
-from .calls import cast, dtype_of
+from .package import cast, dtype_of
 
 
 def _window(name: Any, length: int) -> Array:
-    levels = {"hann": 0.5, "hamming": 0.54, None: 1.0}
-    if not isinstance(name, str | None) or name not in levels:
+    coefficients = {"hann": (0.5, -0.5), "hamming": (0.54, -0.46), None: (1.0,)}
+    if not isinstance(name, str | None) or name not in coefficients:
         raise UnsupportedError("a window other than Hann's, Hamming's or none")
-    return levels[name] - (1 - levels[name]) * np.cos(2 * np.pi * np.arange(length) / length)
+    return fourier.cosine_window(coefficients[name], length)
 
 
 def _short_time(x: Value, window: Array, step: int, length: int) -> list[Value]:
     rows = x.cast(FLOAT32).unsqueeze(0).merge(0, -2).unsqueeze(2)
-    z = fourier.short_time(rows, window, step, True, length)
+    z = fourier.stft(rows, window, step, True, length)
     return [part.reshape((*x.shape[:-1], *part.shape[1:])) for part in (z.real, z.imag)]
 
 
@@ -46,18 +46,18 @@ def _tensorflow_stft(
     x: Value, frame_length: int, frame_step: int, fft_length: int | None = None
 ) -> Complex:
     """TensorFlow's Hann window is periodic only at an even length."""
-    size, odd = fourier.bounded(frame_length, "frame_length"), frame_length % 2
+    size, odd = fourier.checked_length(frame_length, "frame_length"), frame_length % 2
     window = np.pad(_window("hann", size - odd), (0, odd))
     return Complex(*_short_time(x, window, frame_step, fft_length or 1 << (size - 1).bit_length()))
 
 
 def _rfft(x: Value, fft_length: Any = None) -> list[Value]:
-    z = fourier.transform(x, fft_length or x.shape[-1], False, True)
+    z = fourier.dft(x, fft_length or x.shape[-1], False, True)
     return [z.real, z.imag]
 
 
 def _irfft(x: list[Value], fft_length: Any = None) -> Any:
-    return fourier.transform(Complex(*x), fft_length or 2 * (x[0].shape[-1] - 1), True, True)
+    return fourier.dft(Complex(*x), fft_length or 2 * (x[0].shape[-1] - 1), True, True)
 
 
 def _frames(x: Value, sequence_length: int, sequence_stride: int) -> Value:
@@ -65,7 +65,7 @@ def _frames(x: Value, sequence_length: int, sequence_stride: int) -> Value:
 
 
 def _overlap_and_add(x: Value, frame_step: int) -> Value:
-    size = fourier.bounded(x.shape[-1], "the length of a frame")
+    size = fourier.checked_length(x.shape[-1], "the length of a frame")
     samples = ((x.shape[-2] - 1) * frame_step + size,)
     window = windows.Window.over(samples, [size], frame_step, 1, "valid")
     return windows.overlap_add(x.swap_axes(-1, -2), samples, window).squeeze(-2)

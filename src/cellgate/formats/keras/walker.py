@@ -11,19 +11,22 @@ import numpy as np
 from ...errors import Error, UnsupportedError
 from ...graph import Tensor
 from ...ops.activations import hard_sigmoid
+from ...ops.builders.shapes import ShapeBuilder
 from ...ops.complex_numbers import ARITHMETIC, Complex, any_complex
-from ...ops.nests import flatten, mapped
-from ...ops.shapes import ShapeBuilder
+from ...ops.pytrees import tree_leaves, tree_map
 from ...ops.values import Value
-from ..eager.problems import Problems
-from . import functions
-from .calls import Keras, LayerCall, cast, is_builtin, kind_of, mask_of, masked, structure
+from ..problems import Problems
+from . import operations
+from .attention import ATTENTION
+from .layer_call import LayerCall
 from .layers import MASKING, PLAIN
+from .masks import mask_of, masked
 from .merging import MERGING
+from .package import Keras, cast, is_builtin, kind_of, structure
 from .recurrent import RECURRENT
 
-LAYERS = PLAIN | MASKING | MERGING | RECURRENT
-OPERATORS = functions.OPERATORS
+LAYERS = PLAIN | MASKING | MERGING | ATTENTION | RECURRENT
+OPERATORS = operations.OPERATORS
 
 _BY_CLASS = {name.replace("_", ""): function for name, function in OPERATORS.items()}
 _TENSORFLOW_LAYERS = ("TFOpLambda", "SlicingOpLambda")
@@ -57,7 +60,7 @@ class Walker:
 
     def walk(self, inputs: Any, values: Any, outputs: Any) -> Any:
         """The values of symbolic outputs, given those of the symbolic inputs."""
-        known = {id(x): v for x, v in zip(flatten(inputs), flatten(values), strict=True)}
+        known = {id(x): v for x, v in zip(tree_leaves(inputs), tree_leaves(values), strict=True)}
 
         def value(x: Any) -> Any:
             if _is_symbolic(x):
@@ -70,7 +73,7 @@ class Walker:
                 return Complex(self._scope.lift(array.real), self._scope.lift(array.imag))
             return self._scope.lift(array)
 
-        pending = list(filter(_is_symbolic, flatten(outputs)))
+        pending = list(filter(_is_symbolic, tree_leaves(outputs)))
         while pending:
             if id(pending[-1]) in known:
                 pending.pop()
@@ -83,16 +86,18 @@ class Walker:
                 arguments = (node.call_args, node.call_kwargs)
             else:
                 arguments = (node.arguments.args, node.arguments.kwargs)
-            missing = [x for x in flatten(arguments) if _is_symbolic(x) and id(x) not in known]
+            missing = [x for x in tree_leaves(arguments) if _is_symbolic(x) and id(x) not in known]
             pending += reversed(missing)
             if not missing:
-                results = self._node(operation, flatten(node.outputs), *mapped(value, arguments))
-                known.update(zip(map(id, flatten(node.outputs)), results, strict=True))
-        return mapped(value, outputs)
+                results = self._node(
+                    operation, tree_leaves(node.outputs), *tree_map(value, arguments)
+                )
+                known.update(zip(map(id, tree_leaves(node.outputs)), results, strict=True))
+        return tree_map(value, outputs)
 
     def _node(self, operation: Any, outputs: list[Any], args: Any, kwargs: Any) -> list[Any]:
         try:
-            results = flatten(self.call(operation, *args, **kwargs))
+            results = tree_leaves(self.call(operation, *args, **kwargs))
             pairs = zip(results, outputs, strict=True)
             return [
                 y if isinstance(y, Complex) else masked(cast(y, kept.dtype, False), mask_of(y))
@@ -121,16 +126,18 @@ class Walker:
             return self._operation(layer, args, kwargs)
         is_graph = kind in ("Functional", "Sequential", "Model")
         if not is_graph and getattr(layer, "autocast", getattr(layer, "_autocast", False)):
-            args = mapped(functools.partial(_autocast, layer), args)
+            args = tree_map(functools.partial(_autocast, layer), args)
         names = list(inspect.signature(layer.call).parameters)
         arguments = dict(zip(names, args, strict=False)) | kwargs
         x = arguments[names[0]]
         if arguments.get("training"):
             raise UnsupportedError("it is called with training=True")
         given = arguments.get("mask")
-        masks = flatten(given) if any(flatten(given)) else list(map(mask_of, flatten(x)))
+        masks = (
+            tree_leaves(given) if any(tree_leaves(given)) else list(map(mask_of, tree_leaves(x)))
+        )
         if is_graph and getattr(layer, "outputs", None):
-            values = [masked(v, m) for v, m in zip(flatten(x), masks, strict=False)]
+            values = [masked(v, m) for v, m in zip(tree_leaves(x), masks, strict=False)]
             return self.walk(layer.inputs, values, structure(layer, "outputs"))
         if kind == "Sequential":
             for inner in layer.layers:
@@ -143,7 +150,7 @@ class Walker:
                 version = self.keras.package.__version__
                 raise UnsupportedError(f"it has changed in Keras {version}: {error}") from error
             if not layer.supports_masking:
-                return mapped(lambda output: masked(output, None), y)
+                return tree_map(lambda output: masked(output, None), y)
             return masked(y, masks[0]) if kind in PLAIN else y
         if kind not in (None, "Lambda"):
             raise UnsupportedError("")
@@ -154,18 +161,20 @@ class Walker:
         mask = masks[0] if isinstance(x, Value) else masks if any(masks) else None
         signature = inspect.signature(layer.call)
         given = signature.bind(*args, **kwargs)
-        tensors = [v for v in given.arguments.values() if isinstance([*flatten(v), 0][0], Value)]
+        tensors = [
+            v for v in given.arguments.values() if isinstance([*tree_leaves(v), 0][0], Value)
+        ]
         if "mask" in signature.parameters and (self.keras.is_legacy or len(tensors) == 1):
             given.arguments["mask"] = mask
         y = self.expand(layer, layer.call, *given.args, **given.kwargs)
-        outputs = flatten(y)
+        outputs = tree_leaves(y)
         if all(map(mask_of, outputs)) or not layer.supports_masking:
             return y
         if kind_of(layer) or not is_builtin(type(layer).compute_mask):
             mask = self.expand(layer, layer.compute_mask, x, mask)
-        pairs = zip(outputs, [*flatten(mask), *[None] * len(outputs)], strict=False)
+        pairs = zip(outputs, [*tree_leaves(mask), *[None] * len(outputs)], strict=False)
         new = {id(output): masked(output, mask_of(output) or own) for output, own in pairs}
-        return mapped(lambda output: new[id(output)], y)
+        return tree_map(lambda output: new[id(output)], y)
 
     def expand(self, owner: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a user's function on symbolic tensors, and walks what it made of them."""
@@ -179,7 +188,7 @@ class Walker:
             inputs.append(self.keras.package.Input(batch_shape=_shape(x), dtype=dtype))
             return inputs[-1]
 
-        args, kwargs = mapped(symbolic, (args, kwargs))
+        args, kwargs = tree_map(symbolic, (args, kwargs))
         calls = [(x, len(x._inbound_nodes)) for x in owner._flatten_layers()] if owner else []
         held = [
             (v, self.keras.array(v).copy()) for v in getattr(owner, "non_trainable_weights", ())
@@ -205,8 +214,8 @@ class Walker:
         name = getattr(activation, "__name__", "") if is_builtin(activation) else ""
         if name == "hard_sigmoid" and self.keras.is_legacy:
             return hard_sigmoid(x, 0.2)
-        if name in functions.ACTIVATIONS:
-            return functions.ACTIVATIONS[name](x)
+        if name in operations.ACTIVATIONS:
+            return operations.ACTIVATIONS[name](x)
         is_layer = hasattr(activation, "weights")
         y: Value = self.call(activation, x) if is_layer else self.expand(None, activation, x)
         return y
@@ -234,14 +243,14 @@ class Walker:
         name = str(layer.symbol).rpartition(".")[2]
         if any_complex(required):
             return self._function(ARITHMETIC.get(name), required, options)
-        function = functions.TENSORFLOW.get(name) or OPERATORS.get(name)
+        function = operations.TENSORFLOW.get(name) or OPERATORS.get(name)
         return self._function(function, required, options)
 
     def _function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function is None:
             raise UnsupportedError("")
         try:
-            return mapped(
+            return tree_map(
                 lambda y: y if isinstance(y, Complex) else masked(y, None),
                 function(*args, **kwargs),
             )

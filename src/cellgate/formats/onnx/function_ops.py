@@ -8,9 +8,9 @@ from typing import Any
 from ...errors import ModelError
 from ...graph import Tensor
 from .protos import AttributeProto, FunctionProto, NodeProto
-from .table import Operand
+from .registry import Operand
 
-DEFINED = ("Attention", "CenterCropPad", "GeGLU", "RotaryEmbedding", "SwiGLU")
+FUNCTION_OPS = ("Attention", "CenterCropPad", "GeGLU", "RotaryEmbedding", "SwiGLU")
 
 
 def definition(

@@ -7,10 +7,10 @@ import numpy as np
 from ...graph import Array, Node, Quantization, Tensor
 from ...graph.layers import UNBOUNDED, Bounds, Convert, Elementwise, Weighted
 from ...graph.tensor import FLOAT32, INT8, INT32
-from .scope import Scope, keeps_levels
+from .builder import OnnxBuilder, keeps_levels
 
 
-def on_integers(b: Scope, y: Tensor, output: Quantization) -> Tensor | None:
+def on_integers(b: OnnxBuilder, y: Tensor, output: Quantization) -> Tensor | None:
     """y as int8, if it can be computed from int8 without going through floats."""
     if (moved := _as_int8(b, y)) and moved.quantization == output:
         return moved
@@ -26,7 +26,7 @@ def on_integers(b: Scope, y: Tensor, output: Quantization) -> Tensor | None:
     return _moved(b, b.one(layer, x, name=product.name), moves)
 
 
-def _as_int8(b: Scope, x: Tensor) -> Tensor | None:
+def _as_int8(b: OnnxBuilder, x: Tensor) -> Tensor | None:
     moves, node = _moves_before(b, x)
     if node is None or not isinstance(node.layer, Convert):
         return None
@@ -34,7 +34,7 @@ def _as_int8(b: Scope, x: Tensor) -> Tensor | None:
     return _moved(b, stored, moves) if stored.dtype == INT8 and stored.quantization else None
 
 
-def _moves_before(b: Scope, x: Tensor) -> tuple[list[Node], Node | None]:
+def _moves_before(b: OnnxBuilder, x: Tensor) -> tuple[list[Node], Node | None]:
     """The nodes that lead to x and keep its levels, and the node before them."""
     moves: list[Node] = []
     while (node := b.producers.get(x)) and keeps_levels(node.layer):
@@ -43,19 +43,19 @@ def _moves_before(b: Scope, x: Tensor) -> tuple[list[Node], Node | None]:
     return moves[::-1], node
 
 
-def _moved(b: Scope, x: Tensor, moves: list[Node]) -> Tensor:
+def _moved(b: OnnxBuilder, x: Tensor, moves: list[Node]) -> Tensor:
     for node in moves:
         x = b.one(node.layer, x)
     return x
 
 
 def _integer_layer(
-    b: Scope, layer: Weighted, input_scale: float, bounds: Bounds, output: Quantization
+    b: OnnxBuilder, layer: Weighted, input_scale: float, bounds: Bounds, output: Quantization
 ) -> Weighted | None:
     if layer.weights.dtype != FLOAT32:
         return None
     real = layer.weights.array
-    for scales in reversed(b.source.weight_scales[real.size]):
+    for scales in reversed(b.context.weight_scales[real.size]):
         if (levels := _levels(real, scales)) is not None:
             steps = scales * np.float32(input_scale)
             bias = np.rint(layer.bias.array / steps) if layer.bias else np.zeros(len(real))

@@ -12,19 +12,21 @@ import numpy as np
 from ... import limits
 from ...errors import ModelError, UnsupportedError
 from ...graph import Graph, GraphBuilder, Tensor
-from ...ops import squeezes
-from ...ops.shapes import fixed_inputs
-from ...ops.squeezes import Shapes
+from ...ops.builders.shapes import fixed_inputs
+from .. import squeezes
 from ..external_data import ExternalData
+from ..squeezes import Shapes
 from . import operators, tensors  # noqa: F401  (importing the operators fills the table)
+from .builder import ModelContext, Namespace, OnnxBuilder, full_name, opset_of
 from .file import text
-from .function_ops import DEFINED
+from .function_ops import FUNCTION_OPS
 from .fusions import DYNAMIC_CONV, NONZERO_SHAPE
 from .protos import FunctionProto, GraphProto, ModelProto, NodeProto
-from .scope import Frame, Scope, Source, full_name, opset_of
-from .table import TABLE, only_tensors
+from .registry import REGISTRY, only_tensors
 
-OPERATORS: tuple[str, ...] = tuple(sorted({*TABLE, *DEFINED} - {DYNAMIC_CONV, NONZERO_SHAPE}))
+OPERATORS: tuple[str, ...] = tuple(
+    sorted({*REGISTRY, *FUNCTION_OPS} - {DYNAMIC_CONV, NONZERO_SHAPE})
+)
 _NEWEST_OPSET = 2**31 - 1  # for a model that names no version of the default domain
 
 
@@ -36,7 +38,7 @@ def read(
     functions = {(full_name(f.domain, f.name), f.overload): f for f in model.functions}
     _check_nodes(model.graph, functions)
     shared = external or ExternalData(), functions, text(model.producer_name)
-    first, second = Source(*shared), Source(*shared, second_guess=True)
+    first, second = ModelContext(*shared), ModelContext(*shared, second_guess=True)
     try:
         graph = _translated(model, fixed, first)
     except (ModelError, UnsupportedError):
@@ -52,18 +54,18 @@ def read(
 
 
 def _translated(
-    model: ModelProto, fixed: Mapping[str, Any], source: Source, shapes: Shapes | None = None
+    model: ModelProto, fixed: Mapping[str, Any], context: ModelContext, shapes: Shapes | None = None
 ) -> Graph:
     """`shapes` replaces those that the inputs declare."""
-    scope = Scope(source, Frame(opset_of(model.opset_import, _NEWEST_OPSET)))
-    values = scope.run(model.graph, _inputs(scope, model.graph, fixed, shapes or {}))
+    builder = OnnxBuilder(context, Namespace(opset_of(model.opset_import, _NEWEST_OPSET)))
+    values = builder.run(model.graph, _inputs(builder, model.graph, fixed, shapes or {}))
     names = [text(y.name) for y in model.graph.output]
-    graph = scope.graph(only_tensors(values, f"one of the outputs {names}"), names)
+    graph = builder.graph(only_tensors(values, f"one of the outputs {names}"), names)
 
     def with_shapes(shapes: Shapes) -> Graph:
-        return _translated(model, fixed, source.afresh(), shapes)
+        return _translated(model, fixed, context.afresh(), shapes)
 
-    return squeezes.guarded(graph, scope.squeezed, squeezes.by_reading(with_shapes))
+    return squeezes.guarded(graph, builder.squeezed, squeezes.by_reading(with_shapes))
 
 
 def _ranks_agree(graph: Graph, declared: GraphProto) -> bool:
@@ -84,7 +86,7 @@ def _check_nodes(graph: GraphProto, functions: Mapping[tuple[str, str], Function
             name = full_name(node.domain, node.op_type)
             if (name, node.overload) in functions:
                 total += called(name, node.overload, depth + 1)
-            elif name not in TABLE and name not in DEFINED:
+            elif name not in REGISTRY and name not in FUNCTION_OPS:
                 missing.add(name if name.isprintable() else repr(name))
             total += name != "Constant"
             total += sum(count(a.g.node, depth + 1) for a in node.attribute if a.HasField("g"))
@@ -108,7 +110,7 @@ def _check_nodes(graph: GraphProto, functions: Mapping[tuple[str, str], Function
 
 
 def _inputs(
-    scope: Scope, graph: GraphProto, fixed: Mapping[str, Any], shapes: Shapes
+    builder: OnnxBuilder, graph: GraphProto, fixed: Mapping[str, Any], shapes: Shapes
 ) -> dict[str, Tensor]:
     """An input that has an initializer is a constant, which `fixed` can still replace."""
     defaults = {text(proto.name) for proto in graph.initializer} - fixed.keys()
@@ -122,12 +124,12 @@ def _inputs(
             axes = [f"{name}[{i}]" if n is None else n for i, n in enumerate(axes)]
             declared.input(name, shapes.get(name, axes), dtype)
     constants = fixed_inputs(declared.inputs, fixed)
-    scope.inputs += [x for x in declared.inputs if x not in constants]
+    builder.inputs += [x for x in declared.inputs if x not in constants]
     codes = {text(value.name): value.type.tensor_type.elem_type for value in graph.input}
     for x, constant in constants.items():
         if tensors.source_type(codes[x.name]) == "float64":
-            constants[x] = scope.literal(np.asarray(fixed[x.name], float).reshape(constant.sizes))
+            constants[x] = builder.literal(np.asarray(fixed[x.name], float).reshape(constant.sizes))
     return {
-        x.name: constants.get(x) or scope.typed_input(x, tensors.source_type(codes[x.name]))
+        x.name: constants.get(x) or builder.typed_input(x, tensors.source_type(codes[x.name]))
         for x in declared.inputs
     }

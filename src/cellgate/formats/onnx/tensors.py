@@ -10,7 +10,7 @@ from ... import limits
 from ...errors import FileError, ModelError, UnsupportedError
 from ...graph import Array, DType, Tensor
 from ...graph.tensor import FLOAT32, FLOAT64
-from ...ops.precision import PrecisionBuilder
+from ...ops.builders.precision import PrecisionBuilder
 from ..external_data import Extent, ExternalData
 from .file import text
 from .protos import TensorProto, TensorShapeProto, ValueInfoProto

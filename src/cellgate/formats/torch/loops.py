@@ -21,7 +21,7 @@ from ...graph.layers import Recurrent
 from ...graph.scan import Scan
 from ...passes.axes.request import Request, refusal
 from ...passes.rerolling import generalized, rerolled
-from .modules import constant
+from .copies import constant
 
 # From the inputs by name to the module's unpruned trace, or None if it does not take them.
 Trace: TypeAlias = Callable[[Mapping[str, Array]], Graph | None]

@@ -15,17 +15,16 @@ from torch import nn
 from ...errors import InputError, UnsupportedError
 from ...graph import Array, Graph, GraphBuilder, Tensor, dims
 from ...graph.layers import Require
-from ...ops import squeezes
 from ...ops.values import Value
 from ...passes.axes.request import NOTHING, Request
-from ..eager import trials
-from . import loops, padding
-from .calls import arguments, brief, leaves, named_outputs, run, try_out
-from .interpreter import Interpreted, interpreted, writes_attributes
-from .lengths import Axes, Restart
-from .modules import constant, inference_copy
-from .quantized import unpacked
-from .state import Memory, read_with_state
+from .. import squeezes, trials
+from . import loops, packed_outputs
+from .copies import constant, inference_copy
+from .invocation import arguments, brief, leaves, named_outputs, run, try_out
+from .quantized_modules import unpacked
+from .script_interpreter import Interpreted, interpreted, writes_attributes
+from .state import ModuleState, read_with_state
+from .symbolic_shapes import Restart, ShapeEnv
 from .tracer import Tracer
 
 
@@ -49,9 +48,9 @@ def _read(module: nn.Module, example: Any, free: Request) -> Graph:
     if isinstance(module, torch.jit.ScriptModule):
         given = tuple(example) if isinstance(example, tuple | list) else (example,)
         if not all(map(torch.is_tensor, given)) or not writes_attributes(module, given):
-            from . import scripted  # it needs onnx, which is slow to import
+            from . import script_export  # it needs onnx, which is slow to import
 
-            return scripted.read(module, example, free).called(traced="steps" not in free)
+            return script_export.read(module, example, free).called(traced="steps" not in free)
         module, call = interpreted(module, given)
     elif parts := [m for m in module.modules() if isinstance(m, torch.jit.ScriptModule)]:
         raise UnsupportedError(
@@ -68,24 +67,24 @@ def _read(module: nn.Module, example: Any, free: Request) -> Graph:
 def _traced(
     module: nn.Module,
     call: inspect.BoundArguments,
-    memory: Memory | None,
+    state: ModuleState | None,
     *,
     free: Request,
     file: bool,
 ) -> Graph:
-    """With `memory`, the module is a wrapper whose last inputs and outputs become variables."""
-    axes = Axes()
-    if memory:
-        memory.fix_sizes(axes)
-    tracer, outputs = _trace(module, call, axes)
-    while memory and outputs and memory.tie_sizes(_graph(tracer, outputs), axes):
-        tracer, outputs = _trace(module, call, axes)
+    """With `state`, the module is a wrapper whose last inputs and outputs become variables."""
+    env = ShapeEnv()
+    if state:
+        state.fix_sizes(env)
+    tracer, outputs = _trace(module, call, env)
+    while state and outputs and state.tie_sizes(_graph(tracer, outputs), env):
+        tracer, outputs = _trace(module, call, env)
     if tracer.problems:
         raise UnsupportedError(tracer.problems.report(type(module).__name__))
     if not outputs:
         raise InputError(f"{type(module).__name__} returns no tensor")
     _check_constants(tracer, module, call)
-    outputs = padding.to_longest_row(
+    outputs = packed_outputs.to_longest_row(
         outputs, tracer.padded_to_longest, lambda mode: run(module, call, mode=mode)
     )
     arrays = {
@@ -93,21 +92,21 @@ def _traced(
     }
 
     def trace(given: Mapping[str, Array]) -> Graph | None:
-        graph = _unpruned_trace(module, call, axes, {**arrays, **given})
-        return memory.as_variables(graph) if graph and memory else graph
+        graph = _unpruned_trace(module, call, env, {**arrays, **given})
+        return state.as_variables(graph) if graph and state else graph
 
     framework = _framework(module, call)
     graph = squeezes.guarded(_graph(tracer, outputs), tracer.builder.squeezed, framework)
     inputs = graph.inputs
-    if memory:
-        graph = memory.as_variables(graph).pruned()
-        framework = _framework(memory.module, memory.call)
+    if state:
+        graph = state.as_variables(graph).pruned()
+        framework = _framework(state.module, state.call)
     prepared = loops.prepared(module, graph, free, arrays, trace, file=file)
     # The comparisons of a fixed-shape export only check its inputs.
-    prepared = _with_guards(prepared, axes, (*inputs, *prepared.inputs * (not file)))
+    prepared = _with_guards(prepared, env, (*inputs, *prepared.inputs * (not file)))
     trials.check_freed(graph, prepared, free, arrays, framework)
     # Its operators are read as the functions of their names, which have more forms.
-    exported = isinstance(memory.module if memory else module, torch.fx.GraphModule | Interpreted)
+    exported = isinstance(state.module if state else module, torch.fx.GraphModule | Interpreted)
     if exported and (wrong := trials.disagreements(prepared, arrays, framework(arrays))):
         raise UnsupportedError(f"outputs {wrong} differ from the module's own")
     return dataclasses.replace(prepared, scopes=tuple(tracer.builder.scopes))
@@ -126,14 +125,16 @@ def _framework(module: nn.Module, call: inspect.BoundArguments) -> trials.Framew
 
 
 def _unpruned_trace(
-    module: nn.Module, call: inspect.BoundArguments, known: Axes, arrays: Mapping[str, Array]
+    module: nn.Module, call: inspect.BoundArguments, known: ShapeEnv, arrays: Mapping[str, Array]
 ) -> Graph | None:
     """At other lengths of the axes that are fixed; None if the module does not take those."""
-    axes = Axes()
+    env = ShapeEnv()
     lengths = {f"{name}[{i}]": n for name, x in arrays.items() for i, n in enumerate(x.shape)}
-    axes.settled = {a: lengths[a] if isinstance(n, int) else n for a, n in known.settled.items()}
+    env.replacements = {
+        a: lengths[a] if isinstance(n, int) else n for a, n in known.replacements.items()
+    }
     try:
-        tracer, outputs = _trace(module, call, axes, lambda n, x: torch.tensor(arrays[n]).to(x))
+        tracer, outputs = _trace(module, call, env, lambda n, x: torch.tensor(arrays[n]).to(x))
     except UnsupportedError:
         return None
     graph = _graph(tracer, outputs)
@@ -144,12 +145,12 @@ def _unpruned_trace(
     )
 
 
-def _with_guards(graph: Graph, axes: Axes, inputs: Sequence[Tensor]) -> Graph:
+def _with_guards(graph: Graph, env: ShapeEnv, inputs: Sequence[Tensor]) -> Graph:
     """Refuses the lengths at which a comparison in `forward` would have had the other result."""
     lengths = {f"{x.name}[{axis}]": n for x in inputs for axis, n in enumerate(x.shape)}
     builder, outputs = GraphBuilder(), graph.outputs
     builder.reserve(node.name for node in graph.nodes)
-    for condition in dict.fromkeys(dims.substitute(c, lengths) for c in axes.assumed):
+    for condition in dict.fromkeys(dims.substitute(c, lengths) for c in env.guards):
         if condition != 1:
             message = f"forward() took a branch for the example that needs {condition} to be 1"
             require = Require(condition=condition, message=message)
@@ -160,13 +161,13 @@ def _with_guards(graph: Graph, axes: Axes, inputs: Sequence[Tensor]) -> Graph:
 def _trace(
     module: nn.Module,
     call: inspect.BoundArguments,
-    axes: Axes,
+    env: ShapeEnv,
     change: Callable[[str, torch.Tensor], torch.Tensor] = lambda name, x: x,
 ) -> tuple[Tracer, dict[str, Value]]:
     """Runs until a run has learnt nothing new about the axes."""
     while True:
-        axes.changed = False
-        tracer = Tracer(axes)
+        env.changed = False
+        tracer = Tracer(env)
         try:
             with contextlib.suppress(Restart):
                 result = run(
@@ -178,12 +179,12 @@ def _trace(
                 )
                 outputs = {} if tracer.problems else _outputs(tracer, result)
         except Exception as error:
-            if not axes.changed and not tracer.problems:
+            if not env.changed and not tracer.problems:
                 raise UnsupportedError(
                     f"{type(module).__name__} cannot be traced: {brief(error)}"
                 ) from error
             outputs = {}
-        if not axes.changed:
+        if not env.changed:
             return tracer, outputs
 
 
@@ -203,7 +204,7 @@ def _check_constants(tracer: Tracer, module: nn.Module, call: inspect.BoundArgum
 
     if computed(tracer):
         try:
-            again, _ = _trace(module, call, tracer.axes, changed)
+            again, _ = _trace(module, call, tracer.env, changed)
         except UnsupportedError:
             return  # the module takes no such input
         if computed(again) != computed(tracer):

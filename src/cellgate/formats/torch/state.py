@@ -25,9 +25,9 @@ from ...graph.tensor import FLOAT64
 from ...graph.variants import beside
 from ...passes.variables import live_variables
 from ...streaming.stream_plan import keeps_state
-from .calls import brief, leaves, named_outputs, run
-from .lengths import Axes
-from .modules import constant, inference_copy
+from .copies import constant, inference_copy
+from .invocation import brief, leaves, named_outputs, run
+from .symbolic_shapes import ShapeEnv
 
 STATE = "cellgate_state"  # the wrapper's further argument, a dict
 STARTED = "started"  # among the state, where the first call has code of its own
@@ -38,7 +38,7 @@ _OPAQUE = type | types.ModuleType | types.FunctionType | types.MethodType | torc
 
 
 @dataclass(frozen=True)
-class Memory:
+class ModuleState:
     """The state of a module, by the path of each attribute."""
 
     module: nn.Module
@@ -47,13 +47,13 @@ class Memory:
     initial: dict[str, torch.Tensor]  # values with which `later` should act as a new module does
     sized: frozenset[str]  # those whose shapes the module has before any call
 
-    def fix_sizes(self, axes: Axes) -> None:
+    def fix_sizes(self, env: ShapeEnv) -> None:
         """A tensor that the module starts with has one shape, whatever the input."""
         for path in self.sized:
             lengths = enumerate(self.initial[path].shape)
-            axes.settled |= {f"{STATE}_{path}[{axis}]": n for axis, n in lengths}
+            env.replacements |= {f"{STATE}_{path}[{axis}]": n for axis, n in lengths}
 
-    def tie_sizes(self, graph: Graph, axes: Axes) -> bool:
+    def tie_sizes(self, graph: Graph, env: ShapeEnv) -> bool:
         """Keep the state's shape the same from call to call. True if that needs a new trace."""
         graph = self.as_variables(graph)
         pairs = [
@@ -61,13 +61,13 @@ class Memory:
         ]
         given = {s for x in graph.inputs for n in x.shape for s in dims.symbols(n)}
         for read, written in pairs:
-            axes.equate(read, written)
-        for read, _ in pairs * (not axes.changed):
+            env.equate(read, written)
+        for read, _ in pairs * (not env.changed):
             if not dims.symbols(read) <= given:
-                axes.pin(read)
-        for read, written in pairs * (not axes.changed):
-            axes.pin(read - written)
-        return axes.changed
+                env.specialize(read)
+        for read, written in pairs * (not env.changed):
+            env.specialize(read - written)
+        return env.changed
 
     def as_variables(self, graph: Graph) -> Graph:
         """For a wrapper's graph: its state inputs and outputs as variables, less the dead ones."""
@@ -97,12 +97,12 @@ class Memory:
 def read_with_state(
     module: nn.Module,
     call: inspect.BoundArguments,
-    read: Callable[[nn.Module, inspect.BoundArguments, Memory | None], Graph],
+    read: Callable[[nn.Module, inspect.BoundArguments, ModuleState | None], Graph],
 ) -> Graph:
     """A module whose state cannot be read still runs, as on its first call, but has no stream."""
     try:
-        memory = _memory_of(module, call)
-        if memory and (graph := read(*_wrapped(memory))) and keeps_state(graph):
+        module_state = _find_state(module, call)
+        if module_state and (graph := read(*_wrapped(module_state))) and keeps_state(graph):
             return graph
     except UnsupportedError as error:
         reason = f"the module writes to its attributes, which cannot be read as state: {error}"
@@ -110,7 +110,7 @@ def read_with_state(
     return read(module, call, None)
 
 
-def _memory_of(module: nn.Module, call: inspect.BoundArguments) -> Memory | None:
+def _find_state(module: nn.Module, call: inspect.BoundArguments) -> ModuleState | None:
     """None if calls write nothing. Raises if what they write does not settle into one form."""
     copies, written = [module], set[str]()
     for noise in (0, 1):
@@ -141,7 +141,7 @@ def _memory_of(module: nn.Module, call: inspect.BoundArguments) -> Memory | None
         fits = _is_numeric(first) and np.shape(first) == value.shape
         initial[path] = torch.as_tensor(first).to(value) if fits else torch.zeros_like(value)
     sized = frozenset(path for path, x in initial.items() if np.shape(new.get(path, "")) == x.shape)
-    return Memory(module, call, copies[1], initial, sized)
+    return ModuleState(module, call, copies[1], initial, sized)
 
 
 class Wrapper(nn.Module):
@@ -174,18 +174,20 @@ class Wrapper(nn.Module):
         return outputs | {f"{STATE}.{path}": _as_tensor(kept[path]) for path in paths}
 
 
-def _wrapped(memory: Memory) -> tuple[Wrapper, inspect.BoundArguments, Memory]:
+def _wrapped(module_state: ModuleState) -> tuple[Wrapper, inspect.BoundArguments, ModuleState]:
     """The simplest wrapper whose calls follow each other as the module's do, and its example."""
-    module, call = memory.module, memory.call
+    module, call = module_state.module, module_state.call
     names = [*call.arguments, STATE]
     signature = inspect.Signature(
         [inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY) for n in names]
     )
     flagged = dataclasses.replace(
-        memory, initial=memory.initial | {STARTED: torch.zeros(())}, sized=memory.sized | {STARTED}
+        module_state,
+        initial=module_state.initial | {STARTED: torch.zeros(())},
+        sized=module_state.sized | {STARTED},
     )
     failure = Exception()
-    for first, own in ((None, memory), (module, flagged)):
+    for first, own in ((None, module_state), (module, flagged)):
         wrapper, state = Wrapper(own.later, call.signature, first), own.initial
         try:
             for noise, outputs in enumerate(_trial_calls(module, call), 1):
@@ -197,7 +199,9 @@ def _wrapped(memory: Memory) -> tuple[Wrapper, inspect.BoundArguments, Memory]:
             failure = error
         else:
             return wrapper, signature.bind(**call.arguments, **{STATE: own.initial}), own
-    raise UnsupportedError(f"its state {list(memory.initial)} cannot be followed: {brief(failure)}")
+    raise UnsupportedError(
+        f"its state {list(module_state.initial)} cannot be followed: {brief(failure)}"
+    )
 
 
 def _trial_calls(module: nn.Module, call: inspect.BoundArguments) -> Iterator[list[Any]]:

@@ -18,23 +18,17 @@ from torch.overrides import TorchFunctionMode
 
 from ...errors import Error, UnsupportedError
 from ...graph import DType, Tensor, dims
-from ...ops import indexing
+from ...ops import subscripts
 from ...ops.complex_numbers import Complex, any_complex
-from ...ops.nests import flatten, mapped
+from ...ops.pytrees import tree_leaves, tree_map
 from ...ops.values import Value
-from ..eager.problems import Problems
-from .fourier import OF_COMPLEX, TO_COMPLEX
-from .functions import FUNCTIONS
-from .lengths import Axes, Length, Restart, TracingBuilder, length
-from .modules import constant
-from .movement import CASTS, FACTORIES, MOVEMENT, on_axis, sliced_axis
-from .networks import NETWORKS
-from .quantized import FAKE_QUANTIZATION
-from .recurrent import ON_PACKED, RECURRENT, Packed, by_row
+from ..problems import Problems
+from .copies import constant
+from .operators import OF_COMPLEX, OF_PACKED, OF_REAL, OPERATORS
+from .operators.movement import CASTS, FACTORIES, on_axis, sliced_axis
+from .operators.packed import ON_PACKED, Packed, by_row
+from .symbolic_shapes import Length, Restart, ShapeEnv, TracingBuilder, length
 from .versions import redispatch_function
-
-_OF_REAL = FUNCTIONS | MOVEMENT | FACTORIES | NETWORKS | RECURRENT | TO_COMPLEX | FAKE_QUANTIZATION
-OPERATORS = OF_COMPLEX | _OF_REAL
 
 # Questions whose answers hold for every input.
 _QUESTIONS = {
@@ -108,9 +102,9 @@ def _is_unchanged(x: torch.Tensor, seen: Tensor) -> bool:
 class Tracer(TorchFunctionMode):
     """What cannot be translated goes into `problems`, and the run goes on to find the rest."""
 
-    def __init__(self, axes: Axes) -> None:
+    def __init__(self, env: ShapeEnv) -> None:
         super().__init__()
-        self.axes, self.builder = axes, TracingBuilder(axes)
+        self.env, self.builder = env, TracingBuilder(env)
         self.problems = Problems()
         self.constants: dict[tuple[int, int], tuple[torch.Tensor, Tensor]] = {}
         self.padded_to_longest: list[Packed] = []
@@ -119,7 +113,7 @@ class Tracer(TorchFunctionMode):
         self._scope = Value(self.builder, Tensor.of(0))
 
     def input(self, name: str, x: torch.Tensor) -> torch.Tensor:
-        shape = [self.axes.axis(f"{name}[{axis}]", n) for axis, n in enumerate(x.shape)]
+        shape = [self.env.axis(f"{name}[{axis}]", n) for axis, n in enumerate(x.shape)]
         declared = self.builder.input(name, shape, _dtype(x))
         self._bind(x, self._scope.lift(self.builder.typed_input(declared, _type_name(x.dtype))))
         return x
@@ -162,7 +156,7 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if self.axes.changed:
+        if self.env.changed:
             raise Restart
         kwargs = kwargs or {}
         name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
@@ -171,7 +165,7 @@ class Tracer(TorchFunctionMode):
             if name in _SUBSCRIPTS:
                 index = _SUBSCRIPTS[name](*args, **kwargs)
                 return self.__torch_function__(torch.Tensor.__getitem__, types, (args[0], index))
-        if name in _QUESTIONS or not any(map(self._is_traced, flatten((args, kwargs)))):
+        if name in _QUESTIONS or not any(map(self._is_traced, tree_leaves((args, kwargs)))):
             return func(*args, **kwargs)
         if name in _LENGTHS:
             return self._lengths(name, *args, **kwargs)
@@ -219,10 +213,12 @@ class Tracer(TorchFunctionMode):
         in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
         name = name.removesuffix("_") if in_place and name not in _WRITES else name
         values = self._guarded(name, lambda: self._translate(name, args, kwargs))
-        given, options = mapped(self._concrete, (args, kwargs))
+        given, options = tree_map(self._concrete, (args, kwargs))
         result = func(*given, **options)
         target = args[0] if in_place else kwargs.get("out")
-        tensors = [y for y in flatten(result if target is None else target) if torch.is_tensor(y)]
+        tensors = [
+            y for y in tree_leaves(result if target is None else target) if torch.is_tensor(y)
+        ]
         cast = name in CASTS and any(y.dtype != args[0].dtype for y in tensors)
         found = values and self._guarded(name, lambda: self._checked(values, tensors, cast))
         if not found:  # go on with stand-ins
@@ -247,7 +243,7 @@ class Tracer(TorchFunctionMode):
         if name in ("detach", "data"):
             return (...,)
         if name == "__getitem__":
-            index = mapped(self.value, args[1])
+            index = tree_map(self.value, args[1])
             return index if isinstance(index, tuple) else (index,)
         if name not in _SPLITS or not isinstance(parts[i], Value):
             return None
@@ -259,13 +255,13 @@ class Tracer(TorchFunctionMode):
         return on_axis(args[0], axis, slice(start, start + parts[i].shape[axis]))
 
     def _concrete(self, x: Any) -> Any:
-        return self.axes.hint(x.dim) if isinstance(x, Length) else x
+        return self.env.hint(x.dim) if isinstance(x, Length) else x
 
     def _guarded(self, name: str, translate: Callable[[], Any]) -> Any:
         try:
             return translate()
         except Error as error:
-            if self.axes.changed:
+            if self.env.changed:
                 raise Restart from None
             self.problems.note(name, error)
             return None
@@ -278,12 +274,14 @@ class Tracer(TorchFunctionMode):
         options = {_RENAMED.get(k, k): v for k, v in kwargs.items() if k not in _IGNORED}
         if not args and "input" in options:
             args = (options.pop("input"),)
-        given, options = mapped(self.value, (args, options))
-        if name not in RECURRENT and any(isinstance(x, Packed) for x in flatten((given, options))):
+        given, options = tree_map(self.value, (args, options))
+        if name not in OF_PACKED and any(
+            isinstance(x, Packed) for x in tree_leaves((given, options))
+        ):
             return [by_row(name, OPERATORS[name], *given, **options)]
-        table = OF_COMPLEX if any_complex((given, options)) else _OF_REAL
+        table = OF_COMPLEX if any_complex((given, options)) else OF_REAL
         if name not in table:
-            raise UnsupportedError(f"not on {'real' if table is _OF_REAL else 'complex'} numbers")
+            raise UnsupportedError(f"not on {'real' if table is OF_REAL else 'complex'} numbers")
         if name == "_pad_packed_sequence" and isinstance(args[-1], _Longest):
             self.padded_to_longest.append(given[0])
         if name in FACTORIES:
@@ -293,18 +291,17 @@ class Tracer(TorchFunctionMode):
         if name == "rms_norm" and args[0].dtype == torch.float64 and args[3:] == (None,):
             given = (*given[:3], torch.finfo(torch.float64).eps)
         try:
-            return flatten(table[name](*given, **options))
+            return tree_leaves(table[name](*given, **options))
         except (TypeError, AttributeError) as error:
-            for x in flatten((args, kwargs)):  # it may do with numbers in place of free lengths
+            for x in tree_leaves((args, kwargs)):  # it may do with numbers in place of free lengths
                 if isinstance(x, Length):
-                    self.axes.pin(x.dim)
+                    self.env.specialize(x.dim)
             raise UnsupportedError("not with these arguments") from error
 
     def _checked(self, values: list[Any], tensors: list[torch.Tensor], cast: bool) -> list[Any]:
         """The values in PyTorch's types, if they have its shapes."""
         if len(values) != len(tensors) or any(
-            isinstance(value, Value | Complex)
-            and tuple(map(self.axes.hint, value.shape)) != y.shape
+            isinstance(value, Value | Complex) and tuple(map(self.env.hint, value.shape)) != y.shape
             for value, y in zip(values, tensors, strict=True)
         ):
             raise UnsupportedError("not with these arguments")
@@ -327,7 +324,7 @@ class Tracer(TorchFunctionMode):
             x, index = traced.view_of
             if x.is_complex():
                 raise UnsupportedError("a part of a complex tensor is changed in place")
-            value = indexing.assigned(self.value(x), mapped(self.value, index), value)
+            value = subscripts.assigned(self.value(x), tree_map(self.value, index), value)
             changed.append((x, value))
         self._writes[_memory(x)] += 1
         for x, value in changed:

@@ -4,9 +4,10 @@ from . import (  # noqa: F401
     activations,
     branches,
     contrib_ops,
+    convolutions,
     creation,
     dynamic_quantization,
-    grids,
+    grid_sample,
     indexing,
     loops,
     movement,
@@ -20,5 +21,4 @@ from . import (  # noqa: F401
     resize,
     sequences,
     signals,
-    windows,
 )

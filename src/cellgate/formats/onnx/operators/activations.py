@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ....graph import Tensor, compose
-from ....graph.compose import apply
 from ....graph.tensor import FLOAT32
 from ....ops import activations
-from ....ops import functions as fn
-from ....ops.values import Value
-from ..scope import Scope
-from ..table import choice, operator
+from ....ops.values import Value, apply
+from ..builder import OnnxBuilder
+from ..registry import choice, operator
 
 operator("Mish")(activations.mish)
 operator("Softsign")(activations.softsign)
@@ -19,35 +16,33 @@ operator("Softsign")(activations.softsign)
 
 @operator("Clip")
 def clip(
-    b: Scope,
-    x: Tensor,
-    low: Tensor | None = None,
-    high: Tensor | None = None,
+    b: OnnxBuilder,
+    x: Value,
+    low: Value | None = None,
+    high: Value | None = None,
     *,
     min: float = -math.inf,
     max: float = math.inf,
-) -> Tensor:
-    ends = [end for end in (low, high) if end]
-    in_float64 = bool(ends) and b.is_float64(x)
-    if x.dtype == FLOAT32 and not in_float64 and all(end.data is not None for end in ends):
-        least, most = b.scalar(low, "min") if low else min, b.scalar(high, "max") if high else max
-        if not least > most:
-            return fn.clamp(b, x, least, most) if least <= most else apply(b, "add", x, math.nan)
-        low, high = Tensor.of(float(least)), Tensor.of(float(most))
-    x = apply(b, "maximum", x, low) if low else x
-    return apply(b, "minimum", x, high) if high else x
+) -> Value:
+    """The bounds were attributes before opset 11. Constant ones can fuse into the layer before."""
+    bounds = [bound.tensor for bound in (low, high) if bound]
+    in_float64 = bool(bounds) and b.is_float64(x.tensor)
+    if x.dtype != FLOAT32 or in_float64 or any(bound.data is None for bound in bounds):
+        return x.clip(low, high)
+    least = b.scalar(low.tensor, "min") if low else min
+    most = b.scalar(high.tensor, "max") if high else max
+    return x + math.nan if math.isnan(least) or math.isnan(most) else x.clip(least, most)
 
 
 @operator("Relu")
-def relu(b: Scope, x: Tensor) -> Tensor:
-    return fn.clamp(b, x, 0.0) if x.dtype == FLOAT32 else apply(b, "maximum", x, 0)
+def relu(x: Value) -> Value:
+    return x.clip(0.0 if x.dtype == FLOAT32 else 0)
 
 
 @operator("PRelu")
-def parametric_relu(b: Scope, x: Tensor, slope: Tensor) -> Tensor:
-    by_channel = b.opset < 7 and slope.rank == 1  # as it was before NumPy's broadcasting
-    slope = compose.unsqueeze(b, slope, *range(1, x.rank - 1)) if by_channel else slope
-    return apply(b, "prelu", x, slope)
+def parametric_relu(b: OnnxBuilder, x: Value, slope: Value) -> Value:
+    by_channel = b.opset < 7 and slope.rank == 1  # opset 7 brought NumPy's broadcasting
+    return apply("prelu", x, slope.unsqueeze(*range(1, x.rank - 1)) if by_channel else slope)
 
 
 @operator("LeakyRelu")

@@ -13,47 +13,46 @@ from ....graph import Dim, Size, Tensor, compose, dims
 from ....graph.compose import apply
 from ....graph.layers import Choose, Require
 from ....graph.tensor import BOOL
-from ....ops import selections
-from ....ops.branches import taken_if
-from ....ops.loops import Tensors
+from ....ops.control_flow import selections
+from ....ops.control_flow.branches import static_condition, taken_if
+from ....ops.control_flow.trip import TensorList
+from ..builder import OnnxBuilder
 from ..protos import GraphProto
-from ..scope import Scope
-from ..table import Operand, only_tensors, operator
+from ..registry import Operand, only_tensors, operator
 
 
 @operator("If")
 def branch(
-    b: Scope, condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto
+    b: OnnxBuilder, condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto
 ) -> tuple[Operand, ...]:
     if condition.size != 1 or condition.dtype != BOOL:
         raise ModelError(f"the condition is {condition.dtype} {list(condition.shape)}, not a bool")
     if len(then_branch.output) != len(else_branch.output):
         raise ModelError("the branches differ in their number of outputs")
-    known = b.dims_of(condition)
-    # Lengths choose once for a whole plan, but a loop's counters choose anew in each trip.
-    if known is None or (b.depth and b.own_symbols & dims.symbols(known.item())):
+    test = static_condition(b, condition)
+    if test is None:
         with taken_if(b, condition, True):
             yes = b.run(then_branch, {})
         with taken_if(b, condition, False):
             no = b.run(else_branch, {})
         return tuple(_by_data(b, condition, *pair) for pair in zip(yes, no, strict=True))
-    if isinstance(test := known.item(), Size):
+    if isinstance(test, Size):
         return _by_lengths(b, test, then_branch, else_branch)
     return tuple(b.run(then_branch if test else else_branch, {}))
 
 
-def _tensors(b: Scope, graph: GraphProto) -> list[Tensor]:
+def _tensors(b: OnnxBuilder, graph: GraphProto) -> list[Tensor]:
     return only_tensors(b.run(graph, {}), "an output of a branch that is not known when loading")
 
 
-def _by_data(b: Scope, condition: Tensor, yes: Operand, no: Operand) -> Operand:
+def _by_data(b: OnnxBuilder, condition: Tensor, yes: Operand, no: Operand) -> Operand:
     """Both are computed, and one is selected."""
     test = compose.reshape(b, condition, ())
-    if isinstance(yes, Tensors) and isinstance(no, Tensors):
+    if isinstance(yes, TensorList) and isinstance(no, TensorList):
         shared = sum(1 for _ in itertools.takewhile(bool, map(is_, yes.runs, no.runs)))
         sides = ((test, yes), (apply(b, "not", test), no))
         own = (selections.only_if(b, t, x, 0) for t, side in sides for x in side.runs[shared:])
-        return Tensors((*yes.runs[:shared], *own))
+        return TensorList((*yes.runs[:shared], *own))
     if yes is no:
         return yes
     first, second = only_tensors([yes, no], "one of two branches' outputs")
@@ -63,14 +62,14 @@ def _by_data(b: Scope, condition: Tensor, yes: Operand, no: Operand) -> Operand:
     return chosen or _chosen(b, _measured(b, condition), first, second)
 
 
-def _measured(b: Scope, condition: Tensor) -> Size:
+def _measured(b: OnnxBuilder, condition: Tensor) -> Size:
     test = b.dim(condition, "the branches differ in shape, so the condition")
     assert isinstance(test, Size)
     return test
 
 
 def _by_lengths(
-    b: Scope, test: Size, then_branch: GraphProto, else_branch: GraphProto
+    b: OnnxBuilder, test: Size, then_branch: GraphProto, else_branch: GraphProto
 ) -> tuple[Tensor, ...]:
     """Leaves the choice until the shapes are known. Where only one branch can be, demands it."""
     try:
@@ -82,14 +81,14 @@ def _by_lengths(
     except (ModelError, UnsupportedError) as error:
         return _required(b, yes, test, f"cannot be run: {error}")
     if [y.rank for y in yes] != [y.rank for y in no]:
-        taken = (no, 1 - test) if b.source.second_guess else (yes, test)
+        taken = (no, 1 - test) if b.context.second_guess else (yes, test)
         outputs = _required(b, *taken, "gives another number of axes")
-        b.source.guessed += taken[0]
+        b.context.guessed += taken[0]
         return outputs
     return tuple(_chosen(b, test, *pair) for pair in zip(yes, no, strict=True))
 
 
-def _chosen(b: Scope, test: Size, yes: Tensor, no: Tensor) -> Tensor:
+def _chosen(b: OnnxBuilder, test: Size, yes: Tensor, no: Tensor) -> Tensor:
     y = b.one(Choose(condition=test), yes, no)
     first, second = b.dims_of(yes), b.dims_of(no)
     if first is not None and second is not None and first.shape == second.shape:
@@ -97,7 +96,7 @@ def _chosen(b: Scope, test: Size, yes: Tensor, no: Tensor) -> Tensor:
     return y
 
 
-def _required(b: Scope, outputs: list[Tensor], test: Dim, why: str) -> tuple[Tensor, ...]:
+def _required(b: OnnxBuilder, outputs: list[Tensor], test: Dim, why: str) -> tuple[Tensor, ...]:
     message = f"these inputs choose a branch of the model that {why}"
     checked = tuple(b.one(Require(condition=test, message=message), y) for y in outputs)
     for y, old in zip(checked, outputs, strict=True):

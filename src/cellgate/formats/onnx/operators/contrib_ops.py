@@ -8,19 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 from ....errors import ModelError, UnsupportedError
-from ....graph import Tensor, compose
-from ....graph.compose import apply
-from ....ops import functions as fn
 from ....ops.activations import elu, gelu, hard_sigmoid, leaky_relu, swish
 from ....ops.elementwise import ELEMENTWISE
 from ....ops.norms import standardize
-from ....ops.values import Value
-from ..scope import Scope
-from ..table import TABLE, Floats, Operator, choice, operator
+from ....ops.products import matmul
+from ....ops.values import Value, apply, concat
+from ..builder import OnnxBuilder
+from ..registry import REGISTRY, Floats, choice, operator
 from . import activations, pointwise, pools, reductions  # noqa: F401  (their rows are wrapped)
-from .products import GemmOptions, gemm, matmul
+from .convolutions import WindowOptions, conv
+from .products import GemmOptions, gemm
 from .quantized import dequantize, quantize
-from .windows import Sliding, conv
 
 operator("com.microsoft.QuantizeLinear")(quantize)
 operator("com.microsoft.DequantizeLinear")(dequantize)
@@ -38,64 +36,62 @@ _FUSED: dict[str, tuple[int, Callable[..., Value]]] = {
 }
 
 
-def _activated(b: Scope, x: Tensor, name: str, parameters: Floats) -> Tensor:
+def _activated(x: Value, name: str, parameters: Floats) -> Value:
     count, function = choice("activation", name, _FUSED)
     if len(parameters) < count:
         raise ModelError(f"activation {name} needs {count} parameters")
-    return function(Value(b, x), *parameters[:count]).tensor
+    return function(x, *parameters[:count])
 
 
-@operator("com.microsoft.FusedConv", Sliding)
+@operator("com.microsoft.FusedConv", WindowOptions)
 def fused_conv(
-    b: Scope,
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    addend: Tensor | None = None,
+    b: OnnxBuilder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    addend: Value | None = None,
     *,
     activation: str = "",
     activation_params: Floats = (),
     group: int = 1,
-    options: Sliding,
-) -> Tensor:
-    y = fn.affine(b, conv(b, x, weights, bias, group=group, options=options), 1, addend or 0)
-    return _activated(b, y, activation, activation_params)
+    options: WindowOptions,
+) -> Value:
+    y = conv(b, x, weights, bias, group=group, options=options).affine(1, addend or 0)
+    return _activated(y, activation, activation_params)
 
 
 @operator("com.microsoft.FusedGemm", GemmOptions)
 def fused_gemm(
-    b: Scope,
-    left: Tensor,
-    right: Tensor,
-    addend: Tensor | None = None,
+    left: Value,
+    right: Value,
+    addend: Value | None = None,
     *,
     activation: str = "",
     activation_alpha: float = 0.0,
     activation_beta: float = 0.0,
     options: GemmOptions,
-) -> Tensor:
-    y = gemm(b, left, right, addend, options=options)
-    return _activated(b, y, activation, (activation_alpha, activation_beta))
+) -> Value:
+    y = gemm(left, right, addend, options=options)
+    return _activated(y, activation, (activation_alpha, activation_beta))
 
 
 @operator("com.microsoft.FusedMatMul")
 def fused_matmul(
-    b: Scope,
-    left: Tensor,
-    right: Tensor,
+    left: Value,
+    right: Value,
     *,
     alpha: float = 1.0,
     transA: bool = False,
     transB: bool = False,
     transBatchA: bool = False,
     transBatchB: bool = False,
-) -> Tensor:
-    def turned(x: Tensor, batch: bool, matrix: bool) -> Tensor:
-        x = compose.move_axis(b, x, 0, -2) if batch else x
-        return compose.move_axis(b, x, -1, -2) if matrix and x.rank > 1 else x
+) -> Value:
+    def transposed(x: Value, batch: bool, matrix: bool) -> Value:
+        x = x.move_axis(0, -2) if batch else x
+        return x.move_axis(-1, -2) if matrix and x.rank > 1 else x
 
-    y = matmul(b, turned(left, transBatchA, transA), turned(right, transBatchB, transB))
-    return fn.affine(b, y, alpha)
+    y = matmul(transposed(left, transBatchA, transA), transposed(right, transBatchB, transB))
+    return y.affine(alpha)
 
 
 @operator("com.microsoft.Gelu")
@@ -134,40 +130,40 @@ def skip_layer_norm(
 
 @operator("com.microsoft.MatMulIntegerToFloat")
 def integer_matmul(
-    b: Scope,
-    left: Tensor,
-    right: Tensor,
-    left_scale: Tensor,
-    right_scale: Tensor,
-    left_zero: Tensor | None = None,
-    right_zero: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> Tensor:
+    b: OnnxBuilder,
+    left: Value,
+    right: Value,
+    left_scale: Value,
+    right_scale: Value,
+    left_zero: Value | None = None,
+    right_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
     reals = (
         dequantize(b, left, left_scale, left_zero),
         dequantize(b, right, right_scale, right_zero, axis=-1),
     )
-    return fn.affine(b, matmul(b, *reals), 1, bias or 0)
+    return matmul(*reals).affine(1, bias or 0)
 
 
-def _quantized_like(b: Scope, y: Tensor, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    return quantize(b, y, scale, zero or Tensor.of(x.dtype.type(0)))
+def _quantized_like(b: OnnxBuilder, y: Value, x: Value, scale: Value, zero: Value | None) -> Value:
+    return quantize(b, y, scale, zero or x.lift(x.dtype.type(0)))
 
 
 def _binary(
     function: str,
-    b: Scope,
-    left: Tensor,
-    left_scale: Tensor,
-    left_zero: Tensor | None,
-    right: Tensor,
-    right_scale: Tensor,
-    right_zero: Tensor | None,
-    scale: Tensor,
-    zero: Tensor | None = None,
-) -> Tensor:
+    b: OnnxBuilder,
+    left: Value,
+    left_scale: Value,
+    left_zero: Value | None,
+    right: Value,
+    right_scale: Value,
+    right_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+) -> Value:
     real = dequantize(b, left, left_scale, left_zero), dequantize(b, right, right_scale, right_zero)
-    return _quantized_like(b, apply(b, function, *real), left, scale, zero)
+    return _quantized_like(b, apply(function, *real), left, scale, zero)
 
 
 operator("com.microsoft.QLinearAdd")(functools.partial(_binary, "add"))
@@ -176,60 +172,60 @@ operator("com.microsoft.QLinearMul")(functools.partial(_binary, "multiply"))
 
 @operator("com.microsoft.QGemm", GemmOptions)
 def quantized_gemm(
-    b: Scope,
-    left: Tensor,
-    left_scale: Tensor,
-    left_zero: Tensor,
-    right: Tensor,
-    right_scale: Tensor,
-    right_zero: Tensor,
-    bias: Tensor | None = None,
-    scale: Tensor | None = None,
-    zero: Tensor | None = None,
+    b: OnnxBuilder,
+    left: Value,
+    left_scale: Value,
+    left_zero: Value,
+    right: Value,
+    right_scale: Value,
+    right_zero: Value,
+    bias: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
     *,
     options: GemmOptions,
-) -> Tensor:
+) -> Value:
     rows = dequantize(b, left, left_scale, left_zero)
     columns = dequantize(b, right, right_scale, right_zero, axis=int(not options.transB))
-    step = fn.affine(b, fn.affine(b, left_scale, right_scale), options.alpha)
-    y = gemm(b, rows, columns, bias and dequantize(b, bias, step, axis=-1), options=options)
+    step = (left_scale * right_scale).affine(options.alpha)
+    y = gemm(rows, columns, bias and dequantize(b, bias, step, axis=-1), options=options)
     return _quantized_like(b, y, left, scale, zero) if scale else y
 
 
 @operator("com.microsoft.QLinearConcat")
-def quantized_concat(b: Scope, scale: Tensor, zero: Tensor, *rest: Tensor, axis: int) -> Tensor:
+def quantized_concat(b: OnnxBuilder, scale: Value, zero: Value, *rest: Value, axis: int) -> Value:
     if not rest or len(rest) % 3:
         raise ModelError("each part needs a scale and a zero point")
     parts = [dequantize(b, *rest[start : start + 3]) for start in range(0, len(rest), 3)]
-    return quantize(b, compose.concat(b, parts, axis), scale, zero)
+    return quantize(b, concat(parts, axis), scale, zero)
 
 
 def _wrap(name: str) -> None:
     """Enters `QLinear<name>`: the standard operator of one input, on quantized values."""
-    plain = TABLE[name]
+    plain = REGISTRY[name]
 
     def translate(
-        b: Scope,
-        x: Tensor,
-        x_scale: Tensor,
-        x_zero: Tensor | None,
-        scale: Tensor,
-        zero: Tensor | None = None,
+        b: OnnxBuilder,
+        x: Value,
+        x_scale: Value,
+        x_zero: Value | None,
+        scale: Value,
+        zero: Value | None = None,
         *,
         channels_last: bool = False,
         opset: int = 13,
         **attributes: Any,
-    ) -> Tensor:
+    ) -> Value:
         if channels_last:
             raise UnsupportedError("channels_last is not supported")
-        with b.inside(dataclasses.replace(b.frame, opset=opset)):
-            y = plain.translate(b, dequantize(b, x, x_scale, x_zero), **attributes)
-        return _quantized_like(b, y, x, scale, zero)
+        with b.inside(dataclasses.replace(b.namespace, opset=opset)):
+            (y,) = plain(b, [dequantize(b, x, x_scale, x_zero).tensor], **attributes)
+        return _quantized_like(b, x.lift(y), x, scale, zero)
 
     full = f"com.microsoft.QLinear{name}"
     operator(full)(translate)
-    own = TABLE[full]
-    TABLE[full] = Operator(translate, own.inputs, own.attributes | plain.attributes, plain.shared)
+    attributes = REGISTRY[full].attributes | plain.attributes
+    REGISTRY[full] = dataclasses.replace(REGISTRY[full], attributes=attributes, shared=plain.shared)
 
 
 for _name in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"):

@@ -8,19 +8,18 @@ import numpy as np
 
 from ....errors import ModelError
 from ....graph import Dim, Tensor, compose
-from ....graph.compose import apply
 from ....graph.tensor import FLOAT32, INT64
-from ....ops import functions as fn
-from ....ops import positions
+from ....ops import indexing
+from ....ops.values import Value, apply, where
 from .. import tensors
+from ..builder import OnnxBuilder
 from ..protos import TensorProto
-from ..scope import Scope
-from ..table import Floats, Ints, operator
+from ..registry import Floats, Ints, operator
 
 
 @operator("Constant")
 def constant(
-    b: Scope,
+    b: OnnxBuilder,
     *,
     value: TensorProto | None = None,
     value_float: float | None = None,
@@ -29,7 +28,7 @@ def constant(
     value_ints: Ints | None = None,
 ) -> Tensor:
     if value is not None:
-        return tensors.constant(b, value, b.source.external)
+        return tensors.constant(b, value, b.context.external)
     forms = (value_float, FLOAT32), (value_floats, FLOAT32), (value_int, INT64), (value_ints, INT64)
     for given, dtype in forms:
         if given is not None:
@@ -38,24 +37,26 @@ def constant(
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(b: Scope, shape: Tensor, *, value: TensorProto | None = None) -> Tensor:
-    fill = Tensor.of(0.0) if value is None else tensors.constant(b, value, b.source.external)
+def constant_of_shape(b: OnnxBuilder, shape: Tensor, *, value: TensorProto | None = None) -> Tensor:
+    fill = Tensor.of(0.0) if value is None else tensors.constant(b, value, b.context.external)
     return compose.broadcast_to(b, compose.reshape(b, fill, ()), b.dims(shape, "the shape"))
 
 
 @operator("Shape")
-def shape(b: Scope, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+def shape(b: OnnxBuilder, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     return b.lengths(x.shape[start:end])
 
 
 @operator("Size")
-def size(b: Scope, x: Tensor) -> Tensor:
+def size(b: OnnxBuilder, x: Tensor) -> Tensor:
     return b.lengths(x.size)
 
 
 @operator("Range")
-def arange(b: Scope, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    roles = {"start": start, "limit": limit, "delta": delta}
+def arange(
+    b: OnnxBuilder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1
+) -> Value:
+    roles = {"start": start.tensor, "limit": limit.tensor, "delta": delta.tensor}
     count: Dim
     if start.dtype.kind == "f":
         first, last, step = (b.scalar(x, role) for role, x in roles.items())
@@ -63,37 +64,29 @@ def arange(b: Scope, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type:
             raise ModelError(f"there is no range from {first} to {last} in steps of {step}")
         count = max(math.ceil((last - first) / step), 0)
     else:
-        count = positions.range_length(*(b.dim(x, role) for role, x in roles.items()))
+        count = indexing.range_length(*(b.dim(x, role) for role, x in roles.items()))
     scale, offset = (
-        x.data.item()
-        if x.data is not None and x.dtype == start.dtype
-        else compose.reshape(b, x, ())
-        for x in (delta, start)
+        x.reshape(()) if x.tensor.data is None else x.array.item() for x in (delta, start)
     )
-    return fn.affine(b, positions.counting(b, count, start.dtype), scale, offset)
-
-
-def _diagonals(b: Scope, x: Tensor) -> Tensor:
-    """Column minus row, for the last two axes."""
-    rows, columns = (x.shape[compose.axis_of(axis, x.rank)] for axis in (-2, -1))
-    return apply(b, "subtract", positions.counting(b, columns), positions.counting(b, rows, rank=2))
+    return start.arange(count, start.dtype).affine(scale, offset)
 
 
 @operator("EyeLike")
-def eye_like(b: Scope, x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
-    ones = apply(b, "equal", _diagonals(b, x), k)
-    return fn.cast(b, ones, x.dtype if dtype is None else tensors.dtype_of(dtype))
+def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    ones = apply("equal", indexing.diagonals(x), k)
+    return ones.cast(x.dtype if dtype is None else tensors.dtype_of(dtype))
 
 
 @operator("Trilu")
-def triangle(b: Scope, x: Tensor, k: Tensor | None = None, *, upper: bool = True) -> Tensor:
-    kept = apply(b, "greater_equal" if upper else "less_equal", _diagonals(b, x), k or 0)
-    return apply(b, "where", kept, x, 0)
+def triangle(x: Value, k: Value | None = None, *, upper: bool = True) -> Value:
+    kept = apply("greater_equal" if upper else "less_equal", indexing.diagonals(x), k or 0)
+    return where(kept, x, False)
 
 
 @operator("OneHot")
-def one_hot(b: Scope, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
-    classes = b.dim(fn.cast(b, depth, INT64), "depth")
-    places = positions.from_end(b, fn.cast(b, indices, INT64), positions.number(b, classes))
-    off, on = (compose.take(b, values, 0, index) for index in (0, 1))
-    return positions.one_hot(b, places, classes, axis, on, off)
+def one_hot(
+    b: OnnxBuilder, indices: Value, depth: Value, values: Value, *, axis: int = -1
+) -> Value:
+    classes = b.dim(depth.cast(INT64).tensor, "depth")
+    off, on = values.take(0, 0), values.take(0, 1)
+    return indexing.one_hot(indexing.wrap_negative(indices, classes), classes, axis, on, off)

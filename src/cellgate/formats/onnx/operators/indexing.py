@@ -6,17 +6,18 @@ import numpy as np
 
 from ....errors import ModelError
 from ....graph import Tensor, compose, dims
-from ....graph.compose import apply, axis_of
-from ....graph.layers import Convert, Gather, GatherElements, ScatterElements
+from ....graph.compose import axis_of
+from ....graph.layers import Gather, GatherElements, ScatterElements
 from ....graph.layers.reductions import Reduction
 from ....graph.tensor import BOOL, INT64
-from ....ops import functions as fn
-from ....ops import pins, positions, selections
-from ....ops.shapes import Selection
-from ....ops.values import Value, stack
+from ....ops import indexing
+from ....ops.builders import pins
+from ....ops.builders.shapes import Selection
+from ....ops.control_flow import selections
+from ....ops.values import Value, apply, concat, stack, where
+from ..builder import OnnxBuilder
 from ..fusions import NONZERO_SHAPE
-from ..scope import Scope
-from ..table import choice, operator
+from ..registry import choice, operator
 
 # The function that joins two values, and the reduction that joins many.
 _SCATTER_REDUCTIONS: dict[str, tuple[str, Reduction] | None] = {
@@ -30,7 +31,7 @@ _SCATTER_REDUCTIONS: dict[str, tuple[str, Reduction] | None] = {
 
 
 @operator("Gather")
-def gather(b: Scope, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def gather(b: OnnxBuilder, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     """One index that lengths alone decide is a slice, which passes can see through."""
     axis = axis_of(axis, data.rank)
     known = b.dims_of(indices) if indices.size == 1 and indices.dtype.kind == "i" else None
@@ -41,107 +42,90 @@ def gather(b: Scope, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return compose.unsqueeze(b, item, *range(axis, axis + indices.rank))
 
 
-def _fitted(b: Scope, data: Tensor, indices: Tensor, axis: int) -> Tensor:
+def _fitted(data: Value, indices: Value, axis: int) -> Value:
     """The part of `data` that `indices` spans on the other axes."""
     if data.rank != indices.rank:
         raise ModelError(f"indices {list(indices.shape)} do not fit shape {list(data.shape)}")
     for other, n in enumerate(indices.shape):
-        data = data if other == axis else compose.take_run(b, data, other, 0, n)
+        data = data if other == axis else data.take_run(other, 0, n)
     return data
 
 
 @operator("GatherElements")
-def gather_elements(b: Scope, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    axis = axis_of(axis, data.rank)
-    return b.one(GatherElements(axis=axis), _fitted(b, data, indices, axis), indices)
+def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = data.axis(axis)
+    return _fitted(data, indices, axis).through(GatherElements(axis=axis), indices)
 
 
 @operator("GatherND")
-def gather_nd(b: Scope, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    return positions.gather_nd(b, data, indices, batch_dims)
+def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return indexing.gather_nd(data, indices, batch_dims)
 
 
 @operator("Scatter")
 @operator("ScatterElements")
 def scatter_elements(
-    b: Scope,
-    data: Tensor,
-    indices: Tensor,
-    updates: Tensor,
-    *,
-    axis: int = 0,
-    reduction: str = "none",
-) -> Tensor:
-    axis = axis_of(axis, data.rank)
-    part = _fitted(b, data, indices, axis)
-    if joining := choice("reduction", reduction, _SCATTER_REDUCTIONS):
-        y = _scatter_joined(b, part, indices, updates, axis, *joining)
+    data: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    axis = data.axis(axis)
+    part = _fitted(data, indices, axis)
+    if functions := choice("reduction", reduction, _SCATTER_REDUCTIONS):
+        y = _scatter_reduce(part, indices, updates, axis, *functions)
         if reduction == "mean":
-            one = Tensor.of(np.array(1, data.dtype))
-            ones = [compose.broadcast_to(b, one, x.shape) for x in (part, updates)]
-            count = _scatter_joined(b, ones[0], indices, ones[1], axis, *joining)
-            y = apply(b, "divide" if data.dtype.kind == "f" else "floor_divide", y, count)
+            ones = [x.lift(1).cast(data.dtype).broadcast_to(x.shape) for x in (part, updates)]
+            count = _scatter_reduce(ones[0], indices, ones[1], axis, *functions)
+            y = apply("divide" if data.dtype.kind == "f" else "floor_divide", y, count)
     else:
-        y = b.one(ScatterElements(axis=axis), part, indices, updates)
-    for other in reversed(range(data.rank)):  # puts back what `indices` does not span
+        y = part.through(ScatterElements(axis=axis), indices, updates)
+    for other in reversed(range(data.rank)):  # put back what `indices` does not span
         if y.shape[other] != data.shape[other]:
-            rest = compose.take_range(b, data, other, y.shape[other])
+            rest = data.take_range(other, y.shape[other])
             for before in range(other):
-                rest = compose.take_run(b, rest, before, 0, y.shape[before])
-            y = compose.concat(b, [y, rest], other)
+                rest = rest.take_run(before, 0, y.shape[before])
+            y = concat([y, rest], other)
     return y
 
 
-def _scatter_joined(
-    b: Scope,
-    data: Tensor,
-    indices: Tensor,
-    updates: Tensor,
-    axis: int,
-    pairwise: str,
-    reduction: Reduction,
-) -> Tensor:
-    """Compares each index with each place, so it takes the product of their numbers in memory."""
-    places = positions.counting(b, data.shape[axis])
-    checked = compose.unsqueeze(b, b.one(Gather(), places, indices), axis)
-    hit = apply(
-        b, "equal", checked, positions.counting(b, data.shape[axis], INT64, axis, data.rank + 1)
-    )
-    neutral = {"sum": 0, "product": 1}.get(reduction, compose.unsqueeze(b, data, axis + 1))
-    offered = apply(b, "where", hit, compose.unsqueeze(b, updates, axis), neutral)
-    return apply(b, pairwise, data, fn.reduce(b, reduction, offered, [axis + 1], keep=False))
+def _scatter_reduce(
+    data: Value, indices: Value, updates: Value, axis: int, pairwise: str, reduction: Reduction
+) -> Value:
+    """Every index is compared with every position, so memory grows with their product."""
+    n = data.shape[axis]
+    targets = data.arange(n).through(Gather(), indices)  # which checks them, and wraps negatives
+    hit = apply("equal", targets.unsqueeze(axis), data.arange(n, trailing=data.rank - axis))
+    neutral = {"sum": 0, "product": 1}.get(reduction, data.unsqueeze(axis + 1))
+    terms = where(hit, updates.unsqueeze(axis), neutral)
+    return apply(pairwise, data, terms.reduce(reduction, axis + 1, promote=False)).cast(data.dtype)
 
 
 @operator("ScatterND")
-def scatter_nd(
-    b: Scope, data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
-) -> Tensor:
-    depth = positions.tuple_length(data, indices)
+def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    """It is a scatter of the rows of a matrix."""
+    depth = indexing.tuple_length(data, indices)
     count, width = dims.product(indices.shape[:-1]), dims.product(data.shape[depth:])
-    rows = compose.reshape(b, positions.flat_index(b, indices, data.shape[:depth]), (count, 1))
+    rows = indexing.flat_index(indices, data.shape[:depth]).reshape((count, 1))
     y = scatter_elements(
-        b,
-        compose.reshape(b, data, (dims.product(data.shape[:depth]), width)),
-        compose.broadcast_to(b, rows, (count, width)),
-        compose.reshape(b, updates, (count, width)),
+        data.reshape((dims.product(data.shape[:depth]), width)),
+        rows.broadcast_to((count, width)),
+        updates.reshape((count, width)),
         reduction=reduction,
     )
-    return compose.reshape(b, y, data.shape)
+    return y.reshape(data.shape)
 
 
 @operator("ReverseSequence")
 def reverse_sequence(
-    b: Scope, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
-) -> Tensor:
-    """tf2onnx writes every reversal so, with each row's length that of the whole axis."""
-    axis, known = axis_of(time_axis, x.rank), b.dims_of(b.before_moves(lengths))
-    if known is not None and set(known.flat) == {x.shape[axis]}:
-        return compose.flip(b, x, axis)
-    return positions.reverse_sequence(b, x, lengths, batch_axis, time_axis)
+    b: OnnxBuilder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
+) -> Value:
+    """tf2onnx writes a plain reversal as this operator, with every row at the full length."""
+    known = b.dims_of(b.before_moves(lengths.tensor))
+    if known is not None and set(known.flat) == {x.shape[x.axis(time_axis)]}:
+        return x.flip(time_axis)
+    return indexing.reverse_sequence(x, lengths, batch_axis, time_axis)
 
 
 @operator("Compress")
-def compress(b: Scope, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+def compress(b: OnnxBuilder, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     if condition.rank != 1 or condition.dtype != BOOL:
         raise ModelError(f"the condition is {condition.dtype} {list(condition.shape)}")
     x, axis = (compose.reshape(b, x, (x.size,)), 0) if axis is None else (x, axis_of(axis, x.rank))
@@ -150,15 +134,15 @@ def compress(b: Scope, x: Tensor, condition: Tensor, *, axis: int | None = None)
 
 
 @operator("NonZero")
-def nonzero(b: Scope, x: Tensor) -> Tensor:
-    if x.data is not None:
-        return Tensor.of(np.array(np.nonzero(np.atleast_1d(x.data)), INT64))
-    mask = compose.reshape(b, b.one(Convert(dtype=BOOL), x), (x.size,))
-    rest, indices = selections.positions_of(b, mask), []
-    for n in map(b.lengths, reversed(x.shape or (1,))):
-        indices.append(compose.apply(b, "modulo", rest, n))
-        rest = compose.apply(b, "floor_divide", rest, n)
-    return compose.stack(b, indices[::-1], 0)
+def nonzero(x: Value) -> Value:
+    if x.tensor.data is not None:
+        return x.lift(np.array(np.nonzero(np.atleast_1d(x.array)), INT64))
+    mask = x.cast(BOOL).reshape((x.tensor.size,))
+    flat, indices = x.lift(selections.positions_of(x.builder, mask.tensor)), []
+    for n in reversed(x.shape or (1,)):
+        indices.append(apply("modulo", flat, n))
+        flat = apply("floor_divide", flat, n)
+    return stack(indices[::-1], 0)
 
 
 @operator(NONZERO_SHAPE)

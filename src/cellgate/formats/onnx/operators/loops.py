@@ -7,30 +7,33 @@ from typing import Any
 
 from .... import limits
 from ....errors import ModelError, UnsupportedError
-from ....graph import DType, Tensor, compose, dims
+from ....graph import DType, Tensor, compose
 from ....graph.compose import apply, axis_of
 from ....graph.layers import Convert
-from ....graph.scan import Scan
 from ....graph.tensor import BOOL, INT64
-from ....ops.loops import Loop, Trip, scalar
+from ....ops.control_flow.sequence_loop import SequenceLoop
+from ....ops.control_flow.trip import Trip, scalar
+from ....ops.control_flow.while_loop import WhileLoop
+from ..builder import OnnxBuilder, names_read
 from ..file import text
 from ..protos import GraphProto
-from ..scope import Scope, names_read
-from ..table import Ints, Operand, only_tensors, operator
+from ..registry import Ints, Operand, only_tensors, operator
 
-_OWN = 3  # values of a `_Loop` that come before the model's
+_CONTROL_VALUES = 3  # values of a `_Loop` that come before the model's
 _TRUE = Tensor.of(True)
 
 
-def _translated(trip: Trip[Scope], body: GraphProto, inputs: Sequence[Operand]) -> list[Operand]:
+def _translated(
+    trip: Trip[OnnxBuilder], body: GraphProto, inputs: Sequence[Operand]
+) -> list[Operand]:
     """The body's outputs, in the trip's own graph."""
-    around = trip.outer.frame.values
+    around = trip.outer.namespace.values
     names = sorted(name for name in map(text, names_read(body)) if name in around)
-    trip.builder.frame.values.update({name: trip.unchanging(around[name]) for name in names})
+    trip.builder.namespace.values.update({name: trip.invariant(around[name]) for name in names})
     return _run(trip.builder, body, inputs)
 
 
-def _run(b: Scope, body: GraphProto, inputs: Sequence[Operand]) -> list[Operand]:
+def _run(b: OnnxBuilder, body: GraphProto, inputs: Sequence[Operand]) -> list[Operand]:
     return b.run(body, {text(x.name): value for x, value in zip(body.input, inputs, strict=True)})
 
 
@@ -40,7 +43,7 @@ def _tensors(values: Sequence[Operand]) -> list[Tensor]:
 
 @operator("Scan")
 def scan(
-    b: Scope,
+    b: OnnxBuilder,
     first: Tensor | None,
     *rest: Tensor,
     body: GraphProto,
@@ -57,43 +60,37 @@ def scan(
     if not 0 <= carried < len(inputs) == len(body.input) or len(body.output) < carried:
         raise ModelError("its inputs do not fit its body")
     sequences = [
-        compose.move_axis(b, _turned(b, x, axis, backwards), axis, 0)
-        for x, axis, backwards in _each(inputs[carried:], scan_input_axes, scan_input_directions)
+        compose.move_axis(b, _flipped_if(b, x, axis, backwards), axis, 0)
+        for x, axis, backwards in _with_axes_and_directions(
+            inputs[carried:], scan_input_axes, scan_input_directions
+        )
     ]
-    steps = sequences[0].shape[0]
-    if any(dims.differ(x.shape[0], steps) for x in sequences):
-        raise ModelError(f"the sequences have lengths {[x.shape[0] for x in sequences]}")
     trip = Trip(b, b.inner())
-    items = [x.like(x.shape[1:]) for x in sequences]
-    own = [*(x.like(x.shape) for x in inputs[:carried]), *items]
-    results = _tensors(_translated(trip, body, own))
-    for start, end in zip(inputs[:carried], results, strict=False):
-        if dims.shapes_differ(start.shape, end.shape) or start.dtype != end.dtype:
-            raise ModelError(f"a state of shape {list(start.shape)} becomes {list(end.shape)}")
-    trip.builder.inputs += [*own, *trip.wholes]
-    graph = trip.builder.graph(results, [text(y.name) for y in body.output])
-    layer = Scan(body=graph, steps=steps, carried=carried, sequences=len(sequences))
-    outputs = b.add(layer, *inputs[:carried], *sequences, *trip.wholes.values())
-    stacks = _each(outputs[carried:], scan_output_axes, scan_output_directions)
+    loop = SequenceLoop(trip, inputs[:carried], sequences)
+    outputs = loop.finish(_tensors(_translated(trip, body, [*loop.state, *loop.items])))
+    stacks = _with_axes_and_directions(outputs[carried:], scan_output_axes, scan_output_directions)
     return *outputs[:carried], *(
-        compose.move_axis(b, _turned(b, y, 0, backwards), 0, axis) for y, axis, backwards in stacks
+        compose.move_axis(b, _flipped_if(b, y, 0, backwards), 0, axis)
+        for y, axis, backwards in stacks
     )
 
 
-def _each(tensors: Sequence[Tensor], axes: Ints, directions: Ints) -> list[tuple[Tensor, int, int]]:
+def _with_axes_and_directions(
+    tensors: Sequence[Tensor], axes: Ints, directions: Ints
+) -> list[tuple[Tensor, int, int]]:
     if not {len(axes), len(directions)} <= {0, len(tensors)}:
         raise ModelError(f"its axes and directions do not fit {len(tensors)} sequences")
     usual = [0] * len(tensors)
     return list(zip(tensors, axes or usual, directions or usual, strict=True))
 
 
-def _turned(b: Scope, x: Tensor, axis: int, backwards: int) -> Tensor:
+def _flipped_if(b: OnnxBuilder, x: Tensor, axis: int, backwards: int) -> Tensor:
     return compose.flip(b, x, axis_of(axis, x.rank)) if backwards else x
 
 
 @operator("Loop")
 def loop(
-    b: Scope,
+    b: OnnxBuilder,
     trips: Tensor | None = None,
     going: Tensor | None = None,
     *values: Operand,
@@ -104,10 +101,10 @@ def loop(
         raise ModelError("its inputs do not fit its body")
     if trips and not b.depth:
         b.dim(trips, "the number of trips")  # which is measured if data decides it
-    return tuple(_Loop(b, body, trips, going, values).outputs()[_OWN:])
+    return tuple(_Loop(b, body, trips, going, values).outputs()[_CONTROL_VALUES:])
 
 
-class _Loop(Loop[Scope]):
+class _Loop(WhileLoop[OnnxBuilder]):
     """Its first values are the trip's number, the number of trips, and the condition.
 
     Without a condition at the start, the one that the body gives is ignored.
@@ -115,7 +112,7 @@ class _Loop(Loop[Scope]):
 
     def __init__(
         self,
-        b: Scope,
+        b: OnnxBuilder,
         body: GraphProto,
         trips: Tensor | None,
         going: Tensor | None,
@@ -124,33 +121,37 @@ class _Loop(Loop[Scope]):
         self.body, self.counted, self.conditional = body, trips is not None, going is not None
         own = [
             Tensor.of(0),
-            _single(b, trips or Tensor.of(0), INT64),
-            _single(b, going or _TRUE, BOOL),
+            _as_scalar(b, trips or Tensor.of(0), INT64),
+            _as_scalar(b, going or _TRUE, BOOL),
         ]
-        constant = {1, *(_OWN + k for k in _passed_on(body)), *[2] * (going is None)}
+        constant = {
+            1,
+            *(_CONTROL_VALUES + k for k in _invariant_positions(body)),
+            *[2] * (going is None),
+        }
         super().__init__(b, [*own, *values], constant)
 
-    def new_builder(self) -> Scope:
+    def new_builder(self) -> OnnxBuilder:
         return self.outer.inner()
 
-    def test(self, builder: Scope, values: Sequence[Any]) -> Tensor:
-        trip, trips, going = values[:_OWN]
+    def test(self, builder: OnnxBuilder, values: Sequence[Any]) -> Tensor:
+        trip, trips, going = values[:_CONTROL_VALUES]
         return (
             apply(builder, "and", apply(builder, "less", trip, trips), going)
             if self.counted
             else going
         )
 
-    def step(self, trip: Trip[Scope], values: Sequence[Any]) -> list[Operand]:
-        results = _translated(trip, self.body, [values[0], _TRUE, *values[_OWN:]])
+    def step(self, trip: Trip[OnnxBuilder], values: Sequence[Any]) -> list[Operand]:
+        results = _translated(trip, self.body, [values[0], _TRUE, *values[_CONTROL_VALUES:]])
         return self._advanced(trip.builder, values, results)
 
     def _advanced(
-        self, b: Scope, values: Sequence[Any], results: Sequence[Operand]
+        self, b: OnnxBuilder, values: Sequence[Any], results: Sequence[Operand]
     ) -> list[Operand]:
         condition, *rest = results
-        going = _single(b, _tensors([condition])[0], BOOL) if self.conditional else values[2]
-        _tensors(rest[len(values) - _OWN :])
+        going = _as_scalar(b, _tensors([condition])[0], BOOL) if self.conditional else values[2]
+        _tensors(rest[len(values) - _CONTROL_VALUES :])
         return [apply(b, "add", values[0], 1), values[1], going, *rest]
 
     def unrolled(self) -> list[Operand]:
@@ -159,23 +160,23 @@ class _Loop(Loop[Scope]):
         while b.whole(self.test(b, values), "its number of trips"):
             if len(rows) == limits.UNROLLED_TRIPS:
                 raise ModelError(f"the loop makes more than {len(rows):,} trips, the limit")
-            before = b.source.nodes
-            results = _run(b, self.body, [values[0], _TRUE, *values[_OWN:]])
+            before = b.context.nodes
+            results = _run(b, self.body, [values[0], _TRUE, *values[_CONTROL_VALUES:]])
             results = self._advanced(b, values, results)
             if isinstance(most, int) and most <= limits.UNROLLED_TRIPS and scalar(b, results[2]):
-                b.source.expect((b.source.nodes - before) * (most - len(rows) - 1))
+                b.context.expect((b.context.nodes - before) * (most - len(rows) - 1))
             rows.append(_tensors(results[len(values) :]))
             values = results[: len(values)]
         return [*values, *(compose.stack(b, items, 0) for items in zip(*rows, strict=True))]
 
 
-def _single(b: Scope, x: Tensor, dtype: DType) -> Tensor:
+def _as_scalar(b: OnnxBuilder, x: Tensor, dtype: DType) -> Tensor:
     if x.size != 1 or x.dtype.kind == "f":
         raise ModelError(f"a number of trips or a condition cannot be {x.dtype} {list(x.shape)}")
     return compose.reshape(b, x if x.dtype == dtype else b.one(Convert(dtype=dtype), x), ())
 
 
-def _passed_on(body: GraphProto) -> set[int]:
+def _invariant_positions(body: GraphProto) -> set[int]:
     """The places of the values that a trip leaves as they are."""
     origins: dict[str, str] = {}
     for node in body.node:

@@ -7,17 +7,18 @@ from ....graph import Dim, Size, Tensor, compose, dims
 from ....graph.compose import axis_of
 from ....graph.layers import Reshape
 from ....graph.layers.base import broadcast, expect_broadcast
-from ....ops import pins, rearranging
-from ....ops.loops import moving_window
-from ....ops.rearranging import PadMode
-from ..scope import Scope
-from ..table import Ints, choice, operator
+from ....ops import movement
+from ....ops.builders import pins
+from ....ops.control_flow.static_body import moving_window
+from ....ops.movement import PadMode
+from ..builder import OnnxBuilder
+from ..registry import Ints, choice, operator
 
 _ENDLESS = 2**31 - 1  # exporters end open slices with the largest int32 or int64
 
 
 @operator("Reshape")
-def reshape(b: Scope, x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
+def reshape(b: OnnxBuilder, x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
     lengths = b.dims(shape, "the shape")
     if not allowzero:
         lengths = [x.shape[axis_of(i, x.rank)] if n == 0 else n for i, n in enumerate(lengths)]
@@ -25,45 +26,45 @@ def reshape(b: Scope, x: Tensor, shape: Tensor, *, allowzero: bool = False) -> T
 
 
 @operator("Flatten")
-def flatten(b: Scope, x: Tensor, *, axis: int = 1) -> Tensor:
+def flatten(b: OnnxBuilder, x: Tensor, *, axis: int = 1) -> Tensor:
     axis = axis if axis == x.rank else axis_of(axis, x.rank)
     return compose.reshape(b, x, (dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
 
 
 @operator("Squeeze")
-def squeeze(b: Scope, x: Tensor, given: Tensor | None = None, *, axes: Ints = ()) -> Tensor:
+def squeeze(b: OnnxBuilder, x: Tensor, given: Tensor | None = None, *, axes: Ints = ()) -> Tensor:
     """Without axes, the first guess is that a free axis stays, and the second that it goes."""
     axes = b.ints(given, "axes") if given else axes
     free = [] if axes else [i for i, n in enumerate(x.shape) if isinstance(n, Size)]
     gone = [axis_of(axis, x.rank) for axis in axes] or [i for i, n in enumerate(x.shape) if n == 1]
     if any(dims.differ(x.shape[axis], 1) for axis in gone):
         raise ModelError(f"axes {list(axes)} of shape {list(x.shape)} do not have length 1")
-    if free and not b.source.second_guess:
+    if free and not b.context.second_guess:
         y = b.squeeze_units(x, range(x.rank))
     else:
         y = compose.squeeze(b, x, *gone, *free)
-    b.source.guessed += [y] if free else []
+    b.context.guessed += [y] if free else []
     return y
 
 
 @operator("Unsqueeze")
-def unsqueeze(b: Scope, x: Tensor, given: Tensor | None = None, *, axes: Ints = ()) -> Tensor:
+def unsqueeze(b: OnnxBuilder, x: Tensor, given: Tensor | None = None, *, axes: Ints = ()) -> Tensor:
     return compose.unsqueeze(b, x, *(b.ints(given, "axes") if given else axes))
 
 
 @operator("Transpose")
-def transpose(b: Scope, x: Tensor, *, perm: Ints = ()) -> Tensor:
+def transpose(b: OnnxBuilder, x: Tensor, *, perm: Ints = ()) -> Tensor:
     return compose.transpose(b, x, perm or range(x.rank)[::-1])
 
 
 @operator("Concat")
-def concat(b: Scope, first: Tensor, *rest: Tensor, axis: int) -> Tensor:
+def concat(b: OnnxBuilder, first: Tensor, *rest: Tensor, axis: int) -> Tensor:
     """As in ONNX Runtime, an empty part need not fit the others."""
     return compose.concat(b, [x for x in (first, *rest) if x.size != 0] or [first, *rest], axis)
 
 
 @operator("Expand")
-def expand(b: Scope, x: Tensor, shape: Tensor) -> Tensor:
+def expand(b: OnnxBuilder, x: Tensor, shape: Tensor) -> Tensor:
     lengths = tuple(b.dims(shape, "the shape"))
     for problem in expect_broadcast(x.shape, lengths):
         raise ModelError(problem)
@@ -71,13 +72,13 @@ def expand(b: Scope, x: Tensor, shape: Tensor) -> Tensor:
 
 
 @operator("Tile")
-def tile(b: Scope, x: Tensor, repeats: Tensor) -> Tensor:
-    return rearranging.tile(b, x, b.dims(repeats, "repeats"))
+def tile(b: OnnxBuilder, x: Tensor, repeats: Tensor) -> Tensor:
+    return movement.tile(b, x, b.dims(repeats, "repeats"))
 
 
 @operator("Slice")
 def strided_slice(
-    b: Scope,
+    b: OnnxBuilder,
     x: Tensor,
     first: Tensor | None = None,
     last: Tensor | None = None,
@@ -109,7 +110,7 @@ def strided_slice(
 
 @operator("Split")
 def split(
-    b: Scope,
+    b: OnnxBuilder,
     x: Tensor,
     given: Tensor | None = None,
     *,
@@ -126,7 +127,7 @@ def split(
         raise ModelError(f"it has {count} outputs, but {num_outputs or len(lengths)} parts")
     if count == 1 and (given or split):
         pins.note_range(b, x, axis, None, lengths[0], 1)
-    return tuple(rearranging.split(b, x, axis, lengths))
+    return tuple(movement.split(b, x, axis, lengths))
 
 
 _PAD_MODES: dict[str, PadMode | None] = {
@@ -139,7 +140,7 @@ _PAD_MODES: dict[str, PadMode | None] = {
 
 @operator("Pad")
 def pad(
-    b: Scope,
+    b: OnnxBuilder,
     x: Tensor,
     given: Tensor | None = None,
     fill: Tensor | None = None,
@@ -156,12 +157,12 @@ def pad(
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     for place, axis in enumerate(axes):
         widths[axis_of(axis, x.rank)] = margins[place], margins[place + len(axes)]
-    growth = rearranging.positive(widths)
-    if source := choice("mode", mode, _PAD_MODES):
-        y = rearranging.pad_from_itself(b, rearranging.crop(b, x, widths), growth, source)
+    growth = movement.positive(widths)
+    if pad_mode := choice("mode", mode, _PAD_MODES):
+        y = movement.pad_from_itself(b, movement.crop(b, x, widths), growth, pad_mode)
     else:
         fill = fill if fill and fill.size != 0 else Tensor.of(value) if value else None
-        y = rearranging.crop(b, rearranging.pad(b, x, growth, fill), widths)
+        y = movement.crop(b, movement.pad(b, x, growth, fill), widths)
     # The same lengths, but without the cases that margins of unknown sign have brought in.
     lengths = tuple(n + before + after for n, (before, after) in zip(x.shape, widths, strict=True))
     return y if lengths == y.shape else b.one(Reshape(shape=lengths), y)
@@ -171,12 +172,12 @@ _BLOCK_ORDERS = {"DCR": False, "CRD": True}
 
 
 @operator("DepthToSpace")
-def depth_to_space(b: Scope, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def depth_to_space(b: OnnxBuilder, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     image, order = compose.move_axis(b, x, 1, -1), choice("mode", mode, _BLOCK_ORDERS)
-    return compose.move_axis(b, rearranging.depth_to_space(b, image, blocksize, order), -1, 1)
+    return compose.move_axis(b, movement.depth_to_space(b, image, blocksize, order), -1, 1)
 
 
 @operator("SpaceToDepth")
-def space_to_depth(b: Scope, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def space_to_depth(b: OnnxBuilder, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     image, order = compose.move_axis(b, x, 1, -1), choice("mode", mode, _BLOCK_ORDERS)
-    return compose.move_axis(b, rearranging.space_to_depth(b, image, blocksize, order), -1, 1)
+    return compose.move_axis(b, movement.space_to_depth(b, image, blocksize, order), -1, 1)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from ....errors import UnsupportedError
-from ....graph import Tensor, dims
+from ....graph import dims
 from ....ops import norms
 from ....ops.reductions import moments
 from ....ops.values import Value, apply
 from ....ops.windows import Window, pool
-from ..scope import Scope
-from ..table import Ints, operator
+from ..builder import OnnxBuilder
+from ..registry import Ints, operator
 
 _TINY = float(np.finfo(np.float32).tiny)
 
@@ -45,19 +45,19 @@ def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5)
 
 @operator("GroupNormalization")
 def group_norm(
-    b: Scope,
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
+    b: OnnxBuilder,
+    x: Value,
+    scale: Value,
+    bias: Value,
     *,
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
     """Before opset 21 the scale and the bias are for each group, not for each channel."""
-    y = norms.group_norm(Value(b, x), 1, num_groups, epsilon)
+    y = norms.group_norm(x, 1, num_groups, epsilon)
     repeats = x.shape[1] // num_groups if b.opset < 21 else 1
-    return norms.per_channel(y, 1, *(y.lift(p).repeat(0, repeats) for p in (scale, bias)))
+    return norms.per_channel(y, 1, scale.repeat(0, repeats), bias.repeat(0, repeats))
 
 
 @operator("LayerNormalization")

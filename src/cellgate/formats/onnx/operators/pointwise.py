@@ -11,12 +11,11 @@ from ....errors import ModelError, UnsupportedError
 from ....graph import Tensor, compose
 from ....graph.compose import apply
 from ....graph.layers import Convert, Elementwise
-from ....graph.tensor import BOOL, FLOAT32
-from ....ops import functions as fn
-from ....ops.elementwise import integer_power
+from ....graph.tensor import BOOL, FLOAT32, INT64
+from ....ops import elementwise, values
 from ....ops.values import Value
-from ..scope import Scope
-from ..table import Operand, choice, operator
+from ..builder import OnnxBuilder
+from ..registry import Operand, choice, operator
 from ..tensors import dtype_of, source_type
 
 _SAME_NAME = (
@@ -47,15 +46,15 @@ _BINARY = {
 _VARIADIC = {"Sum": "add", "Max": "maximum", "Min": "minimum"}
 
 
-def _unary(function: str, b: Scope, x: Tensor) -> Tensor:
+def _unary(function: str, b: OnnxBuilder, x: Tensor) -> Tensor:
     return apply(b, function, x)
 
 
-def _binary(function: str, b: Scope, left: Tensor, right: Tensor) -> Tensor:
+def _binary(function: str, b: OnnxBuilder, left: Tensor, right: Tensor) -> Tensor:
     return apply(b, function, left, right)
 
 
-def _variadic(function: str, b: Scope, first: Tensor, *rest: Tensor) -> Tensor:
+def _variadic(function: str, b: OnnxBuilder, first: Tensor, *rest: Tensor) -> Tensor:
     return functools.reduce(functools.partial(apply, b, function), rest, first)
 
 
@@ -65,13 +64,13 @@ for _translate, _rows in ((_unary, _UNARY), (_binary, _BINARY), (_variadic, _VAR
 
 
 @operator("Identity")
-def identity(b: Scope, x: Operand) -> Operand:
+def identity(b: OnnxBuilder, x: Operand) -> Operand:
     return x
 
 
 @operator("Dropout")
 def dropout(
-    b: Scope,
+    b: OnnxBuilder,
     x: Tensor,
     rate: Tensor | None = None,
     training: Tensor | None = None,
@@ -87,26 +86,23 @@ def dropout(
 
 
 @operator("Cast")
-def cast(b: Scope, x: Tensor, *, to: int, saturate: bool = True, round_mode: str = "up") -> Tensor:
-    """The other attributes are for 8-bit floats."""
-    return b.typed_cast(fn.cast(b, x, dtype_of(to)), source_type(to))
+def cast(x: Value, *, to: int, saturate: bool = True, round_mode: str = "up") -> Tensor:
+    """The other attributes apply only to 8-bit floats, which are refused."""
+    return x.builder.typed_cast(x.cast(dtype_of(to)).tensor, source_type(to))
 
 
 @operator("CastLike")
-def cast_like(
-    b: Scope, x: Tensor, like: Tensor, *, saturate: bool = True, round_mode: str = "up"
-) -> Tensor:
-    y = fn.cast(b, x, like.dtype)
-    return b.typed_cast(y, "float64") if b.is_float64(like) else y
+def cast_like(x: Value, like: Value, *, saturate: bool = True, round_mode: str = "up") -> Value:
+    return x.cast_like(like)
 
 
 @operator("Where")
-def where(b: Scope, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+def where(b: OnnxBuilder, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     return apply(b, "where", condition, yes, no)
 
 
 @operator("Add")
-def add(b: Scope, left: Tensor, right: Tensor) -> Tensor:
+def add(b: OnnxBuilder, left: Tensor, right: Tensor) -> Tensor:
     """tf2onnx spells Where as `yes * Cast(test) + no * Cast(Not(test))`."""
     for (test, yes), (opposite, no) in itertools.product(_masked(b, left), _masked(b, right)):
         if _operands(b, opposite, "not") == (test,):
@@ -116,7 +112,7 @@ def add(b: Scope, left: Tensor, right: Tensor) -> Tensor:
     return apply(b, "add", left, right)
 
 
-def _operands(b: Scope, x: Tensor, function: str) -> tuple[Tensor, ...]:
+def _operands(b: OnnxBuilder, x: Tensor, function: str) -> tuple[Tensor, ...]:
     """The operands of the layer that produces x, if that layer computes `function`."""
     node = b.producers.get(x)
     if node and isinstance(node.layer, Elementwise) and node.layer.function == function:
@@ -124,7 +120,7 @@ def _operands(b: Scope, x: Tensor, function: str) -> tuple[Tensor, ...]:
     return ()
 
 
-def _masked(b: Scope, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _masked(b: OnnxBuilder, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Each way in which x is a bool, cast to a number, times a value."""
     for mask, value in itertools.permutations(_operands(b, x, "multiply"), 2):
         node = b.producers.get(mask)
@@ -133,17 +129,17 @@ def _masked(b: Scope, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 @operator("Mean")
-def mean(b: Scope, first: Tensor, *rest: Tensor) -> Tensor:
+def mean(b: OnnxBuilder, first: Tensor, *rest: Tensor) -> Tensor:
     return apply(b, "divide", _variadic("add", b, first, *rest), 1 + len(rest))
 
 
 @operator("Reciprocal")
-def reciprocal(b: Scope, x: Tensor) -> Tensor:
+def reciprocal(b: OnnxBuilder, x: Tensor) -> Tensor:
     return apply(b, "divide", 1, x)
 
 
 @operator("Mod")
-def modulo(b: Scope, x: Tensor, divisor: Tensor, *, fmod: bool = False) -> Tensor:
+def modulo(b: OnnxBuilder, x: Tensor, divisor: Tensor, *, fmod: bool = False) -> Tensor:
     y = apply(b, "remainder" if fmod else "modulo", x, divisor)
     if fmod or y.dtype != FLOAT32:
         return y
@@ -152,20 +148,21 @@ def modulo(b: Scope, x: Tensor, divisor: Tensor, *, fmod: bool = False) -> Tenso
 
 
 @operator("Pow")
-def power(b: Scope, x: Tensor, exponent: Tensor) -> Tensor:
-    single = exponent.data is not None and exponent.size == 1 and exponent.rank <= x.rank
-    if single and exponent.array.item() in (1, 2, 3, 4):
-        return _variadic("multiply", b, *[x] * int(exponent.array.item()))
-    if x.dtype.kind in "iu" and exponent.data is not None and not (exponent.data % 1).any():
-        exponent = fn.cast(b, exponent, "int64")
+def power(x: Value, exponent: Value) -> Value:
+    """The result has the type of x, whatever the exponent's is."""
+    known = exponent.tensor.data
+    single = known is not None and known.size == 1 and known.ndim <= x.rank
+    if single and exponent.array.item() in elementwise.SMALL_POWERS:
+        return elementwise.power(x, int(exponent.array.item()))
+    if x.dtype.kind in "iu" and known is not None and not (known % 1).any():
+        exponent = exponent.cast(INT64)
     if x.dtype.kind in "iu" and exponent.dtype.kind in "iu":
-        return integer_power(Value(b, x), Value(b, exponent)).tensor
-    real = apply(b, "pow", fn.cast(b, x, FLOAT32), fn.cast(b, exponent, FLOAT32))
-    return fn.cast(b, real, x.dtype)
+        return elementwise.integer_power(x, exponent)
+    return values.apply("pow", x.cast(FLOAT32), exponent.cast(FLOAT32)).cast(x.dtype)
 
 
 @operator("BitShift")
-def shift(b: Scope, x: Tensor, bits: Tensor, *, direction: str) -> Tensor:
+def shift(b: OnnxBuilder, x: Tensor, bits: Tensor, *, direction: str) -> Tensor:
     """A shift by the type's width or more, or by less than nothing, moves every bit out."""
     function = choice("direction", direction, {"LEFT": "multiply", "RIGHT": "floor_divide"})
     if x.dtype.kind not in "iu":
@@ -182,13 +179,13 @@ def shift(b: Scope, x: Tensor, bits: Tensor, *, direction: str) -> Tensor:
 
 
 @operator("IsNaN")
-def is_nan(b: Scope, x: Tensor) -> Tensor:
+def is_nan(b: OnnxBuilder, x: Tensor) -> Tensor:
     return apply(b, "not_equal", x, x)
 
 
 @operator("IsInf")
 def is_infinite(
-    b: Scope, x: Tensor, *, detect_negative: bool = True, detect_positive: bool = True
+    b: OnnxBuilder, x: Tensor, *, detect_negative: bool = True, detect_positive: bool = True
 ) -> Tensor:
     low, high = (
         apply(b, "equal", x, infinity if wanted else math.nan)

@@ -17,8 +17,8 @@ from ....graph.layers import Gate, Lstm, Recurrent
 from ....graph.tensor import FLOAT32
 from ....ops.cells import gru, rnn, split_gates
 from ....ops.products import dynamic_weights
-from ..scope import Scope
-from ..table import Floats, Texts, choice, operator
+from ..builder import OnnxBuilder
+from ..registry import Floats, Texts, choice, operator
 
 LSTM_ORDER = ("input", "output", "forget", "cell")  # peepholes have the first three
 GRU_ORDER = ("update", "reset", "candidate")
@@ -42,7 +42,7 @@ _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
+class RecurrentOptions:
     """The attributes that all three operators have."""
 
     activation_alpha: Floats = ()
@@ -92,7 +92,7 @@ class _Weights:
         return total
 
 
-def _parameter(b: Scope, x: Tensor | None, role: str, shape: tuple[int, ...]) -> Array:
+def _parameter(b: OnnxBuilder, x: Tensor | None, role: str, shape: tuple[int, ...]) -> Array:
     array = b.constant(x, role) if x else np.zeros(shape, FLOAT32)
     if array.shape != shape or array.dtype != FLOAT32:
         raise ModelError(
@@ -101,7 +101,7 @@ def _parameter(b: Scope, x: Tensor | None, role: str, shape: tuple[int, ...]) ->
     return array
 
 
-def _sizes(x: Tensor, w: Shape, r: Shape, gates: int, options: Options) -> tuple[int, int]:
+def _sizes(x: Tensor, w: Shape, r: Shape, gates: int, options: RecurrentOptions) -> tuple[int, int]:
     """The numbers of directions and of cells, once W and R agree with them."""
     if not x.rank == len(w) == len(r) == 3:
         raise ModelError(f"X {list(x.shape)}, W {list(w)} and R {list(r)} need three axes each")
@@ -116,7 +116,13 @@ def _sizes(x: Tensor, w: Shape, r: Shape, gates: int, options: Options) -> tuple
 
 
 def _weights(
-    b: Scope, x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None, gates: int, options: Options
+    b: OnnxBuilder,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    gates: int,
+    options: RecurrentOptions,
 ) -> list[_Weights]:
     matrices = b.constant(w, "W"), b.constant(r, "R")
     directions, cells = _sizes(x, w.shape, r.shape, gates, options)
@@ -128,7 +134,7 @@ def _weights(
 
 
 def _run(
-    b: Scope,
+    b: OnnxBuilder,
     layers: Sequence[Recurrent],
     x: Tensor,
     lengths: Tensor | None,
@@ -173,16 +179,16 @@ _PROJECTION_HINT = (
 )
 
 
-def _is_zero(b: Scope, state: Tensor | None) -> bool:
+def _is_zero(b: OnnxBuilder, state: Tensor | None) -> bool:
     return state is None or ((data := b.before_moves(state).data) is not None and not data.any())
 
 
 def _lstms(
-    b: Scope,
+    b: OnnxBuilder,
     directions: list[_Weights],
     peepholes: Tensor | None,
     input_forget: bool,
-    options: Options,
+    options: RecurrentOptions,
 ) -> list[Lstm]:
     cells, layers = directions[0].recurrent.sizes[1], []
     vectors = _parameter(b, peepholes, "P", (len(directions), 3 * cells))
@@ -209,9 +215,9 @@ def _complement(gate: Gate, function: Activation) -> Gate:
     return gate.map_parameters(lambda p: Tensor.of(-p.array, p.quantization))
 
 
-@operator("LSTM", Options)
+@operator("LSTM", RecurrentOptions)
 def lstm(
-    b: Scope,
+    b: OnnxBuilder,
     x: Tensor,
     w: Tensor,
     r: Tensor,
@@ -222,15 +228,15 @@ def lstm(
     peepholes: Tensor | None = None,
     *,
     input_forget: bool = False,
-    options: Options,
+    options: RecurrentOptions,
 ) -> tuple[Tensor, ...]:
     layers = _lstms(b, _weights(b, x, w, r, bias, 4, options), peepholes, input_forget, options)
     return _run(b, layers, x, lengths, (h, c))
 
 
-@operator("com.microsoft.DynamicQuantizeLSTM", Options)
+@operator("com.microsoft.DynamicQuantizeLSTM", RecurrentOptions)
 def dynamic_lstm(
-    b: Scope,
+    b: OnnxBuilder,
     x: Tensor,
     w: Tensor,
     r: Tensor,
@@ -245,7 +251,7 @@ def dynamic_lstm(
     r_zero: Tensor,
     *,
     input_forget: bool = False,
-    options: Options,
+    options: RecurrentOptions,
 ) -> tuple[Tensor, ...]:
     """W and R are transposed, with a scale for each direction or for each of its columns."""
     w, r = (compose.transpose(b, matrix, (0, 2, 1)) for matrix in (w, r))
@@ -263,9 +269,9 @@ def dynamic_lstm(
     return _run(b, _lstms(b, directions, peepholes, input_forget, options), x, lengths, (h, c))
 
 
-@operator("GRU", Options)
+@operator("GRU", RecurrentOptions)
 def gated_unit(
-    b: Scope,
+    b: OnnxBuilder,
     x: Tensor,
     w: Tensor,
     r: Tensor,
@@ -274,7 +280,7 @@ def gated_unit(
     h: Tensor | None = None,
     *,
     linear_before_reset: bool = False,
-    options: Options,
+    options: RecurrentOptions,
 ) -> tuple[Tensor, ...]:
     directions, layers = _weights(b, x, w, r, bias, 3, options), []
     functions = options.functions("sigmoid", "tanh")
@@ -293,9 +299,9 @@ def gated_unit(
     return _run(b, layers, x, lengths, (h,))
 
 
-@operator("RNN", Options)
+@operator("RNN", RecurrentOptions)
 def simple_rnn(
-    b: Scope,
+    b: OnnxBuilder,
     x: Tensor,
     w: Tensor,
     r: Tensor,
@@ -303,7 +309,7 @@ def simple_rnn(
     lengths: Tensor | None = None,
     h: Tensor | None = None,
     *,
-    options: Options,
+    options: RecurrentOptions,
 ) -> tuple[Tensor, ...]:
     directions, functions = _weights(b, x, w, r, bias, 1, options), options.functions("tanh")
     layers = [

@@ -6,15 +6,16 @@ import math
 from dataclasses import dataclass, replace
 from typing import get_args
 
+import numpy as np
+
 from ....errors import ModelError, UnsupportedError
-from ....graph import Dim, Tensor, compose, dims
-from ....graph.compose import apply, axis_of
+from ....graph import Dim, Tensor, dims
 from ....graph.tensor import FLOAT32
-from ....ops import functions as fn
-from ....ops import positions, resampling
-from ....ops.fractions import rounded_length
-from ..scope import Scope
-from ..table import Floats, Ints, choice, operator
+from ....ops import resampling
+from ....ops.builders.fractions import rounded_length
+from ....ops.values import Value, apply, where
+from ..builder import OnnxBuilder
+from ..registry import Floats, Ints, choice, operator
 
 _ALIGNMENTS: dict[str, resampling.Alignment] = {
     "half_pixel": "half_pixel",
@@ -29,7 +30,7 @@ _ROUNDINGS: dict[str, resampling.Rounding] = {name: name for name in get_args(re
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class ResizeOptions:
     """The attributes that say how each axis is resized."""
 
     antialias: bool = False
@@ -42,72 +43,81 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _Target:
     index: int
     count: Dim  # the new length
     scale: float | None  # None is the new length over the old
     region: tuple[float, float] = (0.0, 1.0)
 
 
-@operator("Resize", Sampling)
+@operator("Resize", ResizeOptions)
 def resize(
-    b: Scope,
-    x: Tensor,
+    b: OnnxBuilder,
+    x: Value,
     region: Tensor | None = None,
     scales: Tensor | None = None,
     sizes: Tensor | None = None,
     *,
     axes: Ints = (),
     keep_aspect_ratio_policy: str = "stretch",
-    options: Sampling,
-) -> Tensor:
+    options: ResizeOptions,
+) -> Value:
     if b.opset < 11:
         return upsample(b, x, region, mode=options.mode)
-    places = [axis_of(axis, x.rank) for axis in axes or range(x.rank)]
+    resized_axes = [x.axis(axis) for axis in axes or range(x.rank)]
     if sizes and sizes.size != 0:
-        targets = _sized(x, places, b.dims(sizes, "sizes"), keep_aspect_ratio_policy)
+        targets = _sized(x, resized_axes, b.dims(sizes, "sizes"), keep_aspect_ratio_policy)
     else:
         targets = _scaled(
-            x, places, b.constant(scales, "scales").ravel().tolist() if scales else []
+            x, resized_axes, b.constant(scales, "scales").ravel().tolist() if scales else []
         )
     if region and options.coordinate_transformation_mode == "tf_crop_and_resize":
-        if region.shape != (2 * len(places),):
-            raise ModelError(f"roi has shape {list(region.shape)}, but needs [{2 * len(places)}]")
+        if region.shape != (2 * len(resized_axes),):
+            raise ModelError(
+                f"roi has shape {list(region.shape)}, but needs [{2 * len(resized_axes)}]"
+            )
         ends = b.constant(region, "roi").reshape(2, -1).T.tolist()
         pairs = zip(targets, ends, strict=True)
         targets = [replace(t, region=(start, end)) for t, (start, end) in pairs]
-    return _resized(b, x, targets, options)
+    return _resized(x, targets, options)
 
 
 @operator("Upsample")
 def upsample(
-    b: Scope, x: Tensor, given: Tensor | None = None, *, mode: str = "nearest", scales: Floats = ()
-) -> Tensor:
+    b: OnnxBuilder,
+    x: Value,
+    given: Tensor | None = None,
+    *,
+    mode: str = "nearest",
+    scales: Floats = (),
+) -> Value:
     factors = b.constant(given, "scales").ravel().tolist() if given else scales
-    options = Sampling(mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    options = ResizeOptions(
+        mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+    )
     targets = _scaled(x, range(x.rank), factors)
     shrinking = [axis for axis in targets if factors[axis.index] < 1 and mode == "nearest"]
-    x = _resized(b, x, shrinking, replace(options, nearest_mode="ceil"))
-    return _resized(b, x, [axis for axis in targets if axis not in shrinking], options)
+    x = _resized(x, shrinking, replace(options, nearest_mode="ceil"))
+    return _resized(x, [axis for axis in targets if axis not in shrinking], options)
 
 
-def _scaled(x: Tensor, axes: Ints, scales: Floats) -> list[_Axis]:
+def _scaled(x: Value, axes: Ints, scales: Floats) -> list[_Target]:
     if len(scales) != len(axes) or not all(0 < scale < math.inf for scale in scales):
         raise ModelError(f"scales {list(scales)} do not fit {len(axes)} axes")
     return [
-        _Axis(axis, rounded_length(x.shape[axis], "multiply", scale, "floor"), scale)
+        _Target(axis, rounded_length(x.shape[axis], "multiply", scale, "floor"), scale)
         for axis, scale in zip(axes, scales, strict=True)
     ]
 
 
-def _sized(x: Tensor, axes: Ints, sizes: list[Dim], policy: str) -> list[_Axis]:
+def _sized(x: Value, axes: Ints, sizes: list[Dim], policy: str) -> list[_Target]:
     if len(sizes) != len(axes):
         raise ModelError(f"sizes {sizes} do not fit {len(axes)} axes")
     picks = {"stretch": None, "not_larger": min, "not_smaller": max}
     if (pick := choice("keep_aspect_ratio_policy", policy, picks)) is None:
-        return [_Axis(axis, count, None) for axis, count in zip(axes, sizes, strict=True)]
+        return [_Target(axis, count, None) for axis, count in zip(axes, sizes, strict=True)]
     scale = pick(_ratio(count, x.shape[axis]) for axis, count in zip(axes, sizes, strict=True))
-    return [_Axis(axis, int(scale * x.sizes[axis] + 0.5), scale) for axis in axes]
+    return [_Target(axis, int(scale * x.tensor.sizes[axis] + 0.5), scale) for axis in axes]
 
 
 def _ratio(new: Dim, old: Dim) -> float:
@@ -116,7 +126,7 @@ def _ratio(new: Dim, old: Dim) -> float:
     return new / old
 
 
-def _resized(b: Scope, x: Tensor, targets: list[_Axis], options: Sampling) -> Tensor:
+def _resized(x: Value, targets: list[_Target], options: ResizeOptions) -> Value:
     filters = {
         "nearest": None,
         "linear": resampling.LINEAR,
@@ -125,75 +135,73 @@ def _resized(b: Scope, x: Tensor, targets: list[_Axis], options: Sampling) -> Te
     kernel, dtype = choice("mode", options.mode, filters), x.dtype
     # Whatever the scales are, ONNX Runtime copies an input whose shape they leave as it is.
     copied = dims.product(dims.equal(t.count, x.shape[t.index]) for t in targets)
-    exact = kernel is resampling.LINEAR and dtype.kind in "iu" and not options.antialias
-    exact, moved = exact and all(t.region == (0, 1) for t in targets), dict[int, Tensor]()
-    for axis in targets:
-        n = x.shape[axis.index]
-        if (axis.count, axis.region) == (n, (0, 1)) and axis.scale in (None, 1):
-            if axis.scale is None and axis.index > 1:
-                b.pin(x, axis.index, f"it resizes the steps to {n}, perhaps at any length")
+    crops = any(target.region != (0, 1) for target in targets)
+    integer = (
+        kernel is resampling.LINEAR and dtype.kind in "iu" and not (options.antialias or crops)
+    )
+    deferred: dict[int, Value] = {}  # the coordinates by axis, for `_linear_integers`
+    by_axis = {target.index: target for target in targets}
+    for axis in resampling.in_cheapest_order(x, {t.index: t.count for t in targets}):
+        target, n = by_axis[axis], x.shape[axis]
+        if (target.count, target.region) == (n, (0, 1)) and target.scale in (None, 1):
+            if target.scale is None and axis > 1:
+                x.builder.pin(x.tensor, axis, f"it resizes the steps to {n}, perhaps at any length")
             continue
-        places = _places(b, n, axis, options.coordinate_transformation_mode)
-        if copied != 0 and axis.region == (0, 1):
-            own = positions.counting(b, axis.count, FLOAT32)
-            places = apply(b, "where", positions.number(b, copied, bool), own, places)
-        if exact:
-            moved[axis.index] = places
+        coordinates = _coordinates(x, target, options.coordinate_transformation_mode)
+        if copied != 0 and target.region == (0, 1):
+            identity = x.arange(target.count, FLOAT32)
+            coordinates = where(x.length(copied, bool), identity, coordinates)
+        if integer:
+            deferred[axis] = coordinates
         elif kernel is None:
             rounding = choice("nearest_mode", options.nearest_mode, _ROUNDINGS)
-            x = resampling.nearest(b, x, axis.index, _on_ties(b, places), rounding)
+            x = resampling.nearest(x, axis, _snap_ties(coordinates), rounding)
         else:
-            blur = max(1 / (axis.scale or _ratio(axis.count, n)), 1) if options.antialias else 1
+            blur = max(1 / (target.scale or _ratio(target.count, n)), 1) if options.antialias else 1
             x = resampling.interpolate(
-                b,
-                fn.cast(b, x, FLOAT32),
-                axis.index,
-                places,
+                x.cast(FLOAT32),
+                axis,
+                coordinates,
                 kernel,
                 blur=blur,
-                inside_only=options.exclude_outside,
+                exclude_outside=options.exclude_outside,
             )
-        if axis.region != (0, 1):
-            inside = apply(b, "equal", places, resampling.clamped(b, places, n))
-            inside = compose.unsqueeze(b, inside, *range(1, x.rank - axis.index))
-            x = apply(b, "where", inside, x, options.extrapolation_value)
-    return _linear_integers(b, x, moved) if moved else fn.cast(b, x, dtype)
+        if target.region != (0, 1):
+            inside = apply("equal", coordinates, resampling.clamped(coordinates, n))
+            x = where(inside.unsqueeze(*range(1, x.rank - axis)), x, options.extrapolation_value)
+    return _linear_integers(x, deferred) if deferred else x.cast(dtype)
 
 
-def _linear_integers(b: Scope, x: Tensor, moved: dict[int, Tensor]) -> Tensor:
-    """ONNX Runtime takes all the axes of an image at once, and has fixed point for NHWC bytes."""
-    is_nhwc = x.rank == 4 and 1 in moved
+def _linear_integers(x: Value, resized: dict[int, Value]) -> Value:
+    """ONNX Runtime interpolates all the axes of an image at once, in fixed point for NHWC bytes."""
+    is_nhwc = x.rank == 4 and 1 in resized
     image = (1, 2) if is_nhwc else range(2 * (x.rank > 3), x.rank)
-    places = {axis: positions.counting(b, x.shape[axis], FLOAT32) for axis in image} | moved
-    fixed_point = is_nhwc and x.dtype.itemsize == 1 and len(places) == 2
-    return resampling.interpolate_integers(b, x, places, 10 * fixed_point)
+    coordinates = {axis: x.arange(x.shape[axis], FLOAT32) for axis in image} | resized
+    fixed_point = is_nhwc and x.dtype.itemsize == 1 and len(coordinates) == 2
+    return resampling.interpolate_integers(x, coordinates, 10 * fixed_point)
 
 
-def _on_ties(b: Scope, places: Tensor) -> Tensor:
-    """ONNX Runtime takes a place within a millionth of halfway to be halfway."""
-    halfway = fn.affine(b, apply(b, "floor", places), 1, 0.5)
-    near = apply(b, "less", apply(b, "abs", apply(b, "subtract", places, halfway)), 1e-6)
-    return apply(b, "where", near, halfway, places)
+def _snap_ties(coordinates: Value) -> Value:
+    """ONNX Runtime takes a coordinate within a millionth of halfway to be halfway."""
+    halfway = apply("floor", coordinates) + 0.5
+    return where(apply("less", apply("abs", coordinates - halfway), 1e-6), halfway, coordinates)
 
 
-def _places(b: Scope, n: Dim, axis: _Axis, mode: str) -> Tensor:
-    """Where in the old axis each element of the new one lies."""
+def _coordinates(x: Value, target: _Target, mode: str) -> Value:
+    """Where each element of the resized axis lies in the input's."""
     alignment = choice("coordinate_transformation_mode", mode, _ALIGNMENTS)
-    places = resampling.sources(b, n, axis.count, alignment, axis.scale)
-    old, new = (positions.number(b, length, FLOAT32) for length in (n, axis.count))
-    ratio = axis.scale or apply(b, "divide", new, old)
-    single = apply(b, "equal", new, 1)
+    plain = resampling.source_coordinates(x, target.index, target.count, alignment, target.scale)
+    old, new = x.length(x.shape[target.index], FLOAT32), x.length(target.count, FLOAT32)
+    scale = x.lift(np.float32(target.scale)) if target.scale else new / old
+    single = apply("equal", new, 1)
     if mode == "pytorch_half_pixel":
-        return apply(b, "where", single, 0, places)
+        return where(single, 0, plain)
     if mode == "tf_half_pixel_for_nn":
-        return apply(b, "add", places, apply(b, "divide", Tensor.of(0.5), ratio))
+        return plain + 0.5 / scale
     if mode == "half_pixel_symmetric":
-        used = apply(b, "divide", new, fn.affine(b, old, ratio))
-        offset = fn.affine(b, fn.affine(b, old, 0.5), apply(b, "subtract", 1, used))
-        centres = fn.affine(b, positions.counting(b, axis.count, FLOAT32), 1, 0.5)
-        return fn.affine(b, apply(b, "add", offset, apply(b, "divide", centres, ratio)), 1, -0.5)
+        offset = old * 0.5 * (1 - new / (old * scale))
+        return offset + (x.arange(target.count, FLOAT32) + 0.5) / scale - 0.5
     if mode == "tf_crop_and_resize":
-        (start, end), last = axis.region, apply(b, "subtract", old, 1)
-        spread = fn.affine(b, places, end - start, fn.affine(b, last, start))
-        return apply(b, "where", single, fn.affine(b, last, (start + end) / 2), spread)
-    return places
+        (start, end), last = target.region, old - 1
+        return where(single, last * ((start + end) / 2), plain.affine(end - start, last * start))
+    return plain

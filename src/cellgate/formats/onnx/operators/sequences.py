@@ -5,18 +5,20 @@ from __future__ import annotations
 from ....errors import ModelError, UnsupportedError
 from ....graph import Dim, Tensor, compose, dims
 from ....graph.compose import axis_of
-from ....ops import rearranging
-from ....ops.loops import Tensors
-from ..scope import Scope
-from ..table import operator
+from ....ops import movement
+from ....ops.control_flow.trip import TensorList
+from ..builder import OnnxBuilder
+from ..registry import operator
 from .indexing import gather
 
 
-def _length(sequence: Tensors) -> Dim:
+def _length(sequence: TensorList) -> Dim:
     return dims.total(run.shape[0] for run in sequence.runs)
 
 
-def _cut(b: Scope, sequence: Tensors, position: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+def _cut(
+    b: OnnxBuilder, sequence: TensorList, position: Tensor
+) -> tuple[list[Tensor], list[Tensor]]:
     """The runs before a position, and those from it on."""
     index, length = b.dim(position, "the position"), _length(sequence)
     if not isinstance(index, int) or not isinstance(length, int):
@@ -34,7 +36,7 @@ def _cut(b: Scope, sequence: Tensors, position: Tensor) -> tuple[list[Tensor], l
 
 
 def _cut_at_item(
-    b: Scope, sequence: Tensors, position: Tensor
+    b: OnnxBuilder, sequence: TensorList, position: Tensor
 ) -> tuple[list[Tensor], list[Tensor]]:
     before, after = _cut(b, sequence, position)
     if not after:
@@ -43,22 +45,22 @@ def _cut_at_item(
 
 
 @operator("SequenceEmpty")
-def empty(b: Scope, *, dtype: int = 0) -> Tensors:
-    return Tensors()
+def empty(b: OnnxBuilder, *, dtype: int = 0) -> TensorList:
+    return TensorList()
 
 
 @operator("SequenceConstruct")
-def construct(b: Scope, *items: Tensor) -> Tensors:
-    return Tensors(tuple(compose.unsqueeze(b, item, 0) for item in items))
+def construct(b: OnnxBuilder, *items: Tensor) -> TensorList:
+    return TensorList(tuple(compose.unsqueeze(b, item, 0) for item in items))
 
 
 @operator("SequenceLength")
-def length(b: Scope, sequence: Tensors) -> Tensor:
+def length(b: OnnxBuilder, sequence: TensorList) -> Tensor:
     return b.lengths(_length(sequence))
 
 
 @operator("SequenceAt")
-def at(b: Scope, sequence: Tensors, position: Tensor) -> Tensor:
+def at(b: OnnxBuilder, sequence: TensorList, position: Tensor) -> Tensor:
     kinds = {(run.shape[1:], run.dtype) for run in sequence.runs}
     fixed = position.data is not None and isinstance(_length(sequence), int)
     if len(sequence.runs) == 1 or (len(kinds) == 1 and not fixed):
@@ -67,29 +69,31 @@ def at(b: Scope, sequence: Tensors, position: Tensor) -> Tensor:
 
 
 @operator("SequenceInsert")
-def insert(b: Scope, sequence: Tensors, item: Tensor, position: Tensor | None = None) -> Tensors:
+def insert(
+    b: OnnxBuilder, sequence: TensorList, item: Tensor, position: Tensor | None = None
+) -> TensorList:
     before, after = _cut(b, sequence, position) if position else (list(sequence.runs), [])
-    return Tensors((*before, compose.unsqueeze(b, item, 0), *after))
+    return TensorList((*before, compose.unsqueeze(b, item, 0), *after))
 
 
 @operator("SequenceErase")
-def erase(b: Scope, sequence: Tensors, position: Tensor | None = None) -> Tensors:
+def erase(b: OnnxBuilder, sequence: TensorList, position: Tensor | None = None) -> TensorList:
     before, (first, *after) = _cut_at_item(b, sequence, position or Tensor.of(-1))
     rest = [compose.take_range(b, first, 0, 1)] if first.shape[0] != 1 else []
-    return Tensors((*before, *rest, *after))
+    return TensorList((*before, *rest, *after))
 
 
 @operator("SplitToSequence")
 def split(
-    b: Scope, x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, keepdims: bool = True
-) -> Tensors:
+    b: OnnxBuilder, x: Tensor, sizes: Tensor | None = None, *, axis: int = 0, keepdims: bool = True
+) -> TensorList:
     axis = axis_of(axis, x.rank)
     if sizes and sizes.rank:
-        return construct(b, *rearranging.split(b, x, axis, b.dims(sizes, "split")))
+        return construct(b, *movement.split(b, x, axis, b.dims(sizes, "split")))
     n, each = x.shape[axis], b.whole(sizes, "split") if sizes else 1
     if each == 1:  # `keepdims` counts even if the 1 is given, as ONNX Runtime and PyTorch have it
         run = compose.move_axis(b, x, axis, 0)
-        return Tensors((compose.unsqueeze(b, run, axis + 1) if keepdims else run,))
+        return TensorList((compose.unsqueeze(b, run, axis + 1) if keepdims else run,))
     if each < 1 or not isinstance(n, int):
         raise UnsupportedError(f"an axis of length {n} cannot be split into parts of {each}")
     starts = range(0, n, each)
@@ -97,7 +101,7 @@ def split(
 
 
 @operator("ConcatFromSequence")
-def concat(b: Scope, sequence: Tensors, *, axis: int, new_axis: bool = False) -> Tensor:
+def concat(b: OnnxBuilder, sequence: TensorList, *, axis: int, new_axis: bool = False) -> Tensor:
     if not sequence.runs:
         raise ModelError("the sequence is empty")
     pieces = []

@@ -20,7 +20,6 @@ from .codes import BUILTIN
 T = TypeVar("T")
 
 _CALLS = ("then", "otherwise", "condition", "body", "subgraph")  # options that name a subgraph
-_DEFAULT_SIGNATURE = "serving_default"
 _CONTROL_CHARACTER = re.compile("[\0-\x08\x0e-\x1f]")
 
 
@@ -58,14 +57,14 @@ class File:
         known = {signature.key: signature for signature in self.model.signatures}
         if key is None and len(known) < 2:
             return next(iter(known.values()), schema.Signature())
-        if key is None and _DEFAULT_SIGNATURE not in known:
+        if key is None and schema.DEFAULT_SIGNATURE not in known:
             raise InputError(
                 f"the file has the signatures {list(known)}, and none is the default: "
                 "choose one with signature= (--signature on the command line)"
             )
         if key is not None and key not in list(known):
             raise InputError(f"signature is {key!r}, but the file's signatures are {list(known)}")
-        return known[_DEFAULT_SIGNATURE if key is None else key]
+        return known[schema.DEFAULT_SIGNATURE if key is None else key]
 
     def strings(self) -> dict[str, str]:
         """The entries of the metadata that are text. Converters pad some with zeros."""

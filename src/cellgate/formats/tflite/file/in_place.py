@@ -16,7 +16,7 @@ _VIEWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "BITCAST")
 _IN_PLACE = ("ADD", "SUB", "MUL", "DIV", "SOFTMAX", "DYNAMIC_UPDATE_SLICE")
 
 
-class Step(NamedTuple):
+class OperatorUse(NamedTuple):
     """An operator by name, and whatever identifies its tensors."""
 
     name: str
@@ -24,7 +24,7 @@ class Step(NamedTuple):
     outputs: Sequence[Hashable]
 
 
-def exposed_views(steps: Sequence[Step]) -> Iterator[int]:
+def exposed_views(steps: Sequence[OperatorUse]) -> Iterator[int]:
     """The positions of the views through which a tensor with other readers may be overwritten."""
     readers = defaultdict(list)
     for step in steps:

@@ -17,6 +17,7 @@ from .flatbuffer import Slot, slot
 
 IDENTIFIER = b"TFL3"
 VERSION = 3
+DEFAULT_SIGNATURE = "serving_default"
 
 TYPES = {
     code: np.dtype(name)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ....errors import ModelError, UnsupportedError
-from ....graph import Tensor, compose, dims
+from ....graph import Tensor
 from ....graph.layers import Elementwise
-from ....graph.tensor import FLOAT32, INT32, INT64
-from ....ops import activations, fourier, functions, norms, positions, rearranging, resampling
+from ....graph.tensor import FLOAT32
+from ....ops import activations, fourier, indexing, movement, norms, reductions
 from ....ops.complex_numbers import Complex, magnitude
 from ....ops.elementwise import floor_divide, integer_power
-from ....ops.values import Value, apply
+from ....ops.values import Value, apply, where
+from .lookup_tables import with_tables
 from .movement import pad_widths
 from .scope import OperatorCall, Translation
-from .tables import with_tables
 
 
 def _in_float(compute: Callable[[OperatorCall, Value], Value]) -> Translation:
@@ -30,72 +30,30 @@ def _in_float(compute: Callable[[OperatorCall, Value], Value]) -> Translation:
 
 
 def _range(call: OperatorCall) -> Tensor:
-    builder = call.builder
-    start, stop, step = (compose.reshape(builder, call.tensor(i), ()) for i in range(3))
+    start, stop, step = (call.lifted(i).reshape(()) for i in range(3))
     if call.dtype.kind != "f":
-        count = positions.range_length(*(call.dims(i, 1)[0] for i in range(3)))
+        count = indexing.range_length(*(call.dims(i, 1)[0] for i in range(3)))
     else:
-        span = compose.apply(builder, "subtract", stop, start)
-        length = compose.apply(builder, "ceil", compose.apply(builder, "divide", span, step))
-        if length.data is None or not 0 <= length.data < 2**31:
+        length = apply("ceil", (stop - start) / step).tensor.data
+        if length is None or not 0 <= length < 2**31:
             raise ModelError("a range of floats needs constant ends, with the step between them")
-        count = int(length.data)
-    return functions.affine(builder, positions.counting(builder, count, call.dtype), step, start)
+        count = int(length)
+    return start.arange(count, call.dtype).affine(step, start).tensor
 
 
 def _one_hot(call: OperatorCall) -> Tensor:
-    (depth,), on, off = call.dims(1, 1), call.tensor(2), call.tensor(3)
-    return positions.one_hot(call.builder, call.tensor(), depth, call.options["axis"], on, off)
+    (depth,), on, off = call.dims(1, 1), call.lifted(2), call.lifted(3)
+    return indexing.one_hot(call.lifted(), depth, call.options["axis"], on, off).tensor
 
 
 def _mirror_pad(call: OperatorCall) -> Tensor:
     x = call.tensor()
-    mode: rearranging.PadMode = "symmetric" if call.options["symmetric"] else "reflect"
-    return rearranging.pad_from_itself(call.builder, x, pad_widths(call, 1, x.rank), mode)
-
-
-def _resize(call: OperatorCall) -> Tensor:
-    x, bilinear = Value(call.builder, call.tensor()), call.name == "RESIZE_BILINEAR"
-    if x.rank != 4:
-        raise ModelError(f"the input has shape {list(x.shape)}, but needs four axes")
-    corners, half = call.options["align_corners"], 0.5 * call.options["half_pixel"]
-    if bilinear and x.dtype.kind == "i":
-        return _resize_integers(call, x, corners, bool(half))
-    y = x.cast(FLOAT32) if bilinear else x
-    for axis, count in enumerate(call.dims(1, 2), 1):
-        n = x.shape[axis]
-        if count == n and not (corners and half):
-            continue
-        # The rounding of this float32 step decides which neighbour is nearest.
-        ends = dims.less(1, count) if corners else 0
-        step = x.lift(n - ends) / x.lift(count - ends)
-        places = x.positions(count).cast(FLOAT32).affine(1, half) * step
-        if bilinear:
-            y = y.composed(resampling.interpolate, axis, places.affine(1, -half))
-        else:
-            rounding = "round_prefer_ceil" if corners else "floor"
-            y = y.composed(resampling.nearest, axis, places, rounding)
-    return call.convert(y.tensor, x.dtype, x.tensor.quantization)
-
-
-def _resize_integers(call: OperatorCall, x: Value, corners: bool, half: bool) -> Tensor:
-    """LiteRT has the step and the weights in units of 1/1024, and rounds the sum once."""
-    one, wide = 1024, INT32 if x.dtype.itemsize == 1 else INT64
-    y = x.lift(call.stored(x.tensor)).cast(wide)
-    for axis, count in enumerate(call.dims(1, 2), 1):
-        n, ends = x.shape[axis], dims.less(1, count) if corners else 0
-        step = (one * (n - ends) + (count - ends) // 2) // (count - ends)
-        places = x.positions(count) * step + (step // 2 - one // 2) * half
-        low = apply("divide", places, one).clip(0)
-        high = apply("divide", places + (one - 1), one).clip(None, n - 1)
-        share = (places - low * one).cast(wide).unsqueeze(*range(1, 4 - axis))
-        y = y.gather(axis, low.clip(None, n - 1)) * (one - share) + y.gather(axis, high) * share
-    rounded = apply("divide", y + apply("sign", y) * (one * one // 2), one * one)
-    return call.from_stored(rounded.tensor)
+    mode: movement.PadMode = "symmetric" if call.options["symmetric"] else "reflect"
+    return movement.pad_from_itself(call.builder, x, pad_widths(call, 1, x.rank), mode)
 
 
 def _power(call: OperatorCall) -> Tensor:
-    x, exponent = (Value(call.builder, call.tensor(i)) for i in (0, 1))
+    x, exponent = call.lifted(0), call.lifted(1)
     if x.dtype.kind == "f" or x.tensor.quantization:
         return call.one(Elementwise(function="pow", output=call.quantization), *call.tensors())
     return integer_power(x, exponent).tensor
@@ -103,17 +61,17 @@ def _power(call: OperatorCall) -> Tensor:
 
 def _floor_divide(call: OperatorCall) -> Tensor:
     """LiteRT divides floats in float64, so it floors the exact quotient."""
-    return floor_divide(*(Value(call.builder, call.tensor(i)) for i in (0, 1))).tensor
+    return floor_divide(call.lifted(0), call.lifted(1)).tensor
 
 
 def _reverse_sequence(call: OperatorCall) -> Tensor:
     axes = call.options["batch_axis"], call.options["time_axis"]
-    return positions.reverse_sequence(call.builder, call.tensor(), call.tensor(1), *axes)
+    return indexing.reverse_sequence(call.lifted(0), call.lifted(1), *axes).tensor
 
 
 def _cumulative_sum(call: OperatorCall, x: Value) -> Value:
     flags = call.options["exclusive"], call.options["reverse"]
-    return x.composed(rearranging.cumulative_sum, call.axis(1, x.rank), *flags)
+    return reductions.cumulative_sum(x, call.axis(1, x.rank), *flags)
 
 
 def _fourier(call: OperatorCall) -> Complex:
@@ -121,7 +79,7 @@ def _fourier(call: OperatorCall) -> Complex:
     x, (rows, length) = call.tensor(), call.ints(1, 2)
     if rows != 1 or x.shape[-2:-1] != (1,):
         raise UnsupportedError("only a transform along the last axis is supported")
-    spectrum: Complex = fourier.transform(Value(call.builder, x), length, False, True)
+    spectrum: Complex = fourier.dft(Value(call.builder, x), length, False, True)
     return spectrum
 
 
@@ -132,18 +90,14 @@ def _spectrum(call: OperatorCall) -> Complex:
 
 
 def _segment_product(call: OperatorCall) -> Tensor:
-    """Converters compute the shapes of an einsum with it. A negative segment is none."""
-    builder, x, segments = call.builder, call.tensor(), call.tensor(1)
+    """Converters compute the shapes of an einsum with it. A negative segment is left out."""
+    x, segments = call.lifted(0), call.lifted(1)
     if segments.rank != 1:
         raise UnsupportedError(f"segments of shape {list(segments.shape)} need to be a vector")
-    count = fourier.bounded(call.ints(2, 1)[0], "the number of segments")
-    own = compose.apply(
-        builder, "equal", positions.counting(builder, count, segments.dtype, 0, 2), segments
-    )
-    factors = compose.apply(
-        builder, "where", compose.unsqueeze(builder, own, *range(2, x.rank + 1)), x, 1
-    )
-    return functions.reduce(builder, "product", factors, [1], False)
+    count = fourier.checked_length(call.ints(2, 1)[0], "the number of segments")
+    members = apply("equal", x.arange(count, segments.dtype, trailing=1), segments)
+    factors = where(members.unsqueeze(*range(2, x.rank + 1)), x, 1)
+    return factors.reduce("product", 1, promote=False).tensor
 
 
 OPERATORS: dict[str, Translation] = {
@@ -156,20 +110,18 @@ OPERATORS: dict[str, Translation] = {
     "GELU": _in_float(lambda call, x: activations.gelu(x, call.options["approximate"])),
     "L2_NORMALIZATION": _in_float(lambda call, x: norms.normalize(x, -1, 2, 1e-6)),
     "CUMSUM": _in_float(_cumulative_sum),
-    "RESIZE_BILINEAR": _resize,
-    "RESIZE_NEAREST_NEIGHBOR": _resize,
     "POW": _power,
     "FLOOR_DIV": _floor_divide,
     "RANGE": _range,
     "ONE_HOT": _one_hot,
     "MIRROR_PAD": _mirror_pad,
     "REVERSE_SEQUENCE": _reverse_sequence,
-    "TILE": lambda call: rearranging.tile(call.builder, call.tensor(), call.dims(1)),
-    "GATHER_ND": lambda call: positions.gather_nd(call.builder, call.tensor(), call.tensor(1)),
-    "DEPTH_TO_SPACE": lambda call: rearranging.depth_to_space(
+    "TILE": lambda call: movement.tile(call.builder, call.tensor(), call.dims(1)),
+    "GATHER_ND": lambda call: indexing.gather_nd(call.lifted(0), call.lifted(1)).tensor,
+    "DEPTH_TO_SPACE": lambda call: movement.depth_to_space(
         call.builder, call.tensor(), call.options["block"]
     ),
-    "SPACE_TO_DEPTH": lambda call: rearranging.space_to_depth(
+    "SPACE_TO_DEPTH": lambda call: movement.space_to_depth(
         call.builder, call.tensor(), call.options["block"]
     ),
 }

@@ -11,9 +11,9 @@ from ....graph import Dim, Shape, Tensor, compose, dims
 from ....graph.layers import Gather, Pad
 from ....graph.layers.base import broadcast
 from ....graph.tensor import FLOAT32
-from ....ops import pins
-from ....ops.rearranging import split
-from ....ops.shapes import ShapeBuilder
+from ....ops.builders import pins
+from ....ops.builders.shapes import ShapeBuilder
+from ....ops.movement import split
 from .scope import OperatorCall, Translation
 
 
@@ -152,13 +152,6 @@ def _alike(call: OperatorCall) -> list[Tensor]:
     return [call.rescaled(x, call.quantization) if x.quantization else x for x in call.tensors()]
 
 
-def _reverse(call: OperatorCall) -> Tensor:
-    x = call.tensor()
-    for axis in {compose.axis_of(axis, x.rank) for axis in call.ints(1)}:
-        x = compose.flip(call.builder, x, axis)
-    return x
-
-
 def pad_widths(call: OperatorCall, position: int, axes: int) -> tuple[tuple[Dim, Dim], ...]:
     values = call.dims(position, 2 * axes)
     return tuple(zip(values[::2], values[1::2], strict=True))
@@ -230,7 +223,7 @@ OPERATORS: dict[str, Translation] = {
     "CONCATENATION": lambda call: call.activated(
         compose.concat(call.builder, _alike(call), call.options["axis"])
     ),
-    "REVERSE_V2": _reverse,
+    "REVERSE_V2": lambda call: call.lifted().flip(call.ints(1)).tensor,
     "PAD": _pad,
     "PADV2": _pad,
     "SPACE_TO_BATCH_ND": _space_to_batch,

@@ -9,26 +9,40 @@ from typing import Any
 from .... import limits
 from ....errors import ModelError, UnsupportedError
 from ....graph import Graph, dims
-from ....ops import squeezes
-from ....ops.shapes import ShapeBuilder, fixed_inputs
-from ....ops.squeezes import Shapes
-from ....passes import prepare
+from ....ops.builders.shapes import ShapeBuilder, fixed_inputs
 from ....passes.axes.request import NOTHING, Request
+from ... import squeezes
 from ...header import Header
+from ....passes import prepare
+from ...squeezes import Shapes
 from ..file import schema
 from ..file.decoded import File, dtype_of, entry, quantization_of
 from ..record import metadata
-from . import composites, control, functions, loops, movement, products, recurrent
-from .scope import Reading, Scope, TooDeepError, Translation, tensor
+from . import (
+    composites,
+    control_flow,
+    elementwise,
+    movement,
+    products,
+    recurrent,
+    reductions,
+    resize,
+    tensor_lists,
+    variables,
+)
+from .scope import FileContext, Scope, TooDeepError, Translation, tensor
 
 TRANSLATIONS: dict[str, Translation] = {
     **recurrent.OPERATORS,
     **products.OPERATORS,
-    **functions.OPERATORS,
+    **elementwise.OPERATORS,
+    **reductions.OPERATORS,
     **movement.OPERATORS,
+    **resize.OPERATORS,
     **composites.OPERATORS,
-    **loops.OPERATORS,
-    **control.OPERATORS,
+    **control_flow.OPERATORS,
+    **variables.OPERATORS,
+    **tensor_lists.OPERATORS,
 }
 
 OPERATORS = tuple(sorted(TRANSLATIONS))
@@ -78,14 +92,14 @@ def translated(
     constants = fixed_inputs(builder.inputs, fixed)
     inputs = [constants.get(x, x) for x in builder.inputs]
     builder.inputs = [x for x in builder.inputs if x not in constants]
-    scope = Scope(Reading(file, TRANSLATIONS), builder)
+    scope = Scope(FileContext(file, TRANSLATIONS), builder)
     try:
         outputs = [tensor(value) for value in scope.run(main, inputs)]
     except TooDeepError:
         raise ModelError(
             f"loops and branches nest more than {limits.NESTING} deep, the limit"
         ) from None
-    builder.variables += control.variables(scope)
+    builder.variables += variables.changed_variables(scope)
     for variable in builder.variables:
         read, written = variable.read, variable.written
         if dims.shapes_differ(read.shape, written.shape) or read.dtype != written.dtype:

@@ -16,8 +16,8 @@ from ....errors import FileError, InputError, ModelError, UnsupportedError
 from ....graph import Array, Dim, DType, Quantization, Tensor, Variable, compose
 from ....graph.layers import Bounds, Convert, Elementwise, Layer
 from ....graph.tensor import FLOAT32
+from ....ops.builders.shapes import ShapeBuilder
 from ....ops.complex_numbers import Complex
-from ....ops.shapes import ShapeBuilder
 from ....ops.values import Value, apply
 from ..file import schema
 from ..file.decoded import File, dtype_of, entry, quantization_of
@@ -49,7 +49,7 @@ Translation: TypeAlias = Callable[["OperatorCall"], Operand | Sequence[Operand]]
 
 
 @dataclass
-class Reading:
+class FileContext:
     """What all the subgraphs of a file share."""
 
     file: File
@@ -63,7 +63,7 @@ class Reading:
 class Scope:
     """Where operators are being added, and the resource variables' values there."""
 
-    reading: Reading
+    context: FileContext
     builder: ShapeBuilder
     state: dict[Handle, Tensor] = field(default_factory=dict)
     depth: int = 0
@@ -72,15 +72,15 @@ class Scope:
         """A scope for a branch or a loop's body, with its own copy of the variables."""
         if self.depth >= limits.NESTING:
             raise TooDeepError
-        return Scope(self.reading, builder or self.builder, dict(self.state), self.depth + 1)
+        return Scope(self.context, builder or self.builder, dict(self.state), self.depth + 1)
 
     def run(self, subgraph: schema.Subgraph, inputs: Sequence[Operand]) -> list[Operand]:
         if len(inputs) != len(subgraph.inputs):
             raise ModelError(f"a subgraph of {len(subgraph.inputs)} inputs is given {len(inputs)}")
         frame = Frame(self, subgraph, dict(zip(subgraph.inputs, inputs, strict=True)))
         for position, operator in enumerate(subgraph.operators):
-            self.reading.translated += 1
-            if self.reading.translated > 2 * limits.LAYERS:
+            self.context.translated += 1
+            if self.context.translated > 2 * limits.LAYERS:
                 raise FileError(f"the model has more than {limits.LAYERS:,} layers, the limit")
             call = OperatorCall(frame, operator)
             with _blaming(f"operator {position} ({call.name})"):
@@ -116,7 +116,7 @@ class Frame:
             declared = self.declared(index)
             if declared.is_variable:
                 self.values[index] = self._variable(index, declared)
-            elif constant := self.scope.reading.file.constant(declared):
+            elif constant := self.scope.context.file.constant(declared):
                 self.values[index] = constant
             else:
                 raise FileError(f"the file is damaged: nothing computes tensor {declared.name!r}")
@@ -126,7 +126,7 @@ class Frame:
         """Whether a fused operator starts from a tensor that nothing else sets."""
         if index in self.values or not self.declared(index).is_variable:
             return False
-        file, operators = self.scope.reading.file, self.subgraph.operators
+        file, operators = self.scope.context.file, self.subgraph.operators
         return self._uses[index] == 1 or not (
             any(index in operator.outputs for operator in operators)
             or sum(o.inputs.count(index) for o in operators if file.name(o).endswith(_FUSED)) > 1
@@ -165,7 +165,7 @@ class OperatorCall:
     def __init__(self, frame: Frame, operator: schema.Operator) -> None:
         self.frame, self.operator = frame, operator
         self.scope, self.builder = frame.scope, frame.scope.builder
-        self.file = self.scope.reading.file
+        self.file = self.scope.context.file
         self.name, self.options = self.file.name(operator), self.file.options(operator)
 
     def translate(self) -> None:
@@ -181,7 +181,7 @@ class OperatorCall:
 
     def _made(self) -> Operand | Sequence[Operand]:
         """An operator that only moves complex elements moves each part."""
-        translation, values = self.scope.reading.operators[self.name], self.frame.values
+        translation, values = self.scope.context.operators[self.name], self.frame.values
         if self.name not in _MOVES or not isinstance(whole := self.value(0), Complex):
             return translation(self)
         parts = []
@@ -215,6 +215,10 @@ class OperatorCall:
 
     def tensor(self, position: int = 0) -> Tensor:
         return tensor(self.value(position))
+
+    def lifted(self, position: int = 0) -> Value:
+        """The operand as a `Value`, for the operations in `ops`."""
+        return Value(self.builder, self.tensor(position))
 
     def tensors(self) -> list[Tensor]:
         """All the operands, of which there is at least one."""

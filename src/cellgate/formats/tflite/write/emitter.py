@@ -11,16 +11,16 @@ import numpy as np
 from ....errors import UnsupportedError
 from ....graph import Dim, DType, Node, Quantization, Tensor
 from ....graph.layers import Convert, Layer
-from ....ops.shapes import ShapeBuilder
+from ....ops.builders.shapes import ShapeBuilder
 from ..file import schema
 from . import operator_support
 from .operator_support import Target
 
-Translation: TypeAlias = Callable[["Emitter", Any, Node], Tensor | Sequence[Tensor]]
+LayerWriter: TypeAlias = Callable[["Emitter", Any, Node], Tensor | Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
-class Operator:
+class PendingOperator:
     name: str  # a built-in's, or else it is a custom operator
     inputs: Sequence[Tensor | None]
     outputs: Sequence[Tensor]
@@ -29,7 +29,7 @@ class Operator:
 
 
 @dataclass(frozen=True)
-class Body:
+class PendingSubgraph:
     """A subgraph. As the value of an option, it stands for its index."""
 
     emitter: Emitter
@@ -40,19 +40,19 @@ class Body:
 class Emitter(ShapeBuilder):
     """A translation may add simpler layers, so all of `graph.compose` works here.
 
-    A graph whose axes cannot be fixed has no `translations`: each layer is a custom operator.
+    A graph whose axes cannot be fixed has no `writers`: each layer is a custom operator.
     """
 
-    def __init__(self, target: Target, translations: Mapping[type[Layer], Translation]) -> None:
+    def __init__(self, target: Target, writers: Mapping[type[Layer], LayerWriter]) -> None:
         super().__init__()
         self.target, self.runtime = target, operator_support.RUNTIMES[target]
-        self.operators: list[Operator] = []
+        self.operators: list[PendingOperator] = []
         self.state: set[Tensor] = set()  # the variable tensors of fused operators
         self.handles: set[Tensor] = set()  # of resource variables
         self.channel_axes: dict[Tensor, int] = {}  # where a tensor's scales are not on axis 0
         self.unread: set[Tensor] = set()  # outputs of layers that need not be computed
-        self.withheld: dict[Tensor, str] = {}  # results that no operator gives, and why
-        self.translations = translations
+        self.unavailable: dict[Tensor, str] = {}  # results that no operator gives, and why
+        self.writers = writers
 
     def add(self, layer: Layer, *inputs: Tensor | None, name: str = "") -> tuple[Tensor, ...]:
         outputs = super().add(layer, *inputs, name=name)
@@ -60,14 +60,14 @@ class Emitter(ShapeBuilder):
 
     def inner(self) -> Emitter:
         """An emitter for a subgraph."""
-        return Emitter(self.target, self.translations)
+        return Emitter(self.target, self.writers)
 
     def translate(self, node: Node) -> tuple[Tensor, ...]:
         """The tensors that hold the node's outputs."""
-        translation = self.translations.get(type(node.layer))
-        if translation is None:
+        writer = self.writers.get(type(node.layer))
+        if writer is None:
             raise self.lacks(f"operator for a {node.kind} layer")
-        made = translation(self, node.layer, node)
+        made = writer(self, node.layer, node)
         return (made,) if isinstance(made, Tensor) else tuple(made)
 
     def lacks(self, what: str) -> UnsupportedError:
@@ -80,10 +80,10 @@ class Emitter(ShapeBuilder):
         self, name: str, inputs: Sequence[Tensor | None], y: Tensor, /, **options: Any
     ) -> Tensor:
         """One operator with one output, which is returned."""
-        self.emit(Operator(name, inputs, [y], options))
+        self.emit(PendingOperator(name, inputs, [y], options))
         return y
 
-    def emit(self, operator: Operator) -> None:
+    def emit(self, operator: PendingOperator) -> None:
         name, operands = operator.name, [x for x in operator.inputs if x is not None]
         x = operands[-1 if name == "SELECT_V2" else 0]
         if not self.has(name, x.dtype):
@@ -98,8 +98,8 @@ class Emitter(ShapeBuilder):
         self.operators.append(operator)
 
     def check(self, x: Tensor) -> None:
-        if x in self.withheld:
-            raise self.lacks(self.withheld[x])
+        if x in self.unavailable:
+            raise self.lacks(self.unavailable[x])
         if x.size == 0 and x.data is None:
             raise self.lacks(f"dependable kernels for an empty tensor {list(x.shape)}")
 

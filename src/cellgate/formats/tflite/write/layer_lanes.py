@@ -12,15 +12,16 @@ from ....arithmetic.functions import FUNCTIONS
 from ....arithmetic.lanes import Lanes
 from ....arithmetic.primitives import Value
 from ....ops import values
+from ....ops.values import operator_method
 from .emitter import Emitter
 
 
 class Traced(values.Value):
     """A value that also has the comparison operators, which equations over `Lanes` use."""
 
-    __lt__, __le__ = values.operator("less"), values.operator("less_equal")
-    __gt__, __ge__ = values.operator("greater"), values.operator("greater_equal")
-    __eq__, __ne__ = values.operator("equal"), values.operator("not_equal")  # type: ignore[assignment]
+    __lt__, __le__ = operator_method("less"), operator_method("less_equal")
+    __gt__, __ge__ = operator_method("greater"), operator_method("greater_equal")
+    __eq__, __ne__ = operator_method("equal"), operator_method("not_equal")  # type: ignore[assignment]
 
 
 class TracingLanes(Lanes):

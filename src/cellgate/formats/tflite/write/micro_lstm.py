@@ -21,7 +21,7 @@ from ....arithmetic.fixed_point import quantize_multiplier
 from ....graph import Quantization, Tensor, compose
 from ....graph.layers import Conv, Dense, Elementwise, Gather, Lstm
 from ....graph.tensor import INT8, INT16, INT32, INT64
-from .emitter import Emitter, Operator, number
+from .emitter import Emitter, PendingOperator, number
 
 _UNIT, _Q12, _Q15 = Quantization(1.0), Quantization(2**-12), Quantization(2**-15)
 
@@ -117,6 +117,6 @@ def _rescaled(w: Emitter, sums: Tensor, multiplier: float) -> Tensor:
         raise w.lacks(f"exact rescaling by {multiplier} outside its fused LSTM")
     labelled = w.copy(sums, Tensor(sums.shape, INT32, Quantization(source)))
     narrow = Tensor(sums.shape, INT16, Quantization(float(ratio.denominator)))
-    w.operators.append(Operator("QUANTIZE", [labelled], [narrow]))
+    w.operators.append(PendingOperator("QUANTIZE", [labelled], [narrow]))
     # Vela refuses a whole file in which RESHAPE changes a scale, but lets CAST do so.
     return w.op("CAST", [narrow], Tensor(sums.shape, INT16, _Q12))

@@ -23,7 +23,7 @@ from ....graph.layers import (
 )
 from ....graph.layers.movement import row_major
 from ....graph.tensor import BOOL, FLOAT32, INT32
-from .emitter import Emitter, Translation, ints
+from .emitter import Emitter, LayerWriter, ints
 
 _MICRO_CONCAT = 10  # the most inputs
 
@@ -139,7 +139,7 @@ def _scatter_elements(w: Emitter, layer: ScatterElements, node: Node) -> Tensor:
     return compose.move_axis(w, y, -1, layer.axis)
 
 
-TRANSLATIONS: dict[type[Layer], Translation] = {
+WRITERS: dict[type[Layer], LayerWriter] = {
     Reshape: lambda w, layer, node: w.copy(node.operands[0], node.outputs[0]),
     Slice: _slice,
     Transpose: _transpose,

@@ -13,8 +13,8 @@ from ....graph.layers.windows import Windowed
 from ....graph.tensor import FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from ....lowering.conversions import single
 from ..file import schema
-from .emitter import Emitter, Translation, number
-from .functions import bounded, clamped
+from .elementwise import bounded, clamped
+from .emitter import Emitter, LayerWriter, number
 
 
 def as_float(w: Emitter, parameter: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ def _matmul(w: Emitter, layer: MatMul, node: Node) -> Tensor:
     y = node.outputs[0]
     if y.dtype == FLOAT32:
         return w.op("BATCH_MATMUL", node.operands, y)
-    w.producers[y], w.withheld[y] = node, "matrix product that gives its integer sums"
+    w.producers[y], w.unavailable[y] = node, "matrix product that gives its integer sums"
     return y
 
 
@@ -194,7 +194,7 @@ def _pool(w: Emitter, layer: Pool, node: Node) -> Tensor:
     return clamped(w, compose.apply(w, "divide", means, shares), layer.bounds)
 
 
-TRANSLATIONS: dict[type[Layer], Translation] = {
+WRITERS: dict[type[Layer], LayerWriter] = {
     Dense: _dense,
     MatMul: _matmul,
     Conv: _conv,

@@ -21,10 +21,10 @@ from ....graph.layers import (
 )
 from ....graph.tensor import BOOL, FLOAT32, INT32, UINT8
 from . import state
-from .emitter import Emitter, Translation, number
-from .fused import check_integer, fused, fuses_in_float, widened
+from .emitter import Emitter, LayerWriter, number
+from .fused_lstm import check_integer, fused, fuses_in_float, widened
 from .state import current
-from .while_loop import looped
+from .unfused import looped
 
 
 def _recurrent(w: Emitter, layer: Recurrent, node: Node) -> Sequence[Tensor]:
@@ -151,4 +151,4 @@ def _by_row(w: Emitter, x: Tensor, steps: Tensor) -> Tensor:
     return w.one(Gather(axis=1, batch_axes=1, from_end=False), x, w.convert(steps, INT32))
 
 
-TRANSLATIONS: dict[type[Layer], Translation] = dict.fromkeys((Lstm, Gru, Rnn), _recurrent)
+WRITERS: dict[type[Layer], LayerWriter] = dict.fromkeys((Lstm, Gru, Rnn), _recurrent)

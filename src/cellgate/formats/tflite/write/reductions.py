@@ -10,7 +10,7 @@ from ....graph import Node, Quantization, Tensor, compose
 from ....graph.layers import ArgMax, CumulativeSum, Layer, LayerNorm, Reduce, Softmax, TopK
 from ....graph.tensor import BOOL, FLOAT32, INT16, INT32, INT64
 from ..file import schema
-from .emitter import Emitter, Operator, Translation, ints
+from .emitter import Emitter, LayerWriter, PendingOperator, ints
 
 _LOGICAL = ("REDUCE_ANY", "REDUCE_ALL")
 
@@ -69,7 +69,7 @@ def _top_k(w: Emitter, layer: TopK, node: Node) -> Sequence[Tensor]:
     key = ordered(x)
     shape = (*x.shape[:-1], layer.count)
     values, indices = x.like(shape), Tensor(shape, INT32)
-    w.emit(Operator("TOPK_V2", [key, ints(values.sizes[-1])], [values, indices]))
+    w.emit(PendingOperator("TOPK_V2", [key, ints(values.sizes[-1])], [values, indices]))
     values = ordered(values)
     return [compose.move_axis(w, y, -1, layer.axis) for y in (values, w.convert(indices, INT64))]
 
@@ -109,7 +109,7 @@ def _layer_norm(w: Emitter, layer: LayerNorm, node: Node) -> Tensor:
     return compose.apply(w, "add", compose.apply(w, "multiply", unit, layer.weights), layer.bias)
 
 
-TRANSLATIONS: dict[type[Layer], Translation] = {
+WRITERS: dict[type[Layer], LayerWriter] = {
     Reduce: _reduce,
     ArgMax: _arg_max,
     TopK: _top_k,

@@ -7,7 +7,7 @@ import numpy as np
 from ....graph import Array, Quantization, Tensor, Variable, compose
 from ....graph.layers import Elementwise
 from ....graph.tensor import BOOL, FLOAT32, INT8, INT32, UINT8
-from .emitter import Body, Emitter, Operator, ints
+from .emitter import Emitter, PendingOperator, PendingSubgraph, ints
 
 
 def variable_tensor(w: Emitter, like: Tensor, start: Tensor | None = None) -> Tensor:
@@ -63,24 +63,26 @@ def read(w: Emitter, start: Emitter, variable: Variable) -> tuple[Tensor, Tensor
     A reset clears variable tensors but not resources, so those are only for what the others lack.
     """
     x = variable.read
-    if w.translations and x.size and (x.dtype == BOOL or w.has("PACK", x.dtype)):
+    if w.writers and x.size and (x.dtype == BOOL or w.has("PACK", x.dtype)):
         flat = x if 0 < x.rank < 4 else x.like((x.size,))  # PACK adds an axis, and takes four
         store, value = kept(w, flat, np.broadcast_to(variable.initial, x.sizes).reshape(flat.sizes))
         return store, compose.reshape(w, value, x.shape)
     if not start.operators:
-        w.operators.insert(0, Operator("CALL_ONCE", [], [], {"subgraph": Body(start)}))
+        w.operators.insert(
+            0, PendingOperator("CALL_ONCE", [], [], {"subgraph": PendingSubgraph(start)})
+        )
     name = f"{variable.name}:{len(w.handles)}"
     first, handle = _handle(start, name), _handle(w, name)
-    values = np.broadcast_to(variable.initial, x.sizes) if w.translations else variable.initial
+    values = np.broadcast_to(variable.initial, x.sizes) if w.writers else variable.initial
     initial = Tensor.of(values, x.quantization)
-    start.operators.append(Operator("ASSIGN_VARIABLE", [first, initial], []))
-    w.operators.append(Operator("READ_VARIABLE", [handle], [x]))
+    start.operators.append(PendingOperator("ASSIGN_VARIABLE", [first, initial], []))
+    w.operators.append(PendingOperator("READ_VARIABLE", [handle], [x]))
     return handle, x
 
 
 def write(w: Emitter, store: Tensor, value: Tensor) -> None:
     if store in w.handles:
-        w.operators.append(Operator("ASSIGN_VARIABLE", [store, value], []))
+        w.operators.append(PendingOperator("ASSIGN_VARIABLE", [store, value], []))
     else:
         value = compose.reshape(w, value, store.shape)
         _set(w, store, w.convert(value, store.dtype, store.quantization))
@@ -89,5 +91,5 @@ def write(w: Emitter, store: Tensor, value: Tensor) -> None:
 def _handle(w: Emitter, name: str) -> Tensor:
     handle = Tensor((), INT32)
     w.handles.add(handle)
-    w.operators.append(Operator("VAR_HANDLE", [], [handle], {"name": name}))
+    w.operators.append(PendingOperator("VAR_HANDLE", [], [handle], {"name": name}))
     return handle

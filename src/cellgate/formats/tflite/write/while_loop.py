@@ -1,119 +1,92 @@
-"""Writes a recurrent layer as a loop, for the cells that no fused operator computes."""
+"""Writes a loop as WHILE."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from ....arithmetic.cell import Product, Row
-from ....arithmetic.primitives import Value
-from ....graph import Tensor, compose
-from ....graph.layers import Dense, Elementwise, Lstm, Recurrent, Reduce
-from ....lowering.lstm import lower
-from .decomposed import integer_step
-from .emitter import Emitter
-from .layer_lanes import Traced, TracingLanes
-from .micro_lstm import micro_step
-from .scan import write_while
+from ....graph import Node, Tensor, compose, dims, replay
+from ....graph.layers import Gather, Layer
+from ....graph.scan import Scan
+from .emitter import Emitter, LayerWriter, PendingOperator, PendingSubgraph, ints, number
 
 
-class _TracedRow(Row):
-    """The whole batch at one step, as the cell's own equations see it."""
-
-    lanes: TracingLanes
-
-    def __init__(self, w: Emitter, layer: Recurrent, x: Tensor) -> None:
-        self.lanes, self.recurrence = TracingLanes(w), lower(layer, x)
-        self.values: dict[str, Value] = {}
-
-    def input(self, gate: str) -> Value:
-        return self.values[f"{gate}.input"]
-
-    def product(self, target: str) -> Value:
-        return self.values[f"{target}.product"]
-
-    def constant(self, name: str) -> Value:
-        return np.asarray(self.recurrence.constants[name])
-
-    def get(self, name: str) -> Value:
-        return self.values[name]
-
-    def set(self, name: str, value: Value) -> None:
-        self.values[name] = value
-
-    def add(self, name: str, value: Value) -> None:
-        total = self.lanes.emitter.one(Reduce(function="sum", axes=(1,)), value.tensor)
-        self.values[name] = Traced(self.lanes.emitter, total)
-
-
-def _dense(layer: Recurrent, weights: Tensor, bias: Tensor | None) -> Dense:
-    if weights.dtype.itemsize > 1:
-        weights = Tensor.of(weights.real()) if weights.quantization else weights
-    real = Tensor.of(bias.real()) if bias else None
-    return Dense(weights=weights, bias=real, symmetric=layer.symmetric)
-
-
-def _products(layer: Recurrent) -> dict[str, Dense]:
-    """By the target of each of the cell's `Product` phases."""
-    extra = layer.recurrent_biases
-    found = {n: _dense(layer, gate.recurrent, extra.get(n)) for n, gate in layer.gates.items()}
-    if isinstance(layer, Lstm) and layer.projection:
-        found["projection"] = _dense(layer, layer.projection.weights, layer.projection.bias)
-    return found
-
-
-def _step(
-    w: Emitter, layer: Recurrent, x: Tensor, state: Sequence[Tensor], live: Tensor | None
-) -> list[Tensor]:
-    """The state after x [batch, inputs]. Rows that are not `live` [batch] keep theirs."""
-    if isinstance(layer, Lstm) and layer.scales and not layer.decomposed:
-        ends = micro_step(w, layer, x, state)
-    else:
-        ends = (integer_step if layer.decomposed else _float_step)(w, layer, x, state)
-    if live is None:
-        return ends
-    test = compose.unsqueeze(w, live, 1)
-    return [
-        w.one(Elementwise(function="where", output=new.quantization), test, new, old)
-        for new, old in zip(ends, state, strict=True)
-    ]
-
-
-def _float_step(w: Emitter, layer: Recurrent, x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-    row, products = _TracedRow(w, layer, x), _products(layer)
-    old = {n: Traced(w, s) for n, s in zip(layer.state_names, state, strict=True)}
-    row.values |= old
-    for name, gate in layer.gates.items():
-        sums = w.one(_dense(layer, gate.input, None if gate.norm else gate.bias), x)
-        row.set(f"{name}.input", Traced(w, sums))
-    for phase in row.recurrence.cell.phases:
-        if not isinstance(phase, Product):
-            phase.run(row)
-            continue
-        for target in phase.targets:
-            product = w.one(products[target], row.get(phase.source).tensor)
-            row.set(f"{target}.product", Traced(w, product))
-    return [row.get(name).tensor for name in old]
-
-
-def looped(
+def write_while(
     w: Emitter,
-    layer: Recurrent,
-    sequences: Sequence[Tensor],
-    starts: Sequence[Tensor],
-    gathering: bool,
+    steps: int,
+    inputs: tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]],
+    step: Callable[[Emitter, list[Tensor]], Sequence[Tensor]],
+    *,
+    axis: int = 0,
+    conditional: bool = False,
 ) -> list[Tensor]:
-    """Forward over x [batch, steps, inputs], and a mask if `sequences` has one after it.
+    """The inputs, the arguments and results of `step`, and the outputs are those of a `Scan`.
 
-    Gives y, which holds at masked steps, and the state. Unless `gathering`, y is the last step.
+    The steps are on `axis` of the sequences and of the stacked results.
     """
-    count = len(starts)
+    (starts, sequences, invariants), carried = inputs, len(inputs[0])
+    if steps == 1 and not conditional:
+        made = step(w, [*starts, *(compose.squeeze(w, x, axis) for x in sequences), *invariants])
+        return [*made[:carried], *(compose.unsqueeze(w, y, axis) for y in made[carried:])]
+    test, body = w.inner(), w.inner()
+    counter, state, unchanged, seen = (
+        ints(0).like(()),
+        *([x.like(x.shape) for x in xs] for xs in inputs),
+    )
+    items = [_at_step(body, x, axis, counter) for x in unchanged]
+    made = step(body, [*state, *items, *seen])
 
-    def step(w: Emitter, given: list[Tensor]) -> list[Tensor]:
-        x, *mask = given[count:]
-        ends = _step(w, layer, x, given[:count], mask[0] if mask else None)
-        return [*ends, *ends[:gathering]]
+    # WHILE carries the stacked results too, and each trip overwrites its own step of them.
+    ends, stacks = list(made[:carried]), []
+    for y in made[carried:]:
+        item = compose.unsqueeze(body, y, axis)
+        stacks.append(y.like((*y.shape[:axis], steps, *y.shape[axis:])))
+        update = [stacks[-1], item, _corner(body, item, axis, counter)]
+        ends.append(body.op("DYNAMIC_UPDATE_SLICE", update, y.like(stacks[-1].shape)))
+    empty = [
+        w.op("BROADCAST_TO", [number(y.zero_point, y), ints(y.shape)], y.like(y.shape))
+        for y in stacks
+    ]
+    inside = [counter, *state, *stacks, *unchanged, *seen]
+    for i, y in enumerate(ends):  # each output of the body needs a tensor of its own
+        if y.data is not None or y in (*inside, *ends[:i]):
+            ends[i] = body.op("BROADCAST_TO", [y, ints(y.shape)], y.like(y.shape))
 
-    made = write_while(w, sequences[0].sizes[1], (starts, sequences, ()), step, axis=1)
-    return [made[count] if gathering else made[0], *made[:count]]
+    before, after = ([x.like(x.shape) for x in inside] for _ in range(2))
+    going = compose.apply(test, "less", before[0], steps)
+    if conditional:
+        going = compose.apply(test, "and", going, compose.reshape(test, before[1], ()))
+    advanced = [compose.apply(body, "add", counter, 1), *ends, *unchanged, *seen]
+    subgraphs = {
+        "condition": PendingSubgraph(test, before, [going]),
+        "body": PendingSubgraph(body, inside, advanced),
+    }
+    operands = [ints(0), *starts, *empty, *sequences, *invariants]
+    w.operators.append(PendingOperator("WHILE", operands, after, subgraphs))
+    return after[1 : 1 + len(ends)]
+
+
+def _at_step(w: Emitter, x: Tensor, axis: int, step: Tensor) -> Tensor:
+    """Micro cannot gather int16 or bool, but it can slice them."""
+    if w.has("GATHER", x.dtype):
+        return w.one(Gather(axis=axis, from_end=False), x, step)
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    item = w.op("SLICE", [x, _corner(w, x, axis, step), ints(shape)], x.like(shape))
+    return compose.squeeze(w, item, axis)
+
+
+def _corner(w: Emitter, x: Tensor, axis: int, step: Tensor) -> Tensor:
+    """The index of the first element of a step."""
+    return compose.apply(w, "multiply", ints([a == axis for a in range(x.rank)]), step)
+
+
+def _scan(w: Emitter, scan: Scan, node: Node) -> Sequence[Tensor]:
+    def step(inner: Emitter, given: list[Tensor]) -> list[Tensor]:
+        new = dict(zip(scan.body.inputs, given, strict=True))
+        replay(inner, scan.body.nodes, new)
+        return [new.get(y, y) for y in scan.body.outputs]
+
+    inputs = scan.groups(node.operands)
+    return write_while(w, dims.known(scan.steps), inputs, step, conditional=scan.conditional)
+
+
+WRITERS: dict[type[Layer], LayerWriter] = {Scan: _scan}

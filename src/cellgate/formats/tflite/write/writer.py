@@ -3,44 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
-
-import numpy as np
 
 from .... import streaming
 from ....errors import InputError, ModelError, UnsupportedError
-from ....graph import Graph, Node, Size, Tensor, binding, dims
+from ....graph import Graph, Node, Tensor, binding
 from ....graph.graph import labelled
 from ....graph.layers import Gather, Movement, Recurrent, Reshape
 from ....graph.tensor import FLOAT64, INT32, INT64
 from ....lowering.faults import starts_wrong
 from ..file import flatbuffer, schema
 from ..record import metadata
-from . import functions, movement, products, recurrent, reductions, scan, state
-from .assembly import Assembly
-from .emitter import Body, Emitter, Operator
+from . import elementwise, movement, products, recurrent, reductions, state, while_loop
+from .emitter import Emitter, PendingOperator, PendingSubgraph
+from .file_builder import CONTROL_DEPENDENCIES_KEY, FileBuilder
 from .operator_support import RUNTIMES, Target
-
-Shape: TypeAlias = Sequence[int]
-Shapes: TypeAlias = Mapping[str, Shape] | Sequence[Shape] | Shape | None
+from .shapes import Shapes, sized
 
 _LISTED = 4  # the most layers that a refusal names for one reason
-_TRANSLATIONS = {
-    **recurrent.TRANSLATIONS,
-    **products.TRANSLATIONS,
-    **functions.TRANSLATIONS,
-    **reductions.TRANSLATIONS,
-    **movement.TRANSLATIONS,
-    **scan.TRANSLATIONS,
+_WRITERS = {
+    **recurrent.WRITERS,
+    **products.WRITERS,
+    **elementwise.WRITERS,
+    **reductions.WRITERS,
+    **movement.WRITERS,
+    **while_loop.WRITERS,
 }
 
 # Metadata that runtimes act on. It is about one file's operators, and must not go into another.
 _RESERVED_KEYS = {
     *(metadata.KEY, "min_runtime_version", "reduced_precision_support", "keep_stablehlo_constant"),
-    *("model_control_dependencies", "OfflineMemoryAllocation", "TFLITE_METADATA"),
+    *(CONTROL_DEPENDENCIES_KEY, "OfflineMemoryAllocation", "TFLITE_METADATA"),
 }
 
 
@@ -53,7 +47,7 @@ def write(
     """`shapes` gives the inputs' shapes; see `sized` for those that it leaves out. `strings` go
     into the file's metadata."""
     graph = dataclasses.replace(graph, nodes=tuple(map(_starting_right, graph.nodes)))
-    file = _Writing(graph, target, shapes)
+    file = _GraphWriter(graph, target, shapes)
     if file.objections and target != "cellgate":
         reasons = "".join(f"\n  {objection}" for objection in _grouped(file.objections))
         if any(x.dtype == FLOAT64 for node in graph.nodes for x in node.operands):
@@ -62,12 +56,12 @@ def write(
             f"the model cannot be saved for {RUNTIMES[target]}:{reasons}\n"
             'target="cellgate" saves any model, for cellgate to load'
         )
-    assembly = Assembly()
-    signature = file.assemble(assembly)
+    builder = FileBuilder()
+    signature = file.assemble(builder)
     for key, text in (strings or {}).items():
         if key not in _RESERVED_KEYS:
-            assembly.metadata.append(schema.Named(key, assembly.buffer(text.encode())))
-    return _sealed(graph, assembly, signature)
+            builder.metadata.append(schema.Named(key, builder.buffer(text.encode())))
+    return _sealed(graph, builder, signature)
 
 
 def _grouped(objections: Sequence[str]) -> Iterator[str]:
@@ -82,12 +76,12 @@ def _grouped(objections: Sequence[str]) -> Iterator[str]:
             yield f"{first}; so for {len(others)} more layers"
 
 
-def _sealed(graph: Graph, assembly: Assembly, signature: schema.Signature) -> bytes:
-    content = metadata.content(graph, assembly.buffer)
-    assembly.metadata.append(schema.Named(metadata.KEY, assembly.buffer(content)))
-    if sum(len(buffer.data) for buffer in assembly.buffers) > 2**31 - 2**26:
+def _sealed(graph: Graph, builder: FileBuilder, signature: schema.Signature) -> bytes:
+    content = metadata.content(graph, builder.buffer)
+    builder.metadata.append(schema.Named(metadata.KEY, builder.buffer(content)))
+    if sum(len(buffer.data) for buffer in builder.buffers) > 2**31 - 2**26:
         raise UnsupportedError("the weights do not fit in the 2 GiB that a .tflite file can hold")
-    data = flatbuffer.encode(assembly.model(metadata.DESCRIPTION, signature), schema.IDENTIFIER)
+    data = flatbuffer.encode(builder.model(metadata.DESCRIPTION, signature), schema.IDENTIFIER)
     metadata.seal(data, data.find(content))
     return bytes(data)
 
@@ -101,38 +95,7 @@ def _starting_right(node: Node) -> Node:
 
 def objections(graph: Graph, target: Target = "litert", shapes: Shapes = None) -> list[str]:
     """Every reason why `write` would refuse. Those about a layer start `layer 'name': `."""
-    return [] if target == "cellgate" else _Writing(graph, target, shapes).objections
-
-
-def sized(graph: Graph, shapes: Shapes) -> dict[str, int]:
-    """A length for each free axis: as given or saved, else 1 for a batch, as exported, or 1."""
-    axes = ((x, streaming.batch_axis(graph, x)) for x in graph.inputs)
-    batches = {x.shape[axis] for x, axis in axes if axis is not None}
-    free = (n for x in graph.inputs for n in x.shape if isinstance(n, Size))
-    defaults = {repr(n): 1 if n in batches else dims.usual(n) or 1 for n in free}
-    given = _by_input(graph.inputs, shapes)
-    return defaults | dict(graph.calls.lengths) | binding.lengths(list(given), list(given.values()))
-
-
-def _by_input(inputs: Sequence[Tensor], shapes: Any) -> dict[Tensor, tuple[int, ...]]:
-    """Shapes come by name, or in the inputs' order; a lone one is the first input's."""
-    named = {x.name: x for x in inputs}
-    try:
-        if not isinstance(shapes, Mapping):
-            listed = [] if shapes is None else list(shapes)
-            listed = [listed] if listed and np.isscalar(listed[0]) else listed
-            shapes = dict(zip(list(named)[: len(listed)], listed, strict=True))
-        lengths = {name: tuple(map(operator.index, shape)) for name, shape in shapes.items()}
-    except (TypeError, ValueError):
-        raise InputError(
-            f"shapes needs whole numbers for the inputs {list(named)}, not {shapes}"
-        ) from None
-    for name, shape in lengths.items():
-        if name not in named:
-            raise InputError(f"shapes names {name!r}, but the model's inputs are {list(named)}")
-        if min(shape, default=1) < 1:
-            raise InputError(f"input {name!r} needs lengths from 1 up, not shape {list(shape)}")
-    return {named[name]: shape for name, shape in lengths.items()}
+    return [] if target == "cellgate" else _GraphWriter(graph, target, shapes).objections
 
 
 def _only_counts(graph: Graph, x: Tensor) -> bool:
@@ -143,7 +106,7 @@ def _only_counts(graph: Graph, x: Tensor) -> bool:
     )
 
 
-class _Writing:
+class _GraphWriter:
     """Translates each node, or notes why not and writes a custom operator in its place."""
 
     def __init__(self, graph: Graph, target: Target, shapes: Shapes) -> None:
@@ -154,7 +117,7 @@ class _Writing:
         self.objections: list[str] = []
         bound = self._bound(graph, shapes)
         self.graph = graph = bound or graph
-        self.main = Emitter(target, _TRANSLATIONS if bound else {})
+        self.main = Emitter(target, _WRITERS if bound else {})
         results = set(graph.results)
         self.main.unread = {y for y in graph.producers if not graph.consumers[y]} - results
         self.values = {  # what stands for each tensor in the file; Micro cannot index by int64
@@ -208,7 +171,7 @@ class _Writing:
                 made = w.translate(dataclasses.replace(node, inputs=inputs))
         except (UnsupportedError, ModelError) as error:
             self.objections += labelled(node.name, [str(error)])
-            w.operators[mark:] = [Operator(f"cellgate.{node.kind}", inputs, node.outputs)]
+            w.operators[mark:] = [PendingOperator(f"cellgate.{node.kind}", inputs, node.outputs)]
             made = node.outputs
             for x in inputs:
                 self._reveal(x, mark)
@@ -217,10 +180,10 @@ class _Writing:
     def _reveal(self, x: Tensor | None, position: int) -> None:
         """A result that only a built-in reader could have absorbed gets a custom operator."""
         w = self.main
-        if x in w.withheld:
-            del w.withheld[x]
+        if x in w.unavailable:
+            del w.unavailable[x]
             node = w.producers[x]
-            w.operators.insert(position, Operator(f"cellgate.{node.kind}", node.inputs, [x]))
+            w.operators.insert(position, PendingOperator(f"cellgate.{node.kind}", node.inputs, [x]))
 
     def _result(self, y: Tensor, label: str) -> Tensor:
         y = self.values.get(y, y)
@@ -236,20 +199,22 @@ class _Writing:
         if y.data is None and y not in (*self.graph.inputs, *self.outputs):
             return y
         shape = Tensor.of([n if isinstance(n, int) else -1 for n in y.shape]).array.astype(INT32)
-        self.main.operators.append(Operator("RESHAPE", [y, Tensor.of(shape)], [y.like(y.shape)]))
+        self.main.operators.append(
+            PendingOperator("RESHAPE", [y, Tensor.of(shape)], [y.like(y.shape)])
+        )
         return self.main.operators[-1].outputs[0]
 
-    def assemble(self, assembly: Assembly) -> schema.Signature:
+    def assemble(self, builder: FileBuilder) -> schema.Signature:
         inputs = [self.values.get(x, x) for x in self.graph.inputs]
         output_names = self.graph.output_names
         names = {
             y: node.name for node in self.graph.nodes if (y := self.values.get(node.outputs[0]))
         }
         names |= {x: x.name for x in inputs} | dict(zip(self.outputs, output_names, strict=True))
-        index = assembly.subgraph("main", Body(self.main, inputs, self.outputs), names)
-        main = assembly.subgraphs[index]
+        index = builder.subgraph("main", PendingSubgraph(self.main, inputs, self.outputs), names)
+        main = builder.subgraphs[index]
         return schema.Signature(
             list(map(schema.Named, (x.name for x in inputs), main.inputs)),
             list(map(schema.Named, output_names, main.outputs)),
-            "serving_default",
+            schema.DEFAULT_SIGNATURE,
         )

@@ -1,0 +1,289 @@
+"""Walks ONNX graphs, with their branches, loop bodies and functions, into one of our graphs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ... import limits
+from ...errors import FileError, ModelError, UnsupportedError
+from ...graph import Array, Dim, Quantization, Tensor
+from ...graph.dims import known
+from ...graph.layers import Layer, Movement, Planned, Pool, Reshape, Slice, Transpose, Weighted
+from ...ops.builders.fractions import FractionBuilder
+from ..external_data import ExternalData
+from . import tensors
+from .exporter_quirks import intended_attributes
+from .file import text
+from .function_ops import FUNCTION_OPS, definition
+from .fusions import fuse_dynamic_products, fuse_nonzero_counts
+from .protos import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
+from .registry import REGISTRY, Operand
+
+_DEFAULT_DOMAINS = ("", "ai.onnx")
+_MOST_NODES = 4 * limits.LAYERS  # constants and shape arithmetic are nodes too
+
+
+def full_name(domain: str, name: str) -> str:
+    return text(name) if domain in _DEFAULT_DOMAINS else f"{text(domain)}.{text(name)}"
+
+
+def opset_of(imports: Iterable[OperatorSetIdProto], default: int) -> int:
+    return max((i.version for i in imports if i.domain in _DEFAULT_DOMAINS), default=default)
+
+
+@dataclass
+class ModelContext:
+    """What all the scopes of one file share."""
+
+    external: ExternalData
+    functions: dict[tuple[str, str], FunctionProto]  # by full name and overload
+    producer: str  # the name of the exporter
+    # Our ranks are fixed, so where one depends on a length the reader has to guess.
+    second_guess: bool = False
+    guessed: list[Tensor] = field(default_factory=list)
+    nodes: int = 0  # translated so far
+    depth: int = 0
+    # For the plain integers of a QuantizeLinear: their scale, and a tensor of ours that means them.
+    quantized: dict[Tensor, tuple[Quantization, Tensor]] = field(default_factory=dict)
+    # The scales of the constants that were dequantized, by their number of elements.
+    weight_scales: defaultdict[int, list[Array]] = field(default_factory=lambda: defaultdict(list))
+
+    def afresh(self) -> ModelContext:
+        """A clean copy, for another translation of the same file."""
+        return ModelContext(self.external, self.functions, self.producer)
+
+    def expect(self, nodes: int) -> None:
+        """Refuse a model whose loops unroll to too much. No fallback catches this kind of error."""
+        if self.nodes + nodes > _MOST_NODES:
+            raise FileError(f"the model unrolls to more than {_MOST_NODES:,} nodes, the limit")
+
+
+@dataclass(frozen=True)
+class Namespace:
+    """What the nodes of one graph or function can refer to."""
+
+    opset: int
+    values: ChainMap[str, Operand] = field(default_factory=ChainMap)
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # of a function's call
+
+
+class OnnxBuilder(FractionBuilder):
+    """The builder that translations add layers to. It also tells them of the node at hand."""
+
+    def __init__(self, context: ModelContext, namespace: Namespace) -> None:
+        super().__init__()
+        self.context, self.namespace = context, namespace
+        self.output_count = 0  # of the node at hand, up to the last one that has a name
+        self._label = ""
+
+    @property
+    def opset(self) -> int:
+        return self.namespace.opset
+
+    def inner(self) -> OnnxBuilder:
+        """For the body of a loop, which is a graph of its own and sees nothing of this one yet."""
+        return OnnxBuilder(
+            self.context, Namespace(self.opset, attributes=self.namespace.attributes)
+        )
+
+    def add(self, layer: Layer, *inputs: Tensor | None, name: str = "") -> tuple[Tensor, ...]:
+        """Layers that compute take the name of their ONNX node."""
+        glue = isinstance(layer, Movement | Reshape | Planned)
+        kept = glue or (name and isinstance(layer, Weighted))
+        name = name if kept else self._label or name
+        outputs = super().add(layer, *inputs, name=name)
+        if keeps_levels(layer) and inputs[0] in self.context.quantized:
+            scale, twin = self.context.quantized[inputs[0]]
+            self.context.quantized[outputs[0]] = scale, super().add(layer, twin, name=name)[0]
+        return outputs
+
+    def constant(self, x: Tensor, role: str) -> Array:
+        """The data of a tensor that cannot wait until the model runs."""
+        if x.data is None:
+            raise self._unknown(x, role)
+        return x.data
+
+    def dims(self, x: Tensor, role: str) -> list[Dim]:
+        """The elements of a tensor that steers shapes."""
+        if x.dtype.kind == "f" or (x.data is not None and x.data.size > limits.LAYERS):
+            raise ModelError(f"{role} cannot be {x.dtype} {list(x.shape)}")
+        values = self.shape_values(x)
+        if values is None:
+            raise self._unknown(x, role)
+        return list(values.flat)
+
+    def dim(self, x: Tensor, role: str) -> Dim:
+        if x.size != 1:
+            raise ModelError(f"{role} has shape {list(x.shape)}, but needs one element")
+        return self.dims(x, role)[0]
+
+    def ints(self, x: Tensor, role: str) -> list[int]:
+        self.constant(x, role)
+        return list(map(known, self.dims(x, role)))
+
+    def whole(self, x: Tensor, role: str) -> int:
+        self.constant(x, role)
+        return known(self.dim(x, role))
+
+    def scalar(self, x: Tensor, role: str) -> float:
+        if x.size != 1:
+            raise ModelError(f"{role} has shape {list(x.shape)}, but needs one element")
+        value: float = self.constant(x, role).item()
+        return value
+
+    def _unknown(self, x: Tensor, role: str) -> UnsupportedError:
+        seen, waiting = {x}, [x]
+        while waiting:
+            node = self.producers.get(waiting.pop())
+            waiting += (new := set(node.operands) - seen if node else set())
+            seen |= new
+        names = [y.name for y in self.inputs if y in seen and y.name]
+        if not names:
+            return UnsupportedError(f"{role} must be known when the model is loaded")
+        if max(self.inputs, key=_prominence).name in names:  # a constant there would leave no model
+            return UnsupportedError(
+                f"{role} must be known when the model is loaded, but is computed from the data of "
+                f"{names}; export the model with that value as a constant or as an input of its own"
+            )
+        example = ", ".join(f"{name!r}: ..." for name in names)
+        return UnsupportedError(
+            f"{role} must be known when the model is loaded, but depends on the data of {names}; "
+            f"if that never changes, load the model with fixed={{{example}}}"
+        )
+
+    def run(self, graph: GraphProto, inputs: Mapping[str, Operand]) -> list[Operand]:
+        """Translate a graph that can see the values around it."""
+        if graph.sparse_initializer:
+            raise UnsupportedError("sparse initializers are not supported")
+        own: dict[str, Operand] = {
+            text(proto.name): tensors.constant(self, proto, self.context.external)
+            for proto in graph.initializer
+        }
+        namespace = Namespace(
+            self.opset,
+            self.namespace.values.new_child({**own, **inputs}),
+            self.namespace.attributes,
+        )
+        return self._walk(namespace, graph.node, [y.name for y in graph.output])
+
+    def _call(
+        self,
+        function: FunctionProto,
+        inputs: Sequence[Operand | None],
+        attributes: Mapping[str, AttributeProto],
+        outputs: Sequence[str],
+    ) -> list[Operand | None]:
+        """Translate the body of a function, which sees only its arguments."""
+        pairs = list(zip(function.input, inputs, strict=False))
+        absent = set(function.input) - {name for name, value in pairs if value is not None}
+        namespace = Namespace(
+            opset_of(function.opset_import, self.opset),
+            ChainMap({text(name): value for name, value in pairs if value is not None}),
+            {**{text(a.name): a for a in function.attribute_proto}, **attributes},
+        )
+        wanted = [own for own, name in zip(function.output, outputs, strict=False) if name]
+        values = dict(
+            zip(wanted, self._walk(namespace, function.node, wanted, absent), strict=True)
+        )
+        return list(map(values.get, function.output))
+
+    def _walk(
+        self,
+        namespace: Namespace,
+        nodes: Sequence[NodeProto],
+        outputs: Sequence[str],
+        absent: Iterable[str] = (),
+    ) -> list[Operand]:
+        left_out = {"", *absent}
+        with self.inside(namespace):
+            for node in _needed(fuse_nonzero_counts(fuse_dynamic_products(nodes)), outputs):
+                self._translate(node, left_out)
+            return [self._value(name) for name in outputs]
+
+    @contextlib.contextmanager
+    def inside(self, namespace: Namespace) -> Iterator[None]:
+        if self.context.depth > limits.NESTING:
+            raise ModelError(f"graphs that attributes pass on nest more than {limits.NESTING} deep")
+        around = self.namespace, self.output_count, self._label
+        self.namespace, self.context.depth = namespace, self.context.depth + 1
+        try:
+            yield
+        finally:
+            self.namespace, self.output_count, self._label = around
+            self.context.depth -= 1
+
+    def _value(self, name: str) -> Operand:
+        if (value := self.namespace.values.get(text(name))) is None:
+            raise ModelError(f"nothing before it gives the tensor {name!r}")
+        return value
+
+    def _translate(self, node: NodeProto, left_out: set[str]) -> None:
+        self.context.expect(1)
+        self.context.nodes += 1
+        name = full_name(node.domain, node.op_type)
+        names = list(map(text, node.output))
+        self.output_count = max((i + 1 for i, output in enumerate(names) if output), default=0)
+        self._label = text(node.name)
+        try:
+            inputs = [None if x in left_out else self._value(x) for x in node.input]
+            attributes = self._attributes(node)
+            if inputs and isinstance(inputs[0], Tensor):
+                attributes = intended_attributes(
+                    self, self.context.producer, node, inputs[0], attributes
+                )
+            function = self.context.functions.get((name, node.overload))
+            if not function and name in FUNCTION_OPS:
+                function = definition(name, self.opset, inputs, names, attributes)
+            if function:
+                results: Sequence[Operand | None] = self._call(function, inputs, attributes, names)
+            elif translator := REGISTRY.get(name):
+                results = translator(self, inputs, **translator.options(attributes))
+            else:
+                raise UnsupportedError("the operator is not supported")
+            if len(results) < self.output_count:
+                raise UnsupportedError(f"output {len(results) + 1} is not supported")
+        except (ModelError, UnsupportedError) as error:
+            reason = str(error).replace(f"layer {self._label!r}: ", "")
+            raise type(error)(f"{name} node {self._label or names[0]!r}: {reason}") from None
+        self.namespace.values.update((n, y) for n, y in zip(names, results, strict=False) if y)
+
+    def _attributes(self, node: NodeProto) -> dict[str, AttributeProto]:
+        given = self.namespace.attributes
+        return {
+            text(a.name): given[a.ref_attr_name] if a.ref_attr_name else a
+            for a in node.attribute
+            if not a.ref_attr_name or a.ref_attr_name in given
+        }
+
+
+def _prominence(x: Tensor) -> tuple[bool, bool, int]:
+    """The model's main input is the first of those with the most axes, and floats come first."""
+    return x.rank > 1, x.dtype.kind == "f", x.rank
+
+
+def keeps_levels(layer: Layer) -> bool:
+    """Whether a layer gives the same before and after its input is quantized."""
+    maximum = isinstance(layer, Pool) and layer.function == "max"
+    return maximum or isinstance(layer, Reshape | Transpose | Slice)
+
+
+def names_read(graph: GraphProto) -> set[str]:
+    """The tensors that a branch or a loop body uses, its own among them."""
+    return {y.name for y in graph.output}.union(*map(_inputs_of, graph.node))
+
+
+def _inputs_of(node: NodeProto) -> set[str]:
+    inner = (names_read(a.g) for a in node.attribute if a.type == AttributeProto.GRAPH)
+    return set(node.input).union(*inner) - {""}
+
+
+def _needed(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.output):
+            wanted |= _inputs_of(node)
+            kept.append(node)
+    return kept[::-1]

@@ -1,0 +1,73 @@
+"""Reads elementwise functions, conversions and reductions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ....graph import Quantization, Tensor, compose
+from ....graph.layers import Bounds, Elementwise
+from ....graph.tensor import FLOAT32
+from ..file import schema
+from .lookup_tables import with_tables
+from .scope import OperatorCall, Translation
+
+# TensorFlow's own operators, which converters keep where the format has no built-in one.
+_FLEX_UNARY = "acos acosh asin asinh atan atanh cosh erf expm1 log1p sinh softplus tan"
+_FLEX = {
+    **{f"Flex{name.capitalize()}": name for name in _FLEX_UNARY.split()},
+    "FlexAddV2": "add",
+    "FlexMul": "multiply",
+    "FlexRealDiv": "divide",
+    "FlexSub": "subtract",
+}
+FUNCTIONS = schema.FUNCTIONS | _FLEX
+
+
+def _apply(
+    call: OperatorCall, function: str, inputs: Sequence[Tensor], bounds: Bounds | None = None
+) -> Tensor:
+    output = call.quantization if inputs[-1].quantization else None
+    layer = Elementwise(function=function, bounds=bounds or call.bounds, output=output)
+    return call.builder.one(layer, *inputs, name="clamp" if function == "identity" else function)
+
+
+def _select(call: OperatorCall) -> Tensor:
+    """The first version's condition may be a vector along the first axis."""
+    test, yes, no = (call.tensor(position) for position in range(3))
+    if test.rank == 1:
+        test = compose.unsqueeze(call.builder, test, *range(1, yes.rank))
+    return _apply(call, "where", [test, yes, no])
+
+
+def _leaky_relu(call: OperatorCall) -> Tensor:
+    """An integer slope is stored as 1, at a scale that is the slope."""
+    x, alpha = call.tensor(), call.options["alpha"]
+    if x.quantization is None:
+        return compose.apply(call.builder, "prelu", x, alpha)
+    zero = int(x.dtype.kind == "u")
+    stored = np.array(zero + (alpha > 0) - (alpha < 0), x.dtype)
+    return _apply(call, "prelu", [x, Tensor.of(stored, Quantization(abs(alpha) or 1, zero))])
+
+
+def _dequantize(call: OperatorCall) -> Tensor:
+    return call.real_parameter(0) if call.is_constant(0) else call.convert(call.tensor(), FLOAT32)
+
+
+OPERATORS: dict[str, Translation] = {
+    **dict.fromkeys(FUNCTIONS, lambda call: _apply(call, FUNCTIONS[call.name], call.tensors())),
+    **dict.fromkeys(
+        schema.CLAMPS,
+        lambda call: _apply(call, "identity", call.tensors(), schema.CLAMPS[call.name]),
+    ),
+    "ADD_N": lambda call: functools.reduce(lambda *pair: _apply(call, "add", pair), call.tensors()),
+    "SQUARE": lambda call: _apply(call, "multiply", [call.tensor()] * 2),
+    "SELECT": _select,
+    "CAST": lambda call: call.from_stored(call.stored(call.tensor())),
+    "LEAKY_RELU": _leaky_relu,
+    "QUANTIZE": lambda call: call.convert(call.tensor(), call.dtype, call.quantization),
+    "DEQUANTIZE": _dequantize,
+}
+OPERATORS = with_tables(OPERATORS)

@@ -1,0 +1,93 @@
+"""Trial runs of a graph beside the framework that it was read from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from .. import reference
+from ..errors import InputError
+from ..graph import Array, Graph, Size
+from ..passes.axes.request import Request, refusal
+
+Framework = Callable[[Mapping[str, Array]], Sequence[Array]]  # from inputs by name to outputs
+
+# Of the largest output. The loosest allows for a framework that computes in 16 bits.
+_TOLERANCES = (1e-3, 1e-2, 0.05)
+_LONG_TRIAL = 67
+
+
+def disagreements(
+    graph: Graph,
+    arrays: Mapping[str, Array],
+    theirs: Sequence[Array],
+    tolerance: float = _TOLERANCES[-1],
+) -> list[str]:
+    """The names of the outputs that differ; none if the graph refuses these inputs."""
+    try:
+        ours = reference.outputs(graph, arrays)
+    except InputError:
+        return []
+    outputs = zip(graph.output_names, ours, theirs, strict=True)
+    return [name for name, a, b in outputs if a.shape != b.shape or _far(a, b, tolerance)]
+
+
+def _far(ours: Array, theirs: Array, tolerance: float) -> bool:
+    """Whole numbers are let off, since a near tie can change an index by any amount."""
+    if ours.dtype.kind != "f":
+        return False
+    finite = np.isfinite(theirs)
+    error, size = np.abs(ours[finite] - theirs[finite]), np.abs(theirs[finite])
+    return bool(error.max(initial=0) > tolerance * size.max(initial=1e-3))
+
+
+def _tolerance(graph: Graph, example: Mapping[str, Array], framework: Framework) -> float:
+    """The tightest that the example meets ten times over."""
+    theirs = framework(example)
+    met = (n for n in _TOLERANCES[:-1] if not disagreements(graph, example, theirs, n / 10))
+    return next(met, _TOLERANCES[-1])
+
+
+def check_freed(
+    traced: Graph,
+    prepared: Graph,
+    free: Request,
+    example: Mapping[str, Array],
+    framework: Framework,
+) -> None:
+    """Refuses a request for free axes if the framework's result differs at another length.
+
+    A trial proves nothing about the lengths that it leaves out, so it never frees an axis itself.
+    """
+    lengths = {
+        new: old
+        for before, after in zip(traced.inputs, prepared.inputs, strict=True)
+        for old, new in zip(before.shape, after.shape, strict=True)
+        if free and isinstance(old, int) and isinstance(new, Size)
+    }
+    tolerance = _tolerance(prepared, example, framework) if lengths else 0
+
+    def differs(size: Size, count: int) -> bool:
+        arrays, random = dict(example), np.random.default_rng(0)
+        picks = random.integers(lengths[size], size=count)
+        for x in prepared.inputs:
+            for axis in (axis for axis, dim in enumerate(x.shape) if dim == size):
+                arrays[x.name] = arrays[x.name].take(picks, axis)
+            # An example of zeros or ones would hide most differences.
+            if (array := arrays[x.name]).dtype.kind == "f" and len(np.unique(array)) == 1:
+                arrays[x.name] = array + random.random(array.shape).astype(array.dtype)
+        try:
+            theirs = framework(arrays)
+        except Exception:  # then it has no answer to differ from
+            return False
+        return bool(disagreements(prepared, arrays, theirs, tolerance))
+
+    for size, n in lengths.items():
+        for count in (n + 1, max(2 * n + 3, _LONG_TRIAL)):
+            if differs(size, count):
+                raise refusal(
+                    " and ".join(sorted(free)),
+                    f"the code uses the length of {size} as a number, and at {count} its result "
+                    f"is not that of the layers that were traced at {n}",
+                )

@@ -1,0 +1,285 @@
+"""Shape arithmetic: follows the small integer tensors that models compute from free lengths."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ... import limits, reference
+from ...errors import InputError, ModelError
+from ...graph import Array, Dim, Graph, Node, Size, Specialization, Tensor, compose, dims
+from ...graph import layers as ly
+from ...graph.tensor import BOOL, INT64
+from ...passes.folding import FoldingBuilder
+from .precision import PrecisionBuilder
+
+_MOST_ELEMENTS = 256  # of a tensor that is followed
+_LONGEST_FORMULA = 4000  # characters; repeated squaring would otherwise grow without end
+
+
+def _sign(a: Dim) -> Dim:
+    return 1 - 2 * dims.less(a, 0)
+
+
+def _floor_divide(a: Dim, b: Dim) -> Dim:
+    return 0 if b == 0 else a // b
+
+
+def _divide(a: Dim, b: Dim) -> Dim:
+    return _sign(a) * _sign(b) * _floor_divide(a * _sign(a), b * _sign(b))
+
+
+_FUNCTIONS: dict[str, Callable[..., Dim]] = {
+    "identity": lambda a: a,
+    "negative": operator.neg,
+    "abs": lambda a: a * _sign(a),
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": _divide,
+    "floor_divide": _floor_divide,
+    "remainder": lambda a, b: a - _divide(a, b) * b,
+    "modulo": lambda a, b: a - _floor_divide(a, b) * b,
+    "minimum": dims.minimum,
+    "maximum": dims.maximum,
+    "equal": dims.equal,
+    "not_equal": lambda a, b: 1 - dims.equal(a, b),
+    "less": dims.less,
+    "less_equal": lambda a, b: 1 - dims.less(b, a),
+    "greater": lambda a, b: dims.less(b, a),
+    "greater_equal": lambda a, b: 1 - dims.less(a, b),
+    "where": dims.select,
+}
+_LOGIC: dict[str, Callable[..., Dim]] = {
+    "not": lambda a: 1 - a,
+    "and": operator.mul,
+    "or": dims.maximum,
+    "xor": lambda a, b: 1 - dims.equal(a, b),
+}
+_REDUCTIONS = {"sum": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
+
+
+class Selection(NamedTuple):
+    """Of the first `count` elements along an axis, those where `mask` is true."""
+
+    padded: Tensor
+    axis: int
+    count: Tensor | None = None  # type: ignore[assignment]  # hides a method of tuples
+    mask: Tensor | None = None
+
+
+class ShapeBuilder(PrecisionBuilder):
+    """A builder that knows, as dims, the elements of tensors that depend on lengths alone.
+
+    A reader translates every operator in one way, and asks `dims_of` where it needs a shape.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: dict[Tensor, Array] = {}
+        self.squeezed: dict[Tensor, list[Dim]] = {}  # for `squeezes.guarded`
+        self._specializations: list[Specialization] = []
+        self.depth = 0  # of loops around what is being built
+        self.own_symbols: set[dims.Symbol] = set()  # of a loop's counters, and measured ones
+        self.selections: dict[Tensor, Selection] = {}  # for `selections`
+
+    def pin(self, x: Tensor, axis: int, reason: str) -> None:
+        """Should this axis of x turn out to be steps, their number is to stay as it is."""
+        if x.data is None and isinstance(x.shape[axis], int):
+            self._specializations.append(Specialization(x, axis, reason))
+
+    def graph(self, outputs: Sequence[Tensor], names: Sequence[str]) -> Graph:
+        return dataclasses.replace(
+            super().graph(outputs, names), specializations=tuple(self._specializations)
+        )
+
+    def typed_cast(self, x: Tensor, source_type: str) -> Tensor:
+        """Lengths stay as they are, so that arithmetic on them can still be followed."""
+        node = self.producers.get(x)
+        converted = node.operands[0] if node and isinstance(node.layer, ly.Convert) else x
+        return x if converted in self._known else super().typed_cast(x, source_type)
+
+    def squeeze_units(self, x: Tensor, axes: Iterable[int]) -> Tensor:
+        """Drops those of `axes` that have length 1. A free one stays, and is noted."""
+        lengths = {axis: x.shape[axis] for axis in axes}
+        y = compose.squeeze(self, x, *(axis for axis, n in lengths.items() if n == 1))
+        if free := [n for n in lengths.values() if dims.equal(n, 1) not in (0, 1)]:
+            self.squeezed[y] = [*self.squeezed.get(y, ()), *free]
+        return y
+
+    def lengths(self, values: Array | Sequence[Dim] | Dim, dtype: DTypeLike = INT64) -> Tensor:
+        """A tensor of these dims; a constant if all are numbers."""
+        array = np.array(values, object)
+        if not any(isinstance(n, Size) for n in array.flat):
+            wrapped = np.array([int(n) % 2**64 for n in array.flat], np.uint64)
+            return Tensor.of(wrapped.view(INT64).astype(dtype).reshape(array.shape))
+        (y,) = super().add(ly.Lengths(values=tuple(array.flat), dtype=np.dtype(dtype)))
+        if array.ndim != 1:
+            (y,) = super().add(ly.Reshape(shape=array.shape), y)
+        self.assume(y, array)
+        return y
+
+    def assume(self, x: Tensor, values: Array | Dim) -> None:
+        """Say what the elements of a tensor are."""
+        self._known[x] = np.array(values, object).reshape(x.sizes)
+
+    def inherit(self, placeholder: Tensor, outer: Self, x: Tensor) -> None:
+        """Know of a tensor here what another builder knows of x."""
+        if (known := outer.dims_of(x)) is not None:
+            self.assume(placeholder, known)
+
+    def symbol(self, name: str, signed: bool = False) -> Size:
+        """For a number that is known only as this graph runs."""
+        new = (dims.control if signed else dims.count)(f"{name} at depth {self.depth}")
+        self.own_symbols |= dims.symbols(new)
+        return new
+
+    def measure(self, x: Tensor, signed: bool = False) -> Array:
+        """As `dims_of`, with a new symbol for each element that depends on data."""
+        if (known := self.dims_of(x)) is not None:
+            return known
+        node = self.producers.get(x)
+        if node and isinstance(node.layer, ly.Concat | ly.Reshape) and _small(x):
+            known = _evaluate(node, [self.measure(part, signed) for part in node.operands])
+        if known is None:
+            flat, known = compose.reshape(self, x, (x.size,)), np.empty(x.sizes, object)
+            for i in range(known.size):
+                known.flat[i] = length = self.symbol(f"length {len(self.nodes)}", signed)
+                self.add(ly.Measure(length=length), compose.take_run(self, flat, 0, i, 1))
+        self.assume(x, known)
+        return known
+
+    def shape_values(self, x: Tensor) -> Array | None:
+        """Of an operand that sets a shape: `dims_of`, or else what `measure` gives.
+
+        A loop's body has the same shapes in every trip, and a shape that is an input is better
+        fixed when the model is loaded. So neither is measured.
+        """
+        given = self.before_moves(x) in self.inputs and x.size != 1
+        if given or self.depth or not _small(x) or dims.known(x.size) > 2 * limits.RANK:
+            return self.dims_of(x)
+        return self.measure(x, signed=True)
+
+    def before_moves(self, x: Tensor) -> Tensor:
+        """The tensor that x takes all its elements from."""
+        while (node := self.producers.get(x)) and len(node.inputs) == 1:
+            if not isinstance(node.layer, ly.Movement | ly.Reshape):
+                break
+            (x,) = node.operands
+        return x
+
+    def dims_of(self, x: Tensor) -> Array | None:
+        """The elements as an array of dims, or None if they depend on data.
+
+        A one-element integer or bool input of the model is a `dims.control`.
+        """
+        if x in self._known or not _whole(x):
+            return self._known.get(x)
+        if x.data is not None:
+            return x.data.astype(INT64).astype(object)
+        if x.size == 1 and x.name and x in self.inputs:
+            return np.full(x.sizes, dims.control(x.name), object)
+        return None
+
+    def add(self, layer: ly.Layer, *inputs: Tensor | None, name: str = "") -> tuple[Tensor, ...]:
+        outputs = super().add(layer, *inputs, name=name)
+        y, operands = outputs[0], [x for x in inputs if x is not None]
+        if y.data is not None or not all(map(_small, (y, *operands))):
+            return outputs
+        known = [self.dims_of(x) for x in operands]
+        if any(values is None for values in known) or layer.map_dims(lambda _: 0) is not layer:
+            return outputs
+        values = _evaluate(Node(name, layer, inputs, outputs), known)
+        if values is None or any(len(repr(n)) > _LONGEST_FORMULA for n in values.flat):
+            return outputs
+        if all(symbol.low == 1 for n in values.flat for symbol in dims.symbols(n)):
+            return (self.lengths(values, y.dtype),)
+        self.assume(y, values)  # not axes alone: the layer stays, so that data need not steer
+        return outputs
+
+
+def fixed_inputs(inputs: Sequence[Tensor], fixed: Mapping[str, Any]) -> dict[Tensor, Tensor]:
+    """The constant that replaces each input that `fixed` names."""
+    named, found = {x.name: x for x in inputs}, {}
+    for name, value in fixed.items():
+        if name not in named:
+            raise InputError(f"cannot fix {name!r}: the model's inputs are {list(named)}")
+        x = named[name]
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"cannot fix {name!r}: {error}") from None
+        if array.dtype.kind not in "fiub":
+            raise InputError(f"cannot fix {name!r}: {array.dtype} values are not numbers")
+        if array.size == 1 and x.size == 1:
+            array = array.reshape(x.sizes)
+        if dims.shapes_differ(array.shape, x.shape):
+            raise InputError(
+                f"cannot fix {name!r}: shape {list(array.shape)} is not {list(x.shape)}"
+            )
+        if x.quantization and array.dtype.kind == "f":
+            quantize = ly.Convert(dtype=x.dtype, output=x.quantization)
+            found[x] = FoldingBuilder().one(quantize, Tensor.of(array), name=name)
+            continue
+        with np.errstate(all="ignore"):
+            stored = array.astype(x.dtype)
+        if x.dtype.kind != "f" and not np.array_equal(stored, array):
+            raise InputError(f"cannot fix {name!r}: the values do not fit {x.dtype}")
+        found[x] = Tensor.of(stored, x.quantization, name)
+    return found
+
+
+def _whole(x: Tensor) -> bool:
+    return x.dtype.kind in "iub" and x.quantization is None
+
+
+def _small(x: Tensor) -> bool:
+    if not _whole(x) or not all(isinstance(n, int) for n in x.shape):
+        return False
+    return 0 <= dims.known(x.size) <= _MOST_ELEMENTS
+
+
+def _evaluate(node: Node, known: list[Any]) -> Array | None:
+    layer, y = node.layer, node.outputs[0]
+    result: Any
+    match layer:
+        case ly.Elementwise(bounds=ly.UNBOUNDED):
+            function = (_FUNCTIONS | _LOGIC if y.dtype == BOOL else _FUNCTIONS).get(layer.function)
+            if function is None:
+                return None
+            result = np.frompyfunc(function, len(known), 1)(*known)
+        case ly.Convert() if y.dtype == BOOL:
+            result = np.frompyfunc(_FUNCTIONS["not_equal"], 2, 1)(known[0], 0)
+        case ly.Convert() if y.dtype.kind == "i" and y.dtype.itemsize >= 4:
+            result = known[0]
+        case ly.Reduce() if layer.function in _REDUCTIONS and known[0].size:
+            pairwise = np.frompyfunc(_FUNCTIONS[_REDUCTIONS[layer.function]], 2, 1)
+            result = functools.reduce(
+                lambda a, axis: pairwise.reduce(a, axis, keepdims=True), layer.axes, known[0]
+            )
+        case ly.Reshape() | ly.Movement():
+            result = _moved(node, known, [])
+        case ly.Gather() if node.operands[1].data is not None:
+            result = _moved(node, known[:1], [node.operands[1].array])
+        case _:
+            return None
+    return np.array(result, object).reshape(y.sizes)
+
+
+def _moved(node: Node, sources: list[Array], rest: list[Array]) -> Array:
+    """Runs a layer that only moves elements on their positions, to see where each goes."""
+    pool = np.concatenate([source.ravel() for source in sources])
+    parts = np.split(np.arange(len(pool)), np.cumsum([source.size for source in sources])[:-1])
+    arrays = [part.reshape(source.shape) for part, source in zip(parts, sources, strict=True)]
+    inputs = (*(Tensor(a.shape, a.dtype) for a in (*arrays, *rest)),)
+    numbered = Node(node.name, node.layer, inputs, (Tensor(node.outputs[0].shape, INT64),))
+    try:
+        return np.array(pool[reference.evaluate(numbered, [*arrays, *rest])[0]], object)
+    except InputError as error:
+        raise ModelError(str(error)) from None
