@@ -12,9 +12,9 @@ from ..errors import FileError
 from ..exporter import header, names, schedule, targets
 from ..exporter.compiling import compile_model
 from ..exporter.stateful import as_function
-from ..formats.tflite.write.shapes import Shapes, sized
 from ..graph.layers import Match
 from ..session.placement import matching
+from ..streaming.fixed_shapes import Shapes, sized
 from .model import Model, graph_of
 
 _WITHOUT_CODE = " of constants, besides the compiled code"

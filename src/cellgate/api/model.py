@@ -16,8 +16,8 @@ from ..graph.layers import Layer
 from . import loading
 
 if TYPE_CHECKING:
-    from ..formats.tflite.write.shapes import Shapes
     from ..passes.axes.request import Free
+    from ..streaming.fixed_shapes import Shapes
 
 
 @dataclass(frozen=True)

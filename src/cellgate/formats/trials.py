@@ -39,7 +39,7 @@ def _far(ours: Array, theirs: Array, tolerance: float) -> bool:
         return False
     finite = np.isfinite(theirs)
     error, size = np.abs(ours[finite] - theirs[finite]), np.abs(theirs[finite])
-    return bool(error.max(initial=0) > tolerance * size.max(initial=1e-3))
+    return not error.max(initial=0) <= tolerance * size.max(initial=1e-3)  # true for NaN
 
 
 def _tolerance(graph: Graph, example: Mapping[str, Array], framework: Framework) -> float:

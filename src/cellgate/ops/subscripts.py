@@ -71,7 +71,7 @@ def _gathered(x: Value, arrays: dict[int, Value]) -> Value:
 
 def assigned(x: Value, index: Any, new: Any) -> Value:
     """What x is after `x[index] = new`."""
-    part = x.lift(new).cast(x.dtype)
+    part = x.lift(new).cast_like(x)
     if isinstance(index, Value) and index.dtype == BOOL and part.rank == 0:
         return where(index.unsqueeze(*range(index.rank, x.rank)), part, x)
     shape = _part(x, index).shape

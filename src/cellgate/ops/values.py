@@ -14,7 +14,7 @@ from ..errors import UnsupportedError
 from ..graph import Array, Dim, DType, Shape, Size, Tensor, compose, dims
 from ..graph import layers as ly
 from ..graph.layers.reductions import Reduction
-from ..graph.tensor import BOOL, FLOAT32, INT32, INT64
+from ..graph.tensor import BOOL, FLOAT32, INT32, INT64, WIDE_INTEGERS
 from . import movement
 from .builders.shapes import ShapeBuilder
 
@@ -45,10 +45,10 @@ class Value:
     __and__, __or__ = operator_method("and"), operator_method("or")
 
     def __truediv__(self, other: Any) -> Value:
-        return apply("divide", self.cast(FLOAT32), other)
+        return apply("divide", _as_float(self, [other]), other)
 
     def __rtruediv__(self, other: Any) -> Value:
-        return apply("divide", other, self.cast(FLOAT32))
+        return apply("divide", other, _as_float(self, [other]))
 
     def __neg__(self) -> Value:
         return apply("negative", self)
@@ -118,8 +118,9 @@ class Value:
     def cast_like(self, other: Value) -> Value:
         """Cast to the type that `other` has in the source, which may be float64."""
         x = self.cast(other.dtype)
-        in_float64 = self.builder.is_float64(other.tensor)
-        return self.lift(self.builder.typed_cast(x.tensor, "float64")) if in_float64 else x
+        if not self.builder.is_float64(other.tensor):
+            return x
+        return self.lift(self.builder.typed_cast(x.tensor, "float64"))
 
     def as_accumulator(self) -> Value:
         """The value in the type in which NumPy sums it: integers and bools become int64."""
@@ -232,12 +233,22 @@ class Value:
 def promoted(*operands: Any) -> list[Value]:
     """The operands in one type. A plain number changes it only if it is of a higher kind."""
     first = next(x for x in operands if isinstance(x, Value))
-    strong = [
-        x.dtype if isinstance(x, Value) else 0 if isinstance(x, Size) else x for x in operands
-    ]
-    dtype = np.result_type(*strong)
-    exact = dtype.kind == "f"  # a whole number then needs no cast, and keeps its digits as float64
-    return [first.lift(float(x) if exact and type(x) is int else x).cast(dtype) for x in operands]
+    dtype = np.result_type(
+        *(x.dtype if isinstance(x, Value) else 0 if isinstance(x, Size) else x for x in operands)
+    )
+    if dtype.kind != "f":
+        return [first.lift(x).cast(dtype) for x in operands]
+    # As a Python float, a whole number needs no cast and keeps its digits in float64.
+    return [_as_float(first.lift(float(x) if type(x) is int else x), operands) for x in operands]
+
+
+def _as_float(x: Value, others: Sequence[Any]) -> Value:
+    """x as a float. An integer that meets a float64 operand is promoted to float64."""
+    if x.dtype in WIDE_INTEGERS:
+        for other in others:
+            if isinstance(other, Value) and x.builder.is_float64(other.tensor):
+                return x.cast_like(other)
+    return x.cast(FLOAT32)
 
 
 def apply(function: str, *operands: Any) -> Value:

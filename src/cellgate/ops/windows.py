@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from .. import limits
 from ..errors import ModelError, UnsupportedError
 from ..graph import Array, Dim, Shape, Tensor, compose, dims
 from ..graph import layers as ly
@@ -100,6 +102,19 @@ class Window:
     @property
     def spans(self) -> list[int]:
         return [(n - 1) * gap + 1 for n, gap in zip(self.extents, self.dilations, strict=True)]
+
+    def taps(self, padded: Value, first_axis: int) -> Iterator[Value]:
+        """For each element of the window, in row-major order, what it sees at every position."""
+        if math.prod(self.extents) > limits.UNROLLED_TRIPS:
+            raise ModelError(f"window {list(self.extents)} is too large for this operator")
+        for offsets in itertools.product(*map(range, self.extents)):
+            x = padded
+            for i, (offset, stride) in enumerate(zip(offsets, self.strides, strict=True)):
+                count = dims.maximum(
+                    (padded.shape[first_axis + i] - self.spans[i]) // stride + 1, 0
+                )
+                x = x.take_run(first_axis + i, offset * self.dilations[i], count, stride)
+            yield x
 
     def overhanging(self) -> Window:
         """For `ceil_mode`: pads for a last, partial window unless it starts in the padding."""

@@ -131,7 +131,8 @@ class OnnxBuilder(FractionBuilder):
     def scalar(self, x: Tensor, role: str) -> float:
         if x.size != 1:
             raise ModelError(f"{role} has shape {list(x.shape)}, but needs one element")
-        value: float = self.constant(x, role).item()
+        self.constant(x, role)
+        value: float = (self.twin(x) if self.is_float64(x) else x).array.item()
         return value
 
     def _unknown(self, x: Tensor, role: str) -> UnsupportedError:

@@ -220,6 +220,7 @@ class Tracer(TorchFunctionMode):
             y for y in tree_leaves(result if target is None else target) if torch.is_tensor(y)
         ]
         cast = name in CASTS and any(y.dtype != args[0].dtype for y in tensors)
+        cast |= name in FACTORIES and kwargs.get("dtype") == torch.float64
         found = values and self._guarded(name, lambda: self._checked(values, tensors, cast))
         if not found:  # go on with stand-ins
             found = [self._scope.lift(Tensor(y.shape, "float32")) for y in tensors]

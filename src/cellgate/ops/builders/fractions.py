@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...graph import Array, Dim, Tensor, dims
+from ...graph import Array, Dim, DType, Tensor, dims
 from ...graph.compose import apply
 from ...graph.layers import UNBOUNDED, Convert, Elementwise, Gather, Layer, Movement, Reshape
 from ...graph.tensor import BOOL, FLOAT32, INT64
@@ -34,27 +34,30 @@ def simple_fraction(value: float) -> Fraction:
     return simple if np.float32(simple) == np.float32(value) else Fraction(value)
 
 
-def rounded_length(n: Dim, function: str, constant: float, rounding: str) -> Dim:
-    """`floor` or `ceil` of a length times or over a positive constant, as float32 computes it.
+def rounded_length(
+    n: Dim, function: str, constant: float, rounding: str, dtype: DType = FLOAT32
+) -> Dim:
+    """`floor` or `ceil` of a length times or over a positive constant, as `dtype` computes it.
 
-    That is not always what the exact fraction gives: `ceil(50 * 0.3)` is 16. The two can differ
-    only where the exact result is whole, and they do so in one run of lengths in each octave.
+    That is not always what the exact fraction gives: `ceil(50 * 0.3)` is 16 in float32. The two can
+    differ only where the exact result is whole, and they do so in one run of lengths in each
+    octave.
     """
 
-    def in_float32(lengths: ArrayLike) -> Array:
-        real = getattr(np, function)(np.float32(lengths), np.float32(constant))  # type: ignore[arg-type]
+    def in_floats(lengths: ArrayLike) -> Array:
+        real = getattr(np, function)(np.asarray(lengths, dtype), dtype.type(constant))
         return np.asarray(getattr(np, rounding)(real).clip(0, 2.0**62), INT64)
 
     if isinstance(n, int):
-        return int(in_float32(n))
+        return int(in_floats(n))
     top, bottom = (
-        simple_fraction(constant) ** (1 if function == "multiply" else -1)
+        simple_fraction(float(np.float32(constant))) ** (1 if function == "multiply" else -1)
     ).as_integer_ratio()
     exact = (n * top + (bottom - 1) * (rounding == "ceil")) // bottom
     multiples = np.arange(1, _LONGEST_CHECKED // max(top, bottom) + 1)
     if not len(multiples):
         return exact
-    errors = in_float32(multiples * bottom) - multiples * top
+    errors = in_floats(multiples * bottom) - multiples * top
     # Each change of the error is a step that starts at that multiple.
     steps = np.diff(errors, prepend=0)
     error = dims.total(
@@ -89,8 +92,9 @@ class FractionBuilder(ShapeBuilder):
                 self._ratios[y] = ratio
         return outputs
 
-    def typed_cast(self, x: Tensor, source_type: str) -> Tensor:
-        return x if x in self._ratios else super().typed_cast(x, source_type)
+    def _dims_behind(self, x: Tensor) -> Array | None:
+        ratio = self._ratios.get(x)
+        return self.dims_of(ratio.numerators) if ratio else super()._dims_behind(x)
 
     def inherit(self, placeholder: Tensor, outer: Self, x: Tensor) -> None:
         super().inherit(placeholder, outer, x)
@@ -152,8 +156,11 @@ class FractionBuilder(ShapeBuilder):
         if any(dims.bounds(n)[0] < 0 for n in known.flat) and rounding == "trunc":
             return None
         rounding = "ceil" if rounding == "ceil" else "floor"
-        each = np.frompyfunc(lambda n, c: rounded_length(n, function, c, rounding), 2, 1)
-        return np.array(each(known, constant.data), object)
+        factors = (self.twin(constant) if self.is_float64(constant) else constant).array
+        each = np.frompyfunc(
+            lambda n, c: rounded_length(n, function, c, rounding, factors.dtype), 2, 1
+        )
+        return np.array(each(known, factors), object)
 
 
 def _few(x: Tensor) -> bool:

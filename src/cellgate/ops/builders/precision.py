@@ -47,6 +47,7 @@ class PrecisionBuilder(FoldingBuilder):
     def __init__(self) -> None:
         super().__init__()
         self._twins: dict[Tensor, Tensor] = {}
+        self._weak: set[Tensor] = set()  # Python numbers, which take the other operand's type
         self._sensitive: set[Tensor] = set()  # twins of ratios, which may lie very close to 1
         self._offsets: dict[Tensor, float] = {}  # see `_offset_after`
         self._halves: dict[Tensor, str] = {}  # results of a cast to a 16-bit float
@@ -61,6 +62,8 @@ class PrecisionBuilder(FoldingBuilder):
             x = Tensor.of(array, name=name)
         if array.dtype == FLOAT64 and array.size <= _LARGEST_CONSTANT:
             self._twins[x] = Tensor.exactly(array)
+        if type(values) is float:
+            self._weak.add(x)
         return x
 
     def typed_input(self, x: Tensor, source_type: str) -> Tensor:
@@ -95,13 +98,17 @@ class PrecisionBuilder(FoldingBuilder):
             return y
         if source_type != "float64" or x in self._twins:
             return self.typed_result(x, source_type)
-        self._active = True
-        self._twins[y := self._copy(x)] = self._twin(x) or self._widened(x)
-        self._casts.append(y)
+        self._cast_to_float64(y := self._copy(x), x)
         return y
 
+    def _cast_to_float64(self, y: Tensor, x: Tensor) -> None:
+        """Record that y, which has the values of x, is float64 in the source."""
+        self.set_twin(y, self._twin(x) or self._widened(x))
+        self._casts.append(y)
+
     def is_float64(self, x: Tensor) -> bool:
-        return x in self._twins
+        """Whether x is float64 in the source."""
+        return x in self._twins and x not in self._weak
 
     def twin(self, x: Tensor) -> Tensor:
         """x in float64."""
@@ -117,7 +124,9 @@ class PrecisionBuilder(FoldingBuilder):
 
     def add(self, layer: ly.Layer, *inputs: Tensor | None, name: str = "") -> tuple[Tensor, ...]:
         outputs = super().add(layer, *inputs, name=name)
-        operands = self._twin_operands(layer, inputs) if self._active else None
+        # Constants need twins even before any data is float64, since a later cast may meet them.
+        folded = outputs[0].data is not None and any(x and self.is_float64(x) for x in inputs)
+        operands = self._twin_operands(layer, inputs) if self._active or folded else None
         if operands is None:
             return outputs
         to_float = isinstance(layer, ly.Convert) and layer.dtype == FLOAT32
@@ -208,7 +217,8 @@ class PrecisionBuilder(FoldingBuilder):
         if floats and isinstance(layer, ly.CumulativeSum) and _is_long_sum(layer, operands):
             return [self.twin(floats[0])]
         computed = [x for x in floats if x.data is None]
-        if not any(x in self._twins for x in computed or floats):
+        only_numbers = floats and self._weak.issuperset(floats)
+        if not only_numbers and not any(map(self.is_float64, computed or floats)):
             return None
         twins = [self._twin(x) if x.dtype == FLOAT32 else x for x in operands]
         return [x for x in twins if x] if all(twins) else None

@@ -100,10 +100,23 @@ class ShapeBuilder(PrecisionBuilder):
         )
 
     def typed_cast(self, x: Tensor, source_type: str) -> Tensor:
-        """Lengths stay as they are, so that arithmetic on them can still be followed."""
+        """A cast of lengths adds no layer, so that arithmetic on them can still be followed.
+
+        Lengths are exact in float32. The value of an input need not be, so that gets a twin.
+        """
+        known = self._dims_behind(x)
+        if known is None:
+            return super().typed_cast(x, source_type)
+        from_input = any(symbol.low < 0 for n in known.flat for symbol in dims.symbols(n))
+        if from_input and source_type == "float64" and not self.is_float64(x):
+            self._cast_to_float64(x, x)
+        return x
+
+    def _dims_behind(self, x: Tensor) -> Array | None:
+        """The dims that x was converted from, if shape arithmetic follows it."""
         node = self.producers.get(x)
-        converted = node.operands[0] if node and isinstance(node.layer, ly.Convert) else x
-        return x if converted in self._known else super().typed_cast(x, source_type)
+        converted = node and isinstance(node.layer, ly.Convert)
+        return self._known.get(node.operands[0] if node and converted else x)
 
     def squeeze_units(self, x: Tensor, axes: Iterable[int]) -> Tensor:
         """Drops those of `axes` that have length 1. A free one stays, and is noted."""

@@ -66,9 +66,10 @@ def arange(
     else:
         count = indexing.range_length(*(b.dim(x, role) for role, x in roles.items()))
     scale, offset = (
-        x.reshape(()) if x.tensor.data is None else x.array.item() for x in (delta, start)
+        x.reshape(()) if x.tensor.data is None else b.scalar(x.tensor, "a bound")
+        for x in (delta, start)
     )
-    return start.arange(count, start.dtype).affine(scale, offset)
+    return start.arange(count, start.dtype).cast_like(start).affine(scale, offset)
 
 
 @operator("EyeLike")

@@ -105,9 +105,10 @@ def loop(
 
 
 class _Loop(WhileLoop[OnnxBuilder]):
-    """Its first values are the trip's number, the number of trips, and the condition.
+    """Its first values are the iteration number, the trip count and the condition.
 
-    Without a condition at the start, the one that the body gives is ignored.
+    The standard ignores the body's condition if the node has no initial one. ONNX Runtime obeys it
+    even then, and so do we, because ONNX Script writes a `for` loop with a `break` in that form.
     """
 
     def __init__(
@@ -118,7 +119,7 @@ class _Loop(WhileLoop[OnnxBuilder]):
         going: Tensor | None,
         values: Sequence[Operand],
     ) -> None:
-        self.body, self.counted, self.conditional = body, trips is not None, going is not None
+        self.body, self.counted = body, trips is not None
         own = [
             Tensor.of(0),
             _as_scalar(b, trips or Tensor.of(0), INT64),
@@ -127,7 +128,6 @@ class _Loop(WhileLoop[OnnxBuilder]):
         constant = {
             1,
             *(_CONTROL_VALUES + k for k in _invariant_positions(body)),
-            *[2] * (going is None),
         }
         super().__init__(b, [*own, *values], constant)
 
@@ -150,7 +150,7 @@ class _Loop(WhileLoop[OnnxBuilder]):
         self, b: OnnxBuilder, values: Sequence[Any], results: Sequence[Operand]
     ) -> list[Operand]:
         condition, *rest = results
-        going = _as_scalar(b, _tensors([condition])[0], BOOL) if self.conditional else values[2]
+        going = _as_scalar(b, _tensors([condition])[0], BOOL)
         _tensors(rest[len(values) - _CONTROL_VALUES :])
         return [apply(b, "add", values[0], 1), values[1], going, *rest]
 

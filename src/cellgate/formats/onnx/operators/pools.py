@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 
-from .... import limits
 from ....errors import ModelError
 from ....graph import Tensor
 from ....graph.tensor import FLOAT32
@@ -41,19 +39,14 @@ def max_pool(
 
 def _max_indices(peaks: Value, x: Value, window: Window, column_major: bool) -> Value:
     """For each window, the flat index in x of the first element that equals its maximum."""
-    if math.prod(window.extents) > limits.UNROLLED_TRIPS:
-        raise ModelError(f"window {list(window.extents)} is too large to give indices for")
     order = (0, 1, *(range(2, x.rank)[:: -1 if column_major else 1]))
     numbered = x.arange(x.tensor.size).reshape([x.shape[axis] for axis in order])
     widths = [(0, 0), (0, 0), *window.padding]
     indices = numbered.transpose(order).composed(movement.pad, widths)
     values = x.cast(FLOAT32).composed(movement.pad, widths, Tensor.of(math.nan))
     found = x.lift(0)
-    for offsets in itertools.product(*(range(n)[::-1] for n in window.extents)):
-        value, index = values, indices
-        for axis, offset in enumerate(offsets):
-            run = offset * window.dilations[axis], peaks.shape[axis + 2], window.strides[axis]
-            value, index = value.take_run(axis + 2, *run), index.take_run(axis + 2, *run)
+    taps = list(zip(window.taps(values, 2), window.taps(indices, 2), strict=True))
+    for value, index in reversed(taps):
         found = where(apply("equal", value, peaks), index, found)
     return found
 

@@ -7,9 +7,10 @@ import math
 import numpy as np
 
 from ....errors import ModelError, UnsupportedError
-from ....graph import Quantization
+from ....graph import Quantization, dims
 from ....graph.layers import Convert
 from ....graph.tensor import FLOAT32, INT8, INT16, INT32, UINT8
+from ....ops import movement
 from ....ops.products import matmul
 from ....ops.values import Value, apply, where
 from ..builder import OnnxBuilder
@@ -162,7 +163,6 @@ def quantized_conv(
 
 @operator("ConvInteger", WindowOptions)
 def conv_integer(
-    b: OnnxBuilder,
     x: Value,
     weights: Value,
     x_zero: Value | None = None,
@@ -171,8 +171,18 @@ def conv_integer(
     group: int = 1,
     options: WindowOptions,
 ) -> Value:
-    """It is computed in float32, which holds sums up to 2**24 exactly."""
-    one = x.lift(np.float32(1))
-    x, weights = dequantize(b, x, one, x_zero), dequantize(b, weights, one, weight_zero, axis=0)
-    y = conv(b, x, weights, group=group, options=options)
-    return y.cast(INT32)
+    """One int32 matrix product for each tap, since float32 would round sums above 2**24."""
+    if x.rank < 3 or weights.rank != x.rank or group < 1:
+        raise ModelError(f"weights {list(weights.shape)} do not fit shape {list(x.shape)}")
+    outputs, depth, *extents = map(dims.known, weights.shape)
+    window = options.window(x.shape[2:], extents)
+    kernel = _centred(weights, weight_zero and _broadcastable(weight_zero, weights, 0, 0))
+    kernel = kernel.reshape((group, outputs // group, depth, math.prod(extents)))
+    padded = _centred(x, x_zero).composed(movement.pad, [(0, 0), (0, 0), *window.padding])
+    taps = list(window.taps(padded, 2))
+    batch, _, *space = taps[0].shape
+    terms = [
+        matmul(kernel.take(3, i), tap.reshape((batch, group, depth, dims.product(space))))
+        for i, tap in enumerate(taps)
+    ]
+    return sum(terms[1:], terms[0]).reshape((batch, outputs, *space))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from ....graph import Quantization, Tensor, compose
 from ....graph.layers import Bounds, Elementwise
-from ....graph.tensor import FLOAT32
+from ....graph.tensor import FLOAT32, INT16
+from ....ops.values import Value, apply
 from ..file import schema
 from .lookup_tables import with_tables
 from .scope import OperatorCall, Translation
@@ -32,6 +34,29 @@ def _apply(
     output = call.quantization if inputs[-1].quantization else None
     layer = Elementwise(function=function, bounds=bounds or call.bounds, output=output)
     return call.builder.one(layer, *inputs, name="clamp" if function == "identity" else function)
+
+
+def _add_or_subtract(call: OperatorCall) -> Tensor:
+    """LiteRT has an older int16 kernel for scales that are powers of two, unless a file opts out.
+
+    It rounds the finer operand to the output's scale before the sum, and not the sum itself.
+    """
+    operands, output = call.tensors(), call.quantization
+    chosen = call.operator.options is not None and call.options["power_of_two"]
+    if chosen and output and call.dtype == INT16:
+        exponents = np.log2([output.step, *(x.scale for x in operands)])
+        if (np.abs(exponents - exponents.round()) < 1e-3).all():
+            operands = [_shifted_to_output(call, x, output) for x in operands]
+    return _apply(call, FUNCTIONS[call.name], operands)
+
+
+def _shifted_to_output(call: OperatorCall, x: Tensor, output: Quantization) -> Tensor:
+    """A right shift that rounds ties away from zero. In float32 it is exact."""
+    bits = round(math.log2(output.step / x.scale))
+    if bits <= 0:
+        return x
+    steps = Value(call.builder, call.stored(x)) / 2**bits
+    return call.from_stored((steps + apply("sign", steps) * 0.5).tensor)
 
 
 def _select(call: OperatorCall) -> Tensor:
@@ -62,6 +87,7 @@ OPERATORS: dict[str, Translation] = {
         schema.CLAMPS,
         lambda call: _apply(call, "identity", call.tensors(), schema.CLAMPS[call.name]),
     ),
+    **dict.fromkeys(("ADD", "SUB"), _add_or_subtract),
     "ADD_N": lambda call: functools.reduce(lambda *pair: _apply(call, "add", pair), call.tensors()),
     "SQUARE": lambda call: _apply(call, "multiply", [call.tensor()] * 2),
     "SELECT": _select,

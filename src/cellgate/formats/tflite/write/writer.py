@@ -13,13 +13,13 @@ from ....graph.graph import labelled
 from ....graph.layers import Gather, Movement, Recurrent, Reshape
 from ....graph.tensor import FLOAT64, INT32, INT64
 from ....lowering.faults import starts_wrong
+from ....streaming.fixed_shapes import Shapes, sized
 from ..file import flatbuffer, schema
 from ..record import metadata
 from . import elementwise, movement, products, recurrent, reductions, state, while_loop
 from .emitter import Emitter, PendingOperator, PendingSubgraph
 from .file_builder import CONTROL_DEPENDENCIES_KEY, FileBuilder
 from .operator_support import RUNTIMES, Target
-from .shapes import Shapes, sized
 
 _LISTED = 4  # the most layers that a refusal names for one reason
 _WRITERS = {

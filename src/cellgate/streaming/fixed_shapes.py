@@ -8,19 +8,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .... import streaming
-from ....errors import InputError
-from ....graph import Graph, Size, Tensor, binding, dims
+from ..errors import InputError
+from ..graph import Graph, Size, Tensor, binding, dims
+from . import batch_axis
 
 Shape: TypeAlias = Sequence[int]
-
-
 Shapes: TypeAlias = Mapping[str, Shape] | Sequence[Shape] | Shape | None
 
 
 def sized(graph: Graph, shapes: Shapes) -> dict[str, int]:
     """A length for each free axis: as given or saved, else 1 for a batch, as exported, or 1."""
-    axes = ((x, streaming.batch_axis(graph, x)) for x in graph.inputs)
+    axes = ((x, batch_axis(graph, x)) for x in graph.inputs)
     batches = {x.shape[axis] for x, axis in axes if axis is not None}
     free = (n for x in graph.inputs for n in x.shape if isinstance(n, Size))
     defaults = {repr(n): 1 if n in batches else dims.usual(n) or 1 for n in free}
