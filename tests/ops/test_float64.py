@@ -99,6 +99,36 @@ def test_integers_whose_rounding_is_harmless_are_taken(front):
     assert_close(cellgate.Session(cellgate.from_torch(module, (x,))).run(x)[0], module(x))
 
 
+def written_to_float64(m, t):
+    room = torch.zeros(t.shape, dtype=torch.float64)
+    room[:] = t
+    return room - START
+
+
+@pytest.mark.parametrize(
+    "front",
+    [
+        lambda m, t: t - m.start,
+        lambda m, t: (t / m.start - 1) * 1e9,
+        lambda m, t: (t > m.start + 9).double(),
+        lambda m, t: torch.cat([m.start.expand(2, 1, 1), t], 1).diff(dim=1),
+        lambda m, t: torch.as_tensor(t, dtype=torch.float64) - START,
+        written_to_float64,
+    ],
+)
+def test_integers_that_are_promoted_to_float64_without_a_cast(front):
+    module, x = Net(front, start=torch.tensor(START, dtype=torch.float64)), times(9).long()
+    assert_close(cellgate.Session(cellgate.from_torch(module, (x,))).run(x)[0], module(x))
+
+
+def test_promoted_integers_that_a_product_would_need_in_float64_are_refused():
+    gap, one = nn.Conv1d(1, 1, 2, bias=False).double(), torch.ones(1, dtype=torch.float64)
+    gap.weight.data[:] = torch.tensor([-1.0, 1.0])
+    module, x = Net(lambda m, t: m.gap((t * one).mT), gap=gap), times(40).long()
+    with pytest.raises(cellgate.InputError, match="cast to float64"):
+        cellgate.Session(cellgate.from_torch(module, (x,))).run(x.numpy())
+
+
 def test_float64_layers_are_saved_for_cellgate_and_refused_for_others(tmp_path):
     module = Net(FRONTS["since a date"], rnn=nn.LSTM(1, 4, batch_first=True))
     model, x = cellgate.from_torch(module, (times(6),)), times(9)

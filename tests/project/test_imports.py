@@ -17,8 +17,9 @@ ORDER = {
     "cellgate": "errors limits files cache startup text arithmetic graph lowering reference passes "
     "streaming ops formats backend session quantizer exporter layers api torch cli __main__",
     "cellgate.streaming": "chunking stream_plan explicit_state static_shapes saved_calls "
-    "packed_state batching",
-    "cellgate.formats": "external_data header eager onnx tflite torch keras",
+    "saved_shapes packed_state batching",
+    "cellgate.formats": "external_data header fixed_inputs problems trials guards squeezes onnx "
+    "tflite torch keras",
     "cellgate.formats.tflite": "file record read write",
     "cellgate.backend": "base reference kernels cpu embedded gpu",
     "cellgate.backend.cpu": "llvm isa runtime kernels backend",

@@ -14,7 +14,7 @@ from ..exporter.compiling import compile_model
 from ..exporter.stateful import as_function
 from ..graph.layers import Match
 from ..session.placement import matching
-from ..streaming.fixed_shapes import Shapes, sized
+from ..streaming.saved_shapes import Shapes, sized
 from .model import Model, graph_of
 
 _WITHOUT_CODE = " of constants, besides the compiled code"

@@ -17,7 +17,7 @@ from . import loading
 
 if TYPE_CHECKING:
     from ..passes.axes.request import Free
-    from ..streaming.fixed_shapes import Shapes
+    from ..streaming.saved_shapes import Shapes
 
 
 @dataclass(frozen=True)

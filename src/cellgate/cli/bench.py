@@ -95,7 +95,7 @@ def bench(
 
 def _random(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
     """A free axis that `shapes` does not settle is as long as `save` would make it."""
-    from ..streaming.fixed_shapes import sized
+    from ..streaming.saved_shapes import sized
 
     graph, rng = model.graph, np.random.default_rng(0)
     if steering := [graph.inputs[i].name for i in binding.controls(graph)]:

@@ -8,7 +8,6 @@ what it gives at length 1, and a graph that gives something else refuses that le
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -16,10 +15,11 @@ import numpy as np
 
 from .. import passes, reference
 from ..errors import Error
-from ..graph import Array, Dim, Graph, GraphBuilder, Size, Tensor, dims
-from ..graph.layers import Convert, Elementwise, Require
+from ..graph import Array, Dim, Graph, Size, Tensor, dims
+from ..graph.layers import Convert, Elementwise
+from .guards import with_guards
+from .trials import Framework
 
-Framework = Callable[[Mapping[str, Array]], Sequence[Array]]  # from inputs by name to outputs
 Shapes = Mapping[str, tuple[int, ...]]  # of inputs, by name
 Squeezed = Mapping[Tensor, Sequence[Dim]]  # each result of a squeeze, and the free lengths in it
 
@@ -28,27 +28,32 @@ _MOST_LENGTHS, _LONGEST = 3, 2**16
 
 
 def guarded(graph: Graph, squeezed: Squeezed, source: Framework) -> Graph:
-    """The graph, which refuses the lengths at which it would differ from the source."""
+    """The graph, with a guard against each length at which it would differ from the source."""
     if not ranks_matter(graph, squeezed):
         return graph
+    return with_guards(graph, _guards(graph, squeezed, source))
+
+
+def _guards(graph: Graph, squeezed: Squeezed, source: Framework) -> Iterator[tuple[Dim, str]]:
     names = {s.name for x in graph.inputs for n in x.shape for s in dims.symbols(n)}
     free = (n for kept in squeezed.values() for n in kept)
     lengths = [n for n in dict.fromkeys(free) if {s.name for s in dims.symbols(n)} <= names]
-    prepared = passes.prepare(graph) if len(lengths) <= _MOST_LENGTHS else None
-    builder, outputs = GraphBuilder(), graph.outputs
-    builder.reserve(node.name for node in graph.nodes)
-    for ones in _subsets(lengths) if prepared else ([n] for n in lengths):
-        if prepared and _agrees(prepared, _example(graph, ones), source):
-            continue
-        others = [n for n in lengths if prepared and n not in ones]
-        exactly = [*(dims.equal(n, 1) for n in ones), *(1 - dims.equal(n, 1) for n in others)]
-        require = Require(
-            condition=1 - dims.product(exactly),
-            message=f"the model's squeeze() drops the axis of {' and '.join(map(str, ones))} at "
-            "length 1, and then computes something else; name the axes that it is meant to drop",
-        )
-        outputs = tuple(builder.one(require, y) for y in outputs)
-    return dataclasses.replace(graph, nodes=(*graph.nodes, *builder.nodes), outputs=outputs)
+    if len(lengths) > _MOST_LENGTHS:  # there are too many combinations to try
+        yield from (_guard([n], []) for n in lengths)
+        return
+    prepared = passes.prepare(graph)
+    for ones in _subsets(lengths):
+        if not _agrees(prepared, _example(graph, ones), source):
+            yield _guard(ones, [n for n in lengths if n not in ones])
+
+
+def _guard(ones: Sequence[Dim], others: Sequence[Dim]) -> tuple[Dim, str]:
+    """Refuses the inputs at which all of `ones` are 1, and none of `others` is."""
+    exactly = [*(dims.equal(n, 1) for n in ones), *(1 - dims.equal(n, 1) for n in others)]
+    return 1 - dims.product(exactly), (
+        f"the model's squeeze() drops the axis of {' and '.join(map(str, ones))} at length 1, and "
+        "then computes something else; name the axes that it is meant to drop"
+    )
 
 
 def by_reading(read: Callable[[Shapes], Graph]) -> Framework:
@@ -99,16 +104,14 @@ def _example(graph: Graph, ones: Sequence[Dim]) -> dict[str, Array]:
 
 
 def _agrees(graph: Graph, arrays: Mapping[str, Array], source: Framework) -> bool:
-    """Whether both give the same values. A trial that cannot be made shows no agreement."""
+    """Whether both give the same values. A trial that cannot be run counts as a disagreement."""
+    if not arrays:
+        return False
     try:
-        pairs = (
-            list(zip(reference.outputs(graph, arrays), source(arrays), strict=True))
-            if arrays
-            else []
-        )
+        pairs = list(zip(reference.outputs(graph, arrays), source(arrays), strict=True))
     except (Error, ValueError, IndexError, RuntimeError):
         return False
-    return bool(pairs) and all(
+    return all(
         a.squeeze().shape == b.squeeze().shape
         and np.allclose(a.squeeze(), b.squeeze(), 1e-4, 1e-5, equal_nan=True)
         for a, b in pairs

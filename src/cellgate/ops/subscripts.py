@@ -8,7 +8,7 @@ from ..errors import UnsupportedError
 from ..graph import Size, dims
 from ..graph.layers import ScatterElements
 from ..graph.tensor import BOOL, UINT8
-from .builders import pins
+from .builders import specializations
 from .values import Value, concat, where
 
 _MASKS = (BOOL, UINT8)  # PyTorch takes bytes for truths
@@ -32,9 +32,11 @@ def subscript(x: Value, index: Any) -> Value:
     """`x[index]`."""
     for axis, entry in enumerate(e for e in _entries(x, index) if e is not None):
         if isinstance(entry, int):
-            pins.note_index(x.builder, x.tensor, axis, entry)
+            specializations.note_index(x.builder, x.tensor, axis, entry)
         elif isinstance(entry, slice):
-            pins.note_range(x.builder, x.tensor, axis, entry.start, entry.stop, entry.step or 1)
+            specializations.note_range(
+                x.builder, x.tensor, axis, entry.start, entry.stop, entry.step or 1
+            )
     return _part(x, index)
 
 

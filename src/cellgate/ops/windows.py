@@ -16,7 +16,7 @@ from ..graph import Array, Dim, Shape, Tensor, compose, dims
 from ..graph import layers as ly
 from ..graph.tensor import FLOAT32
 from . import movement
-from .builders import pins
+from .builders import specializations
 from .conv_transpose import conv_transpose
 from .values import Value
 
@@ -39,7 +39,7 @@ def pad(
     for axis in range(x.rank):
         pair = widths.get(axis, (0, 0))
         start, end = (-n if dims.less(n, 0) == 1 else 0 for n in pair)
-        pins.note_range(x.builder, x.tensor, axis, start, -end or None, 1)
+        specializations.note_range(x.builder, x.tensor, axis, start, -end or None, 1)
         x = x.take_run(axis, start, x.shape[axis] - start - end)
         margins.append((pair[0] + start, pair[1] + end))
     if mode == "constant":

@@ -467,3 +467,17 @@ def test_a_layer_that_writes_its_own_variable_is_refused_and_left_as_it_was(K):
     with pytest.raises(cellgate.UnsupportedError, match="state"):
         cellgate.from_keras(model)
     assert model.get_weights() == before
+
+
+def test_a_cell_takes_differences_of_unix_times_in_float64(K):
+    class Gaps(K.layers.Layer):
+        state_size = output_size = 1
+
+        def call(self, time, states):
+            return ops(K).tanh((time - states[0]) / 9), [time]
+
+    x = K.Input((None, 1), dtype="float64")
+    model = K.Model(x, K.layers.RNN(Gaps(dtype="float64"), True, dtype="float64")(x))
+    times = 1.7e9 + np.abs(frames(2, 9, 1)).astype(float).cumsum(1)
+    (y,) = cellgate.Session(cellgate.from_keras(model), backend="reference").run(times)
+    np.testing.assert_allclose(y, np.tanh(np.diff(times, axis=1, prepend=0) / 9), atol=1e-5)

@@ -45,6 +45,61 @@ def test_the_largest_integer_ends_a_slice_in_either_direction():
     assert_like_onnx_runtime(write(text, back=[-1], end=[2**63 - 1], axis=[0]), x=normal(5))
 
 
+@pytest.mark.parametrize(
+    ("options", "depth"),
+    [("group=1", 256), ("group=2, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 2, 1]", 128)],
+)
+def test_an_integer_convolution_is_exact_beyond_float32(options, depth):
+    random = np.random.default_rng(0)
+    x, w = (random.integers(256, size=s, dtype="u1") for s in [(2, 256, 6, 7), (4, depth, 3, 3)])
+    node = f"y = ConvInteger<{options}>(x, w, zero)"
+    text = f"(uint8[n, 256, h, 7] x) => (int32[n, 4, a, b] y) {{ {node} }}"
+    data = write(text, w=w, zero=np.uint8(3))
+    np.testing.assert_array_equal(run(data, {"x": x})[0], judge(data, {"x": x})[0], strict=True)
+
+
+def test_a_loop_without_an_initial_condition_obeys_its_break():
+    """ONNX Script writes `for i in range(n): ... break` in this form."""
+    text = """(float[1] x) => (float[1] y) {
+        y = Loop(n, "", x) <body = b (int64 i, bool on, float[1] v) => (bool more, float[1] next) {
+            next = Add(v, one)  small = Less(next, three)  more = Squeeze(small) }> }"""
+    data = write(text, n=9, one=1.0, three=3.0)
+    for start in (-20, 0, 5):
+        assert_like_onnx_runtime(data, x=np.float32([start]))
+
+
+@pytest.mark.parametrize(
+    ("declared", "x", "nodes"),
+    [
+        ("int64[3]", [0, 1, 2], "u = Unsqueeze(c, first)  t = Cast<to=11>(x)  y = Sub(t, u)"),
+        ("int64[1]", [1], "t = Cast<to=11>(x)  y = Sub(t, c)"),
+        ("double[1]", [1], "e = Add(c, five)  r = Range(c, e, step)  y = Sub(r, x)"),
+        (
+            "double[4]",
+            [0, 1, 5, 7],
+            """last, gaps = Scan<num_scan_inputs=1, body=b (double p, double t) => (q, gap) {
+                q = Identity(t)  gap = Sub(t, p) }>(c, x)  y = Identity(gaps)""",
+        ),
+    ],
+    ids=["moved constant", "one element", "range", "scan"],
+)
+def test_unix_times_stay_in_float64(declared, x, nodes):
+    values = {"c": 1700000000.3, "five": 5.0, "step": 0.7}
+    constants = " ".join(f"{k} = Constant<value=double {{{v}}}>()" for k, v in values.items())
+    data = write(f"({declared} x) => (y) {{ {constants} {nodes} }}", first=[0])
+    x = (np.array(x) + 1700000000).astype(declared.partition("[")[0])
+    np.testing.assert_allclose(run(data, {"x": x})[0], judge(data, {"x": x})[0], 0, 1e-5)
+
+
+def test_a_share_of_a_length_in_float64_is_rounded_as_in_float64():
+    nodes = """c = Constant<value=double {0.3}>()  n = Shape(x)  real = Cast<to=11>(n)
+        share = Mul(real, c)  whole = Ceil(share)  count = Cast<to=7>(whole)
+        y = ConstantOfShape(count)"""
+    data = write(f"(float[n] x) => (float[m] y) {{ {nodes} }}")
+    for n in (10, 49, 50, 100):
+        assert_like_onnx_runtime(data, x=normal(n))
+
+
 def test_integers_keep_their_bits():
     text = "(int64[3] x) => (int64[3] y) { y = Pow(x, five) }"
     assert_like_onnx_runtime(write(text, five=5.0), x=np.int64([127, -101, 0]))

@@ -293,3 +293,15 @@ def test_a_quantized_negation_that_litert_gets_wrong_is_reported(scale, zeros):
     np.testing.assert_array_equal(found, -steps * 0.5 / scale + zeros[1])
     differs = not np.array_equal(litert(data)(stored)[0], found)
     assert differs == any(litert_operator_faults(data)) == (zeros != (3, -3))
+
+
+@pytest.mark.parametrize("name", ["ADD", "SUB"])
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_int16_sums_at_scales_that_are_powers_of_two(name, power_of_two):
+    net = Net()
+    inputs = [net.input([999], "int16", scale) for scale in (2**-12, 2**-10)]
+    y = net.op(name, inputs, net.tensor([999], "int16", 2**-10), power_of_two=power_of_two)
+    data = net.gives(y).file()
+    arrays = tuple(np.random.default_rng(0).integers(-(2**15), 2**15, (2, 999), "int16"))
+    (ours,) = cellgate.Session(cellgate.load(data), backend="reference").run(arrays)
+    np.testing.assert_array_equal(ours * 2**10, litert(data)(*arrays)[0])

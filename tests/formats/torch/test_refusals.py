@@ -35,3 +35,20 @@ class Unexportable(nn.Module):
 @pytest.mark.parametrize("shape", [(2, 3), (2, 3, 4)])
 def test_torchscript_is_not_printed(shape):
     assert "Traceback" not in refusal(torch.jit.script(Unexportable()), torch.ones(shape))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: nn.functional.dropout(x, 0.5),
+        lambda x: nn.functional.rrelu(x, training=True),
+        lambda x: nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
+    ],
+)
+def test_random_numbers_are_refused_even_if_the_generator_is_restored(function):
+    def forward(_, x):
+        with torch.random.fork_rng([]):
+            return function(x)
+
+    with pytest.raises(cellgate.UnsupportedError, match="random numbers"):
+        cellgate.from_torch(Net(forward), (torch.randn(2, 3, 4),))

@@ -30,7 +30,9 @@ def intended_attributes(
     name, strided = text(node.name), [axis for axis, n in enumerate(strides, 2) if n > 1]
     if producer == "pytorch" and node.op_type in _POOLS and _is_adaptive(b, node, x, attributes):
         for axis in strided:
-            b.pin(x, axis, f"layer {name!r} is an adaptive pool, with a window for that length")
+            b.specialize(
+                x, axis, f"layer {name!r} is an adaptive pool, with a window for that length"
+            )
     if producer == "tf2onnx" and (pads := _ints(attributes, "pads")):
         same = list(map(compose.same_padding, x.shape[2:], extents, strides, dilations))
         if pads != [pair[side] for side in (0, 1) for pair in same]:
@@ -39,7 +41,9 @@ def intended_attributes(
             same_upper = AttributeProto(type=AttributeProto.STRING, s=b"SAME_UPPER")
             return {**attributes, "auto_pad": same_upper}
         for axis in strided:  # it also folds the padding of an image into the convolution
-            b.pin(x, axis, f"layer {name!r} may have 'same' padding, worked out for that length")
+            b.specialize(
+                x, axis, f"layer {name!r} may have 'same' padding, worked out for that length"
+            )
     return attributes
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from ... import limits
 from ...errors import ModelError, UnsupportedError
 from ...graph import Graph, GraphBuilder, Tensor
-from ...ops.builders.shapes import fixed_inputs
 from .. import squeezes
 from ..external_data import ExternalData
+from ..fixed_inputs import fixed_inputs
 from ..squeezes import Shapes
 from . import operators, tensors  # noqa: F401  (importing the operators fills the table)
 from .builder import ModelContext, Namespace, OnnxBuilder, full_name, opset_of

@@ -6,18 +6,18 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from ...errors import InputError, UnsupportedError
-from ...graph import Array, Graph, GraphBuilder, Tensor, dims
-from ...graph.layers import Require
+from ...graph import Array, Dim, Graph, Tensor, dims
 from ...ops.values import Value
 from ...passes.axes.request import NOTHING, Request
 from .. import squeezes, trials
+from ..guards import with_guards
 from . import loops, packed_outputs
 from .copies import constant, inference_copy
 from .invocation import arguments, brief, leaves, named_outputs, run, try_out
@@ -103,7 +103,7 @@ def _traced(
         framework = _framework(state.module, state.call)
     prepared = loops.prepared(module, graph, free, arrays, trace, file=file)
     # The comparisons of a fixed-shape export only check its inputs.
-    prepared = _with_guards(prepared, env, (*inputs, *prepared.inputs * (not file)))
+    prepared = with_guards(prepared, _guards(env, inputs if file else (*inputs, *prepared.inputs)))
     trials.check_freed(graph, prepared, free, arrays, framework)
     # Its operators are read as the functions of their names, which have more forms.
     exported = isinstance(state.module if state else module, torch.fx.GraphModule | Interpreted)
@@ -145,17 +145,12 @@ def _unpruned_trace(
     )
 
 
-def _with_guards(graph: Graph, env: ShapeEnv, inputs: Sequence[Tensor]) -> Graph:
-    """Refuses the lengths at which a comparison in `forward` would have had the other result."""
+def _guards(env: ShapeEnv, inputs: Sequence[Tensor]) -> Iterator[tuple[Dim, str]]:
+    """The comparisons of lengths in `forward`, each of which has to keep the example's result."""
     lengths = {f"{x.name}[{axis}]": n for x in inputs for axis, n in enumerate(x.shape)}
-    builder, outputs = GraphBuilder(), graph.outputs
-    builder.reserve(node.name for node in graph.nodes)
-    for condition in dict.fromkeys(dims.substitute(c, lengths) for c in env.guards):
-        if condition != 1:
-            message = f"forward() took a branch for the example that needs {condition} to be 1"
-            require = Require(condition=condition, message=message)
-            outputs = tuple(builder.one(require, y) for y in outputs)
-    return dataclasses.replace(graph, nodes=(*graph.nodes, *builder.nodes), outputs=outputs)
+    for guard in dict.fromkeys(dims.substitute(guard, lengths) for guard in env.guards):
+        if guard != 1:
+            yield guard, f"forward() took a branch for the example that needs {guard} to be 1"
 
 
 def _trace(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,7 +16,6 @@ from ...errors import InputError, ModelError
 from ...graph import Array, Dim, Graph, Node, Size, Specialization, Tensor, compose, dims
 from ...graph import layers as ly
 from ...graph.tensor import BOOL, INT64
-from ...passes.folding import FoldingBuilder
 from .precision import PrecisionBuilder
 
 _MOST_ELEMENTS = 256  # of a tensor that is followed
@@ -89,7 +88,7 @@ class ShapeBuilder(PrecisionBuilder):
         self.own_symbols: set[dims.Symbol] = set()  # of a loop's counters, and measured ones
         self.selections: dict[Tensor, Selection] = {}  # for `selections`
 
-    def pin(self, x: Tensor, axis: int, reason: str) -> None:
+    def specialize(self, x: Tensor, axis: int, reason: str) -> None:
         """Should this axis of x turn out to be steps, their number is to stay as it is."""
         if x.data is None and isinstance(x.shape[axis], int):
             self._specializations.append(Specialization(x, axis, reason))
@@ -215,37 +214,6 @@ class ShapeBuilder(PrecisionBuilder):
             return (self.lengths(values, y.dtype),)
         self.assume(y, values)  # not axes alone: the layer stays, so that data need not steer
         return outputs
-
-
-def fixed_inputs(inputs: Sequence[Tensor], fixed: Mapping[str, Any]) -> dict[Tensor, Tensor]:
-    """The constant that replaces each input that `fixed` names."""
-    named, found = {x.name: x for x in inputs}, {}
-    for name, value in fixed.items():
-        if name not in named:
-            raise InputError(f"cannot fix {name!r}: the model's inputs are {list(named)}")
-        x = named[name]
-        try:
-            array = np.asarray(value)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"cannot fix {name!r}: {error}") from None
-        if array.dtype.kind not in "fiub":
-            raise InputError(f"cannot fix {name!r}: {array.dtype} values are not numbers")
-        if array.size == 1 and x.size == 1:
-            array = array.reshape(x.sizes)
-        if dims.shapes_differ(array.shape, x.shape):
-            raise InputError(
-                f"cannot fix {name!r}: shape {list(array.shape)} is not {list(x.shape)}"
-            )
-        if x.quantization and array.dtype.kind == "f":
-            quantize = ly.Convert(dtype=x.dtype, output=x.quantization)
-            found[x] = FoldingBuilder().one(quantize, Tensor.of(array), name=name)
-            continue
-        with np.errstate(all="ignore"):
-            stored = array.astype(x.dtype)
-        if x.dtype.kind != "f" and not np.array_equal(stored, array):
-            raise InputError(f"cannot fix {name!r}: the values do not fit {x.dtype}")
-        found[x] = Tensor.of(stored, x.quantization, name)
-    return found
 
 
 def _whole(x: Tensor) -> bool:

@@ -11,7 +11,7 @@ from ....graph.layers import Gather, GatherElements, ScatterElements
 from ....graph.layers.reductions import Reduction
 from ....graph.tensor import BOOL, INT64
 from ....ops import indexing
-from ....ops.builders import pins
+from ....ops.builders import specializations
 from ....ops.builders.shapes import Selection
 from ....ops.control_flow import selections
 from ....ops.values import Value, apply, concat, stack, where
@@ -37,7 +37,7 @@ def gather(b: OnnxBuilder, data: Tensor, indices: Tensor, *, axis: int = 0) -> T
     known = b.dims_of(indices) if indices.size == 1 and indices.dtype.kind == "i" else None
     if known is None or any(symbol.low < 1 for symbol in dims.symbols(known.item())):
         return b.one(Gather(axis=axis), data, indices)
-    pins.note_index(b, data, axis, known.item())
+    specializations.note_index(b, data, axis, known.item())
     item = compose.take(b, data, axis, known.item())
     return compose.unsqueeze(b, item, *range(axis, axis + indices.rank))
 

@@ -8,7 +8,7 @@ from ....graph.compose import axis_of
 from ....graph.layers import Reshape
 from ....graph.layers.base import broadcast, expect_broadcast
 from ....ops import movement
-from ....ops.builders import pins
+from ....ops.builders import specializations
 from ....ops.control_flow.static_body import moving_window
 from ....ops.movement import PadMode
 from ..builder import OnnxBuilder
@@ -100,7 +100,9 @@ def strided_slice(
         # ONNX Runtime takes the largest integer for "to the end" in either direction.
         endless = isinstance(stop, int) and (stop >= _ENDLESS or (step < 0 and stop <= -_ENDLESS))
         distant = isinstance(start, int) and (start <= -_ENDLESS if step > 0 else start >= _ENDLESS)
-        pins.note_range(b, x, axis, None if distant else start, None if endless else stop, step)
+        specializations.note_range(
+            b, x, axis, None if distant else start, None if endless else stop, step
+        )
         # Going backwards, ONNX starts at the first element where Python would take none.
         start = dims.maximum(start, -n) if step < 0 else start
         window = moving_window(b, x, axis, start, stop) if step == 1 else None
@@ -126,7 +128,7 @@ def split(
     if len(lengths) != count or num_outputs not in (None, count):
         raise ModelError(f"it has {count} outputs, but {num_outputs or len(lengths)} parts")
     if count == 1 and (given or split):
-        pins.note_range(b, x, axis, None, lengths[0], 1)
+        specializations.note_range(b, x, axis, None, lengths[0], 1)
     return tuple(movement.split(b, x, axis, lengths))
 
 

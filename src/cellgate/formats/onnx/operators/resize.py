@@ -145,7 +145,9 @@ def _resized(x: Value, targets: list[_Target], options: ResizeOptions) -> Value:
         target, n = by_axis[axis], x.shape[axis]
         if (target.count, target.region) == (n, (0, 1)) and target.scale in (None, 1):
             if target.scale is None and axis > 1:
-                x.builder.pin(x.tensor, axis, f"it resizes the steps to {n}, perhaps at any length")
+                x.builder.specialize(
+                    x.tensor, axis, f"it resizes the steps to {n}, perhaps at any length"
+                )
             continue
         coordinates = _coordinates(x, target, options.coordinate_transformation_mode)
         if copied != 0 and target.region == (0, 1):

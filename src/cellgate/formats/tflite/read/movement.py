@@ -11,7 +11,7 @@ from ....graph import Dim, Shape, Tensor, compose, dims
 from ....graph.layers import Gather, Pad
 from ....graph.layers.base import broadcast
 from ....graph.tensor import FLOAT32
-from ....ops.builders import pins
+from ....ops.builders import specializations
 from ....ops.builders.shapes import ShapeBuilder
 from ....ops.movement import split
 from .scope import OperatorCall, Translation
@@ -99,7 +99,7 @@ def _strided_slice(call: OperatorCall) -> Tensor:
             continue
         n = x.shape[compose.axis_of(axis, x.rank)]
         if marked("shrink", i):
-            pins.note_index(builder, x, axis, 0 if marked("begin", i) else start)
+            specializations.note_index(builder, x, axis, 0 if marked("begin", i) else start)
             first = 0 if marked("begin", i) else start + dims.less(start, 0) * n
             x = compose.take_run(builder, x, axis, first, 1)
             dropped.append(axis)
@@ -108,7 +108,7 @@ def _strided_slice(call: OperatorCall) -> Tensor:
             if call.options["offset"]:  # from where the slice really starts
                 stop += _first_index(n, begin, step)
             ends = begin, None if marked("end", i) else stop
-            pins.note_range(builder, x, axis, *ends, step)
+            specializations.note_range(builder, x, axis, *ends, step)
             x = compose.take_range(builder, x, axis, *ends, step)
         axis += 1
     return compose.unsqueeze(builder, compose.squeeze(builder, x, *dropped), *added)

@@ -9,11 +9,12 @@ from typing import Any
 from .... import limits
 from ....errors import ModelError, UnsupportedError
 from ....graph import Graph, dims
-from ....ops.builders.shapes import ShapeBuilder, fixed_inputs
+from ....ops.builders.shapes import ShapeBuilder
+from ....passes import prepare
 from ....passes.axes.request import NOTHING, Request
 from ... import squeezes
+from ...fixed_inputs import fixed_inputs
 from ...header import Header
-from ....passes import prepare
 from ...squeezes import Shapes
 from ..file import schema
 from ..file.decoded import File, dtype_of, entry, quantization_of

@@ -17,7 +17,7 @@ from ....errors import FileError, UnsupportedError
 from ....graph import Dim, DType, Graph, GraphBuilder, Quantization, Size, Tensor, Variable, dims
 from ....graph import layers as ly
 from ....graph.scan import Scan
-from ....ops.builders.shapes import fixed_inputs
+from ...fixed_inputs import fixed_inputs
 from ..file import schema
 from ..file.decoded import File, entry
 

@@ -13,7 +13,7 @@ from ....graph.graph import labelled
 from ....graph.layers import Gather, Movement, Recurrent, Reshape
 from ....graph.tensor import FLOAT64, INT32, INT64
 from ....lowering.faults import starts_wrong
-from ....streaming.fixed_shapes import Shapes, sized
+from ....streaming.saved_shapes import Shapes, sized
 from ..file import flatbuffer, schema
 from ..record import metadata
 from . import elementwise, movement, products, recurrent, reductions, state, while_loop

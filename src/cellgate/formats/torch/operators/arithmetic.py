@@ -17,6 +17,7 @@ from ....ops import activations, elementwise, norms, reductions
 from ....ops.values import Axes, Value, apply, where
 from ..symbolic_shapes import shape_env
 
+_RANDOM = "it draws random numbers"
 _EXTREMES: tuple[Reduction, ...] = ("min", "max")
 _SYNONYMS = {
     "negative": "neg",
@@ -88,8 +89,16 @@ def _prelu(x: Value, weight: Value) -> Value:
     return apply("prelu", x, weight.reshape((-1, *[1] * (x.rank - 2))))
 
 
-def _dropout(x: Value, p: float, train: bool) -> Value:
-    return x  # one that draws random numbers is refused before tracing
+def dropout(x: Value, p: float, train: bool) -> Value:
+    if train and p:
+        raise UnsupportedError(_RANDOM)
+    return x
+
+
+def _rrelu(x: Value, lower: float, upper: float, training: bool) -> Value:
+    if training:
+        raise UnsupportedError(_RANDOM)
+    return activations.leaky_relu(x, (lower + upper) / 2)
 
 
 def _axes(dim: Axes) -> Axes:
@@ -201,7 +210,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("div", "divide"), _divide),
     **dict.fromkeys(("clamp", "clip"), lambda x, min=None, max=None: x.clip(min, max)),
     **dict.fromkeys(
-        ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"), _dropout
+        ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout"), dropout
     ),
     "rsub": lambda x, other, alpha=1: _subtract(other, x, alpha),
     "remainder": lambda x, other: apply("modulo", x, other),
@@ -227,7 +236,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "masked_fill": lambda x, mask, value: where(mask, x.lift(value).cast(x.dtype), x),
     # Activations
     "leaky_relu": lambda x, negative_slope=0.01: activations.leaky_relu(x, negative_slope),
-    "rrelu": lambda x, lower, upper, training: activations.leaky_relu(x, (lower + upper) / 2),
+    "rrelu": _rrelu,
     "prelu": _prelu,
     "gelu": lambda x, approximate="none": activations.gelu(x, approximate == "tanh"),
     "glu": lambda x, dim=-1: activations.glu(x, dim),

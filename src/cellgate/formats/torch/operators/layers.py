@@ -17,6 +17,7 @@ from ....ops.einsum import einsum, tensordot
 from ....ops.values import Value, apply, concat, where
 from ....ops.windows import Pooling, Window, per_axis
 from ..symbolic_shapes import shape_env
+from .arithmetic import dropout
 
 
 def _channels_last(function: Callable[..., Value], space: int) -> Callable[..., Value]:
@@ -204,6 +205,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
+    value = dropout(value, dropout_p, True)
     if enable_gqa:
         key, value = (x.repeat(-3, query.shape[-3] // x.shape[-3]) for x in (key, value))
     scale = shape_env(query).specialize(query.shape[-1]) ** -0.5 if scale is None else scale
@@ -218,6 +220,8 @@ def _attention(
 
 
 def _add_product(x: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+    if x.dtype != FLOAT32:
+        beta, alpha = int(beta), int(alpha)  # PyTorch casts them to the tensors' type
     product = products.matmul(a, b).affine(alpha)
     return product + x.affine(beta) if beta else product
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..graph import Graph, Size, Tensor, binding, dims
-from . import batch_axis
+from .stream_plan import batch_axis
 
 Shape: TypeAlias = Sequence[int]
 Shapes: TypeAlias = Mapping[str, Shape] | Sequence[Shape] | Shape | None

@@ -41,7 +41,7 @@ def note_range(
     if len(taken) == n or (len(taken) == 1 and taken[0] in (0, n - 1)):
         parts = (start, stop, *[step] * (step != 1))
         written = written or ":".join("" if part is None else str(part) for part in parts)
-        b.pin(
+        b.specialize(
             x,
             axis,
             f"it slices the steps as [{written}], whose meaning at other lengths is unclear",
