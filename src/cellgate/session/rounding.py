@@ -1,6 +1,6 @@
 """Rounds the inputs of a float64 model, and refuses those that float32 is too coarse for.
 
-`ops.precision` keeps float64 for the arithmetic that is seen to need it. A matrix product or a
+`PrecisionBuilder` keeps float64 for the arithmetic that is seen to need it. A matrix product or a
 norm may need it too, but only for some data, so that is measured here: the model runs a second
 time with noise of one float32 step wherever it rounds. Only data that is large, or that varies
 little around its level, is measured. So are integer inputs that the model casts to float64.

@@ -18,7 +18,7 @@ from .protos import TensorProto, TensorShapeProto, ValueInfoProto
 _REAL = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _WHOLE = ("BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
 
-# Translations see every float as float32; `ops.precision` says what the others keep.
+# Translations see every float as float32; `PrecisionBuilder` says what the others keep.
 DTYPES: dict[int, DType] = {
     **dict.fromkeys(_REAL, FLOAT32),
     **{getattr(TensorProto, name): np.dtype(name.lower()) for name in _WHOLE},
