@@ -161,19 +161,22 @@ def gesture(folder):
 
 
 def ppocr(folder):
-    """Random words drawn in Pillow's own font to calibrate on, and the four recorded words."""
+    """Random strings in Pillow's own font: 32 to calibrate on, and 256 others.
+
+    One close call between two letters can swing the SNR of a few words by 10 dB, so it takes many.
+    """
     from PIL import Image, ImageDraw, ImageFont
 
     rng, letters = np.random.default_rng(0), alphabet(folder)[1:-1]
-    words = []
-    for _ in range(32):
+    words, texts = [], []
+    for _ in range(32 + 256):
         text, font = "".join(rng.choice(letters, 7)), ImageFont.load_default(rng.integers(20, 27))
         image = Image.new("RGB", (int(font.getlength(text)) + 12, 32), "white")
         ImageDraw.Draw(image).text((6, 16), text, "black", font, "lm")
         words.append(np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1)
-    with np.load(folder / "cases" / "ppocr_en_rec.npz") as data:
-        scoring, labels = [data[f"x{i}"] for i in range(4)], data["text"]
-    return Task(cellgate.load(folder / "ppocr_en_rec.onnx"), words, scoring, labels=labels)
+        texts.append(text)
+    model = cellgate.load(folder / "ppocr_en_rec.onnx")
+    return Task(model, words[:32], words[32:], labels=np.array(texts[32:]))
 
 
 def untrained(exports, seed):

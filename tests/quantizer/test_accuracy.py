@@ -214,3 +214,17 @@ def test_the_fewest_layers_are_spared_and_recurrent_ones_last(target, spared):
         return -10 * np.log10(sum(noise[name] for name in integer) + 1e-30)
 
     assert layers_to_spare(list(noise), {"r"}, target, measure, measure, silently) == set(spared)
+
+
+def test_lucky_measurements_bring_no_layer_back():
+    """On a few samples, a classifier's SNR is off by several dB from one trial to the next."""
+    names = list("abcdefghij")  # each adds noise at -30 dB, so the target has room for three
+
+    def true_snr(integer):
+        return -10 * np.log10(1e-3 * len(integer) + 1e-30)
+
+    def measure(integer):
+        ranked = integer == set(names[len(names) - len(integer) :])
+        return true_snr(integer) + (0 if ranked else 6)
+
+    assert len(layers_to_spare(names, set(), 24.5, measure, true_snr, silently)) == 7

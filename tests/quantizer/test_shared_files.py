@@ -129,8 +129,10 @@ def test_gesture_accuracy():
 def test_ppocr_reads_its_words():
     need(importlib.util.find_spec("PIL"), "pillow")
     task, letters = data.ppocr(shared("models")), data.alphabet(shared("models"))
-    small = quantized(dataclasses.replace(task, calibration=task.calibration[:4]))
-    assert [data.read_text(y, letters) for y in task.outputs(small)] == list(task.labels)
+    with np.load(shared("models", "cases", "ppocr_en_rec.npz")) as file:
+        recorded, texts = [file[f"x{i}"] for i in range(4)], list(file["text"])
+    task = dataclasses.replace(task, calibration=task.calibration[:4], scoring=recorded)
+    assert [data.read_text(y, letters) for y in task.outputs(quantized(task))] == texts
 
 
 def test_dtln_from_recorded_states():

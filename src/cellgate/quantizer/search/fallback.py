@@ -9,6 +9,8 @@ from typing import TypeAlias
 
 from ..progress import Track
 
+_LUCK = 0.3  # dB
+
 # The worst output's grade in dB with these layers not spared: on all samples, or roughly on a few.
 Measure: TypeAlias = Callable[[frozenset[str]], float]
 
@@ -25,6 +27,9 @@ def layers_to_spare(
 
     Then each is tried in integers again, quietest first. Recurrent layers, which take most of the
     time, are not spared if sparing others is enough.
+
+    That second pass stops if one more integer layer clearly *improves* the result. The trials then
+    differ by luck, as a classifier's do on few samples, and going on would fit the choice to it.
     """
     measure, every = functools.cache(measure), frozenset(names)
     if measure(every) >= target:
@@ -41,10 +46,14 @@ def layers_to_spare(
     spared = set(ranking[:count])
     residue = _noise(estimate(frozenset()))  # of what cannot be spared
     for name in track(ranking[: count - 1][::-1], "Taking layers back"):
-        slack = _noise(target) - _noise(measure(every - spared))
+        before = measure(every - spared)
         # A layer's own noise overstates its cost when its neighbours already round its tensors.
-        own = _noise(alone[name]) - residue
-        if own < 4 * slack and measure(every - (spared - {name})) >= target:
+        if _noise(alone[name]) - residue >= 4 * (_noise(target) - _noise(before)):
+            continue
+        after = measure(every - (spared - {name}))
+        if after > before + _LUCK:
+            break
+        if after >= target:
             spared.remove(name)
     return spared
 
