@@ -10,6 +10,7 @@ import pytest
 
 import cellgate
 from cellgate.formats.tflite.write import writer
+from cellgate.quantizer.calibrate import observer
 from cellgate.quantizer.calibrate import samples as sampling
 from harness.shared import need
 from tests.formats.tflite.files import litert
@@ -183,6 +184,7 @@ def test_a_float_model_that_overflows_is_explained():
 
 def test_memory_does_not_grow_with_the_samples(monkeypatch):
     monkeypatch.setattr(sampling, "_KEPT_BYTES", 1 << 18)
+    monkeypatch.setattr(observer, "_BLOCK_BYTES", 1 << 18)
 
     def peak(count):
         tracemalloc.start()

@@ -71,6 +71,32 @@ def test_one_array_is_cut_into_the_chunks_of_a_stream():
     assert stacked.report == listed.report
 
 
+@pytest.mark.parametrize("how", ["argument", "stateful", "variable_tensors"])
+def test_a_uint8_lstm_keeps_its_state_between_calls(how, tmp_path):
+    """The uint8 layer is built anew, and has to take over how its source keeps state."""
+    layer = lstm(layer={} if how == "argument" else {how: True})
+    model = chain(layer, shape=(1, 1, 6))
+    small = cellgate.quantize(model, CHUNKS, scheme="uint8", stateful=how != "stateful" or None)
+    (made,) = (node.layer for node in small.layers if node.kind == "lstm")
+    assert types(small, "lstm") == ["uint8"]
+    assert (made.stateful, made.variable_tensors) == (layer.stateful, layer.variable_tensors)
+    assert snr(model, small, UNSEEN, carry={}) > 30
+    small.save(tmp_path / "small.tflite")
+    saved = cellgate.load(tmp_path / "small.tflite")
+    assert_array_equal(results(saved, UNSEEN, carry={}), results(small, UNSEEN, carry={}))
+
+
+def test_a_stream_whose_cells_outgrow_the_uint8_lstm_gets_int8():
+    layer = slow_lstm()
+    model = chain(layer.replace(cell_gate=layer.cell_gate.replace(bias=np.full(12, 3.0))))
+    calls, stream = (
+        cellgate.quantize(model, CHUNKS, scheme="uint8", stateful=stateful, min_snr=-np.inf)
+        for stateful in (False, True)
+    )
+    assert (types(calls, "lstm"), types(stream, "lstm")) == (["uint8"], ["int8"])
+    assert "its cell reaches" in stream.report.notes["lstm"]
+
+
 def test_a_model_with_variables_is_stateful():
     net, before = cellgate.Builder(), Tensor((1, 1, 6), "float32")
     x = net.input("x", (1, 1, 6))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -14,7 +15,10 @@ import numpy as np
 from ..graph import Array
 
 T = TypeVar("T")
-_BLOCK = 1 << 16  # values that are gathered before any arithmetic is done on them
+_BATCH_VALUES = 1 << 15  # that are gathered before any arithmetic is done on them
+_BATCH_ROWS = 256  # or this many rows for a deep covariance, which costs as much to update
+_DEEPEST = 4096  # columns; past this a covariance takes too much memory
+_FEW_CHANNELS = 32  # up to this, NumPy reduces a transposed copy faster than the rows themselves
 _RUNS = 16  # at most, and at least half as many
 _DRAWN = 1 << 15  # values that stand for a tensor's distribution
 
@@ -101,34 +105,40 @@ class CellStatistics:
 
 
 class Collector(ABC, Generic[T]):
-    """Takes rows in blocks, since a stream brings them one at a time."""
+    """Absorbs rows in batches of a fixed size, so the result never depends on how they arrive."""
 
-    def __init__(self, *row: int) -> None:
+    def __init__(self, row: tuple[int, ...], fewest_rows: int = 1) -> None:
         self.count = 0
-        self._row, self._waiting_size = row, 0
+        self._row, self._batch = row, max(_BATCH_VALUES // max(math.prod(row), 1), fewest_rows)
         self._waiting: list[Array] = []
+        self._waiting_rows = 0
 
     def add(self, values: Array) -> None:
-        if values.size:
-            self._waiting.append(values.reshape(-1, *self._row))
-            self._waiting_size += values.size
-            if self._waiting_size >= _BLOCK:
-                self._flush()
+        if not values.size:
+            return
+        self._waiting.append(values.reshape(-1, *self._row))
+        self._waiting_rows += len(self._waiting[-1])
+        if self._waiting_rows >= self._batch:
+            self._flush(self._waiting_rows - self._waiting_rows % self._batch)
 
     def __bool__(self) -> bool:
-        return bool(self.count or self._waiting)
+        """Whether it has been given any row."""
+        return bool(self.count or self._waiting_rows)
 
     def result(self) -> T:
-        self._flush()
+        if self._waiting_rows:
+            self._flush(self._waiting_rows)
         return self._result()
 
-    def _flush(self) -> None:
-        if self._waiting:
-            rows = np.concatenate(self._waiting)
-            self._waiting, self._waiting_size = [], 0
+    def _flush(self, count: int) -> None:
+        """Absorb the first `count` of the waiting rows."""
+        rows = np.concatenate(self._waiting)
+        self._waiting, self._waiting_rows = [rows[count:].copy()], len(rows) - count
+        for start in range(0, count, self._batch):
+            batch = rows[start : start + self._batch]
             with np.errstate(invalid="ignore", over="ignore"):
-                self._absorb(rows)
-            self.count += len(rows)
+                self._absorb(batch)
+            self.count += len(batch)
 
     @abstractmethod
     def _absorb(self, rows: Array) -> None: ...
@@ -139,7 +149,7 @@ class Collector(ABC, Generic[T]):
 
 class SpreadCollector(Collector[Spread]):
     def __init__(self, channels: int, rows: int = 16) -> None:
-        super().__init__(channels)
+        super().__init__((channels,))
         # Of the values and of their negatives, for each run of `_run` rows.
         self._peaks, self._run = np.full((_RUNS, 2, channels), -np.inf), 1
         self._room, self._random = max(_DRAWN // max(channels, 1), rows), np.random.default_rng(0)
@@ -151,13 +161,24 @@ class SpreadCollector(Collector[Spread]):
             self._peaks = np.concatenate([merged, np.full_like(merged, -np.inf)])
             self._run *= 2
         first, done = divmod(self.count, self._run)
-        for i, run in enumerate(np.split(rows, range(self._run - done, len(rows), self._run))):
-            peaks = self._peaks[first + i]
-            np.maximum(peaks, [run.max(0), -run.min(0)], out=peaks)
-        # Every row draws a ticket, and those with the lowest so far stay.
-        tickets = np.concatenate([self._tickets, self._random.random(len(rows))])
+        columns = rows.T.copy() if rows.shape[1] <= _FEW_CHANNELS else rows.T
+        cuts = [0, *range(self._run - done, len(rows), self._run), len(rows)]
+        for peaks, (start, stop) in zip(
+            self._peaks[first:], itertools.pairwise(cuts), strict=False
+        ):
+            run = columns[:, start:stop]
+            np.maximum(peaks, [run.max(1), -run.min(1)], out=peaks)
+        # Reservoir sampling: every row draws a ticket, and those with the lowest so far stay.
+        tickets = self._random.random(len(rows))
+        if len(self._tickets) == self._room:
+            (lucky,) = np.nonzero(tickets < self._tickets.max())
+            rows, tickets = rows[lucky], tickets[lucky]
+        tickets = np.concatenate([self._tickets, tickets])
         best = np.argpartition(tickets, min(self._room, len(tickets)) - 1)[: self._room]
-        self._drawn, self._tickets = np.concatenate([self._drawn, rows])[best], tickets[best]
+        self._drawn, self._tickets = (
+            np.concatenate([self._drawn, rows]).take(best, 0),
+            tickets[best],
+        )
 
     def _result(self) -> Spread:
         peaks = self._peaks[: math.ceil(self.count / self._run)]
@@ -166,7 +187,7 @@ class SpreadCollector(Collector[Spread]):
 
 class MomentCollector(Collector[Moments]):
     def __init__(self, groups: int, depth: int) -> None:
-        super().__init__(groups, depth)
+        super().__init__((groups, depth), min(depth, _BATCH_ROWS))
         # Sums are taken about the first block's mean, so that a large offset cancels no digits.
         self._origin = np.zeros((groups, depth), np.float32)
         self._sum, self._squares = np.zeros((groups, depth)), np.zeros((groups, depth, depth))
@@ -184,3 +205,8 @@ class MomentCollector(Collector[Moments]):
         variances = np.einsum("gcc->gc", covariance)  # a view
         np.maximum(variances, 0, out=variances)  # rounding can take one below
         return Moments(self._origin + mean, covariance, self.count)
+
+
+def moment_collector(groups: int, depth: int) -> MomentCollector | None:
+    """None for a product that is too deep. Its weights are then simply rounded to nearest."""
+    return MomentCollector(groups, depth) if groups * depth**2 <= _DEEPEST**2 else None

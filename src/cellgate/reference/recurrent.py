@@ -47,6 +47,23 @@ class _Rows(Row):
         return value
 
 
+def by_step(layer: Recurrent, sequence: Array) -> Array:
+    """A view of a layer's input or output as [steps, batch, width]."""
+    if sequence.ndim == 2:
+        return sequence[None]
+    return sequence if layer.time_major else sequence.swapaxes(0, 1)
+
+
+def valid_steps(layer: Recurrent, x: Array, valid: Array | None) -> Array:
+    """Which steps of the input count, as [steps, batch], given its mask or lengths."""
+    steps, batch, _ = by_step(layer, x).shape
+    if valid is None:
+        return np.ones((steps, batch), bool)
+    if valid.dtype == bool:
+        return by_step(layer, valid[..., None])[..., 0]
+    return np.arange(steps)[:, None] < valid
+
+
 def run(
     node: Node,
     arrays: Sequence[Array | None],
@@ -60,9 +77,6 @@ def run(
     products = {phase: multiplier_of(m) for phase, m in recurrence.products.items()}
     multiply_input = multiplier_of(recurrence.input)
 
-    def by_step(array: Array) -> Array:
-        return array[None] if x.ndim == 2 else array if layer.time_major else array.swapaxes(0, 1)
-
     described, *states = layer.outputs(source.like(x.shape))
     y = np.full(described.sizes, described.zero_point, described.dtype)
     *given, valid = layer.operands(tuple(arrays))
@@ -70,18 +84,12 @@ def run(
         name: np.full(tensor.sizes, tensor.zero_point, tensor.dtype) if start is None else start
         for name, tensor, start in zip(layer.state_names, states, given, strict=True)
     }
-    steps, batch = by_step(x).shape[:2]
-    if valid is None:
-        live = np.ones((steps, batch), bool)
-    elif valid.dtype == bool:
-        live = by_step(valid)
-    elif ((valid < 0) | (valid > steps)).any():
+    inputs, outputs, live = by_step(layer, x), by_step(layer, y), valid_steps(layer, x, valid)
+    if valid is not None and valid.dtype != bool and ((valid < 0) | (valid > len(inputs))).any():
         raise InputError(f"layer {node.name!r}: a length is negative or past the last step")
-    else:
-        live = np.arange(steps)[:, None] < valid
 
-    for t in range(steps)[:: -1 if layer.reverse else 1]:
-        rows = _Rows(recurrence, multiply_input(by_step(x)[t]), state)
+    for t in range(len(inputs))[:: -1 if layer.reverse else 1]:
+        rows = _Rows(recurrence, multiply_input(inputs[t]), state)
         for phase in recurrence.cell.phases:
             if isinstance(phase, Product):
                 results = products[phase](rows.get(phase.source)).swapaxes(0, 1)
@@ -91,8 +99,8 @@ def run(
             else:
                 phase.run(rows)
         keep = live[t][:, None]
-        idle = state["h"] if layer.hold_output else by_step(y)[t]
-        by_step(y)[t] = np.where(keep, rows.get(recurrence.cell.result), idle)
+        idle = state["h"] if layer.hold_output else outputs[t]
+        outputs[t] = np.where(keep, rows.get(recurrence.cell.result), idle)
         state = {name: np.where(keep, rows.get(name), old) for name, old in state.items()}
         if watch:
             watch(rows.values | state)

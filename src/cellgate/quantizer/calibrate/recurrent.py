@@ -1,89 +1,131 @@
-"""The values inside a float recurrent layer, found by running it one step at a time."""
+"""Collects statistics of the values inside a float recurrent layer.
+
+A kernel does not show the state between steps, so the layer is run again, one step at a time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
-from ...graph import Array, GraphBuilder, compose
+from ...graph import Array, GraphBuilder, Node, Tensor, compose
+from ...reference.recurrent import by_step, valid_steps
 from ...session.runner import Runner
 from ..cells import Recipe
+from ..statistics import CellStatistics, SpreadCollector, moment_collector
+from .observer import Block, Values, stacks
 
-_ROWS = 2048  # steps times sequences
-
-
-@dataclass(frozen=True)
-class CellValues:
-    """A layer's inner values, with one row for each valid step of each sequence."""
-
-    inputs: Array  # [rows, inputs + outputs]: x and the h that came before it
-    hidden: Array  # [rows, cells]: h before any projection
-    start: Array  # [sequences, outputs]: the first h
-    cell_peak: float  # the largest magnitude of the last state
+_BATCH_ROWS = 2048  # steps times sequences that are gathered, to be run as one batch
+_SAMPLED_ROWS = 2048
 
 
-class CellObserver:
-    """Passes a layer's inner values to `take`. It runs sequences of one length as a batch."""
+class RecurrentCollector:
+    """`moments` are those of x and the h before it, side by side."""
 
-    def __init__(self, recipe: Recipe, backend: str, take: Callable[[CellValues], None]) -> None:
-        self._layer = layer = recipe.layer
-        self._take, self._rows = take, 0
-        self._waiting: list[tuple[Array, ...]] = []
-        net = GraphBuilder()
-        x = net.input("x", ("batch", layer.input_size))
-        likes = zip(layer.state_names, layer.states(x), strict=True)
-        states = [net.input(name, like.shape) for name, like in likes]
-        self._widths = [state.sizes[1] for state in states]
-        valid = net.input("valid", ("batch",), "bool")
-        _, *results = net.add(layer.replace(reverse=False), x, *states, valid)
-        if inner := recipe.before_projection():
-            both = compose.concat(net, [x, states[0]], 1)
-            results.append(net.one(inner.replace(reverse=False), both, None, *states[1:]))
-        names = [*layer.state_names, "hidden"][: len(results)]
-        self._runner = Runner(net.graph(results, names), backend=backend, threads=1)
+    def __init__(self, node: Node, recipe: Recipe, backend: str) -> None:
+        self.node, self._layer = node, (layer := recipe.layer)
+        self._step = _one_step(recipe, backend)
+        depth = layer.input_size + layer.output_size
+        self.moments, self._rows = moment_collector(1, depth), SpreadCollector(depth, _SAMPLED_ROWS)
+        self._hidden = SpreadCollector(layer.cells)
+        self._hidden_moments = (
+            moment_collector(1, layer.cells) if recipe.before_projection() else None
+        )
+        self._cell_peak, self._start, self._resting = 0.0, (0.0, 0.0), True
+        # Sequences of one length. Each has x, which steps are valid, and the initial states.
+        self._waiting: list[Sequence[Array]] = []
+        self._waiting_rows = 0
 
-    def add(self, operands: Sequence[Array | None]) -> None:
-        """Queue one call, given the layer's inputs: x, each state, and the mask or lengths."""
-        layer, (whole, *given, valid) = self._layer, operands
-        assert whole is not None
+    def add(self, block: Block) -> None:
+        node, layer = self.node, self._layer
 
-        def by_step(array: Array) -> Array:
-            if whole.ndim == 2:
-                return array[None]
-            return np.ascontiguousarray(array if layer.time_major else array.swapaxes(0, 1))
+        def given(x: Tensor | None) -> Values | None:
+            if x is None:
+                return None
+            return block.values[x] if x.data is None else [x.data] * len(block.samples)
 
-        x = by_step(whole)
-        steps, batch = x.shape[:2]
-        if valid is None:
-            live = np.ones((steps, batch), bool)
-        else:
-            live = by_step(valid) if valid.dtype == bool else np.arange(steps)[:, None] < valid
+        *starts, valid = map(given, layer.operands(node.inputs))
+        for i, name in enumerate(layer.state_names):
+            if (carried := block.state.get(f"{node.name}.{name}")) is not None:
+                starts[i] = [carried, *block.values[node.outputs[1 + i]][:-1]]
+        operands = [given(node.inputs[0]), valid, *starts]
+        for arrays in map(iter, stacks(*(each for each in operands if each is not None))):
+            self._queue(next(arrays), *(None if x is None else next(arrays) for x in operands[1:]))
+
+    def result(self) -> CellStatistics | None:
+        """None if no valid step has reached the layer. This also completes `moments`."""
+        self._flush()
+        if not self._hidden:
+            return None
+        moments = self._hidden_moments.result() if self._hidden_moments else None
+        rows, hidden = self._rows.result().drawn, self._hidden.result()
+        return CellStatistics(self._cell_peak, self._start, rows, hidden, moments, self._resting)
+
+    def _queue(self, x: Array, valid: Array | None, *starts: Array | None) -> None:
+        """Each argument has a first axis of samples, which becomes a part of the batch."""
+        layer = self._layer
+        batch_axis = int(layer.time_major and x.ndim == 4)
+
+        def as_one_batch(array: Array, axis: int) -> Array:
+            return np.concatenate(list(array), axis)
+
+        x = as_one_batch(x, batch_axis)
+        if valid is not None:
+            valid = as_one_batch(valid, batch_axis if valid.dtype == bool else 0)
+        live, x = valid_steps(layer, x, valid), by_step(layer, x)
+        steps, batch = live.shape
         states = [
-            np.zeros((batch, width), np.float32) if state is None else state
-            for state, width in zip(given, self._widths, strict=True)
+            np.zeros((batch, width), np.float32) if start is None else as_one_batch(start, 0)
+            for start, width in zip(starts, (layer.output_size, layer.cells), strict=False)
         ]
-        if self._waiting and len(self._waiting[0][0]) != steps:
-            self.flush()
-        self._waiting.append((x, live, *states))
-        self._rows += steps * batch
-        if self._rows >= _ROWS:
-            self.flush()
+        if self._waiting and self._waiting[0][0].shape[1] != steps:
+            self._flush()
+        self._waiting.append((x.swapaxes(0, 1), live.T, *states))
+        self._waiting_rows += live.size
+        if self._waiting_rows >= _BATCH_ROWS:
+            self._flush()
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         if not self._waiting:
             return
-        layer, parts = self._layer, zip(*self._waiting, strict=True)
-        x, live, *states = map(np.concatenate, parts, (1, 1, *[0] * len(self._widths)))
-        self._waiting, self._rows, (steps, batch) = [], 0, live.shape
-        before = np.empty((steps, batch, layer.output_size), np.float32)
-        hidden, cells = np.empty((2, steps, batch, layer.cells), np.float32)
-        first, last, count = states[0], np.abs(states[-1]).max(initial=0), len(states)
-        for t in range(steps)[:: -1 if layer.reverse else 1]:
-            before[t] = states[0]
-            results = self._runner.run((x[t], *states, live[t]))
-            states, unprojected = list(results[:count]), results[count:]
-            hidden[t], cells[t] = unprojected[0] if unprojected else states[0], states[-1]
+        layer = self._layer
+        x, live, *states = map(np.concatenate, zip(*self._waiting, strict=True))
+        self._waiting, self._waiting_rows = [], 0
+        low, high = self._start
+        self._start = float(states[0].min(initial=low)), float(states[0].max(initial=high))
+        peak = np.abs(states[-1]).max(initial=self._cell_peak)
+
+        before = np.empty((*live.shape, layer.output_size), np.float32)
+        hidden, cells = np.empty((2, *live.shape, layer.cells), np.float32)
+        for t in range(live.shape[1])[:: -1 if layer.reverse else 1]:
+            before[:, t] = states[0]
+            step = map(np.ascontiguousarray, (x[:, t], live[:, t]))
+            hidden[:, t], *states = self._step.run((*step, *states))
+            cells[:, t] = states[-1]
+
+        self._cell_peak = float(np.abs(cells).max(initial=peak))
+        self._resting = self._resting and not before[live].any()
         rows = np.concatenate([x[live], before[live]], 1)
-        self._take(CellValues(rows, hidden[live], first, float(np.abs(cells).max(initial=last))))
+        for collector, values in (
+            (self._rows, rows),
+            (self.moments, rows),
+            (self._hidden, hidden[live]),
+            (self._hidden_moments, hidden[live]),
+        ):
+            if collector is not None:
+                collector.add(values)
+
+
+def _one_step(recipe: Recipe, backend: str) -> Runner:
+    """Takes x, which rows are valid, and the states. Gives h before any projection, and those."""
+    layer, net = recipe.layer, GraphBuilder()
+    x, valid = net.input("x", ("batch", layer.input_size)), net.input("valid", ("batch",), "bool")
+    described = zip(layer.state_names, layer.states(x), strict=True)
+    states = [net.input(name, like.shape) for name, like in described]
+    hidden, *ends = net.add(layer.replace(reverse=False), x, *states, valid)
+    if inner := recipe.before_projection():
+        both = compose.concat(net, [x, states[0]], 1)
+        hidden = net.one(inner.replace(reverse=False), both, None, *states[1:])
+    graph = net.graph([hidden, *ends], ["hidden", *layer.state_names])
+    return Runner(graph, backend=backend, threads=1)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import operator
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +16,8 @@ from ...session.runner import Runner
 from ...session.stream import Stream
 from ...streaming import StreamPlan, checked_carry, is_stateful, plan
 from .unpacking import Sample, as_samples, one_by_one, unstacked
+
+Bindings: TypeAlias = tuple[tuple[str, int], ...]  # lengths and control values, by symbol
 
 # How much is kept for measuring. Statistics are taken from every sample, however many.
 _KEPT_BYTES = 16 << 20
@@ -48,6 +49,7 @@ class Samples:
         self.varied = False  # whether any input has had more than one value
         self.kept: list[Sample] = []
         self._graph, self._repeats = graph, repeats or self.streaming
+        self._controls = {graph.inputs[i] for i in binding.controls(graph)}
         self._given = one_by_one(graph, given, self.inputs, self.streaming)
 
     def __length_hint__(self) -> int:
@@ -87,17 +89,13 @@ class Samples:
     def like(self, samples: Sequence[Sample]) -> Samples:
         return Samples(self._graph, samples, self.carry, self.streaming)
 
-    def blocks(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-        """Runs of a stream's chunks that take the same path through the model; else single ones."""
-        steering = {self._graph.inputs[i] for i in binding.controls(self._graph)}
-
-        def path(sample: Sample) -> list[object]:
-            pairs = zip(self.inputs, sample, strict=True)
-            return [array.tobytes() if x in steering else array.shape for x, array in pairs]
-
-        if not self.streaming:
-            return ([sample] for sample in samples)
-        return (list(run) for _, run in itertools.groupby(samples, path))
+    def bindings(self, sample: Sample) -> Bindings:
+        """The length of each free axis, and the value of each input that steers a branch."""
+        known = binding.lengths(self.inputs, [array.shape for array in sample])
+        for x, array in zip(self.inputs, sample, strict=True):
+            if x in self._controls and array.size == 1:
+                known[x.name] = int(array.item())
+        return tuple(known.items())
 
     def caller(self, runner: Runner) -> Runner | Stream:
         """What to run one sample after another on: a new stream, or else the session itself."""

@@ -72,10 +72,12 @@ def growing_state(evaluator: Evaluator) -> list[Tensor]:
     written = {x: y for x, y in written.items() if y.data is None and y.dtype.kind != "b"}
     if not written:
         return []
-    observer, ends = evaluator.observer(graph, written.values()), []
+    chunks, ends = evaluator.samples.kept, []
+    observer = evaluator.observer(graph, written.values(), _FEWEST_PASSES * len(chunks))
     for _ in range(_FEWEST_PASSES):
-        (last,) = deque(map(observer, evaluator.samples.kept), maxlen=1)
-        ends.append([np.abs(last.get(y, 0.0)).max(initial=0) for y in written.values()])
+        (last,) = deque(observer.blocks(chunks), maxlen=1)
+        finals = (last.values[y][-1] if y in last.values else 0.0 for y in written.values())
+        ends.append([np.abs(final).max(initial=0) for final in finals])
     first, second, third = np.array(ends, np.float64)
     # A running sum gains as much in each pass, while a state that forgets gains less and less.
     grows = (second > 1.1 * first) & (third - second > 0.9 * (second - first))

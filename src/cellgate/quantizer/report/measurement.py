@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
 
 from ...errors import InputError
 from ...formats.tflite.write import writer
 from ...graph import Array, Graph, Node, dims
 from ...graph.layers import Conv, Convert, Dense, Recurrent
+from ...reference.recurrent import by_step
 from ...session.runner import Runner
-from ..calibrate.observer import Observer
+from ..calibrate.observer import Observer, stacks
 from ..calibrate.samples import Samples
 from ..calibrate.unpacking import Sample
 from ..cells import recipe_of
@@ -121,29 +125,37 @@ def _run(
     samples: Samples,
     backend: str,
 ) -> None:
-    first = Observer(before, (tally.before for tally in tallies), samples, backend)
-    second = Observer(after, (tally.after for tally in tallies), samples, backend)
+    expected = operator.length_hint(samples)
+    first = Observer(before, (tally.before for tally in tallies), samples, backend, expected)
+    second = Observer(after, (tally.after for tally in tallies), samples, backend, expected)
     elapsed = dict.fromkeys(tallies, 0)
-    for sample in given:
-        exacts, founds = first(sample), second(sample)
+    for block in first.blocks(given):
+        others = second.run(block.samples)
         for tally in tallies:
-            exact, found = exacts.get(tally.before), founds.get(tally.after)
-            if exact is None or found is None or exact.size != found.size or not exact.size:
+            if tally.before not in block.values or tally.after not in others:
                 continue
-            maker = before.producers.get(tally.before)
-            if maker and isinstance(maker.layer, Recurrent) and tally.kind == maker.kind:
-                exact = _by_step(maker, exact)
-                found = _by_step(after.producers[tally.after], found).reshape(exact.shape)
-                tally.drift.add(elapsed[tally], exact, found)
-                elapsed[tally] += len(exact) * samples.streaming
-            tally.add(exact, found)
+            for exact, found in stacks(block.values[tally.before], others[tally.after]):
+                if exact.size != found.size or not exact.size:
+                    continue
+                maker = before.producers.get(tally.before)
+                if maker and isinstance(maker.layer, Recurrent) and tally.kind == maker.kind:
+                    twin = after.producers[tally.after]
+                    exact = _by_step(maker, exact, samples.streaming)
+                    found = _by_step(twin, found, samples.streaming).reshape(exact.shape)
+                    tally.drift.add(elapsed[tally], exact, found)
+                    elapsed[tally] += len(exact) * samples.streaming
+                tally.add(exact, found)
 
 
-def _by_step(node: Node, y: Array) -> Array:
-    """[steps in the order that the layer takes them, batch, width]"""
-    assert isinstance(node.layer, Recurrent)
-    y = y[None] if y.ndim == 2 else y if node.layer.time_major else y.swapaxes(0, 1)
-    return y[::-1] if node.layer.reverse else y
+def _by_step(node: Node, outputs: Array, streaming: bool) -> Array:
+    """A layer's outputs for several samples as [steps in the order taken, batch, width].
+
+    The chunks of a stream are further steps, and other samples are further rows of the batch.
+    """
+    layer = node.layer
+    assert isinstance(layer, Recurrent)
+    each = [by_step(layer, y)[:: -1 if layer.reverse else 1] for y in outputs]
+    return np.concatenate(each, 0 if streaming else 1)
 
 
 def _size(graph: Graph) -> int:

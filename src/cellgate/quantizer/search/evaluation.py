@@ -10,13 +10,13 @@ from itertools import takewhile
 import numpy as np
 
 from ...errors import InputError
-from ...graph import Array, Graph, Tensor
+from ...graph import Graph, Tensor
 from ...graph.tensor import FLOAT32
-from ..calibrate.observer import Observer
+from ..calibrate.observer import Block, Observer, Values, flattened
 from ..calibrate.samples import Samples
 from ..calibrate.unpacking import Sample
 from ..cells import recipe_of
-from ..operator_support import origins
+from ..operator_support import channels, origins
 from ..storage import Content
 from .fidelity import Errors, Fidelity
 
@@ -43,21 +43,17 @@ class Evaluator:
         self._judged = dict(_judged(graph, samples))
         shapes = max(_PLANNED_LAYERS // max(len(graph.nodes), 1), _FEWEST)
         chosen = _of_few_shapes(samples.kept, shapes, samples.streaming)
-        observer, room = self.observer(graph, self._judged.values()), _KEPT_BYTES
-        self._cases: list[tuple[Sample, dict[Tensor, Array]]] = []
-        for sample in chosen:
-            exact = observer(sample)
-            self._cases.append((sample, exact))
-            if (room := room - sum(y.nbytes for y in exact.values())) < 0:
+        observer, room = self.observer(graph, self._judged.values(), len(chosen)), _KEPT_BYTES
+        self._exact: list[Block] = []
+        for block in observer.blocks(chosen):
+            self._exact.append(block._replace(state={}))
+            room -= sum(y.nbytes for values in block.values.values() for y in values)
+            if room < 0:
                 break
-        self._joined: dict[int | None, list[tuple[list[Sample], dict[Tensor, Array]]]] = {}
+        self.chosen = [sample for block in self._exact for sample in block.samples]
         # How many of the samples give a rough figure.
         few = _of_few_shapes(chosen, shapes // _FEWEST, in_order=True)
         self.few = min(len(few), max(len(chosen) // _FEWEST, _FEWEST))
-
-    @property
-    def chosen(self) -> list[Sample]:
-        return [sample for sample, _ in self._cases]
 
     @property
     def sequences(self) -> int:
@@ -68,8 +64,19 @@ class Evaluator:
         others.read()
         return Evaluator(self.graph, others, self._backend)
 
-    def observer(self, graph: Graph, watched: Iterable[Tensor]) -> Observer:
-        return Observer(graph, watched, self.samples, self._backend)
+    def observer(self, graph: Graph, watched: Iterable[Tensor], expected: int) -> Observer:
+        return Observer(graph, watched, self.samples, self._backend, expected)
+
+    def observe(
+        self, graph: Graph, watched: Iterable[Tensor], roughly: bool = False
+    ) -> Iterator[dict[Tensor, Values]]:
+        """Yield the watched tensors of any version of the model, always for the same blocks."""
+        left = self.few if roughly else len(self.chosen)
+        observer = self.observer(graph, watched, left)
+        for block in self._exact:
+            if left > 0:
+                yield observer.run(block.samples[:left])
+            left -= len(block.samples)
 
     def __call__(self, trial: Trial, roughly: bool = False) -> dict[str, Fidelity]:
         """The fidelity of each output. A rough figure comes from a few of the samples."""
@@ -82,25 +89,17 @@ class Evaluator:
 
     def add(self, totals: Mapping[str, Errors], trial: Trial, roughly: bool = False) -> None:
         twins = {y: trial.new.get(y, y) for y in self._judged.values()}
-        observer = self.observer(trial.graph, twins.values())
-        for block, exact in self._blocks(self.few if roughly else None):
-            try:
-                found = observer.joined(block)
-            except InputError:  # rounding has led to 0 / 0 or a bad index, so this trial is lost
-                found = {twins[y]: np.full(values.shape, np.nan) for y, values in exact.items()}
+        blocks = zip(self._exact, self.observe(trial.graph, twins.values(), roughly), strict=False)
+        try:
+            for exact, found in blocks:
+                for name, y in self._judged.items():
+                    if y in exact.values:
+                        values = found[twins[y]]
+                        wanted = exact.values[y][: len(values)]
+                        totals[name].add(flattened(wanted), flattened(values))
+        except InputError:  # rounding has led to 0 / 0 or a bad index, so this trial is lost
             for name, y in self._judged.items():
-                if y in exact:
-                    totals[name].add(exact[y], found[twins[y]])
-
-    def _blocks(self, count: int | None) -> list[tuple[list[Sample], dict[Tensor, Array]]]:
-        """That many samples in blocks, with their float results as `Observer.joined` has them."""
-        if count not in self._joined:
-            exacts, self._joined[count] = (exact for _, exact in self._cases), []
-            for block in self.samples.blocks(self.chosen[:count]):
-                own = [next(exacts) for _ in block]
-                joined = {y: np.concatenate([each[y] for each in own], None) for y in own[0]}
-                self._joined[count].append((block, joined if own[1:] else own[0]))
-        return self._joined[count]
+                totals[name].add(np.ones(channels(y)), np.full(channels(y), np.nan))
 
 
 def _of_few_shapes(samples: Sequence[Sample], limit: int, in_order: bool) -> list[Sample]:

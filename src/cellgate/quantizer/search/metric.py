@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ...errors import InputError
-from ...graph import Array
+from ...graph import Array, Graph
 from .evaluation import Evaluator, Trial
 from .fidelity import FLOOR, decibels
 
@@ -25,10 +25,7 @@ class Scorer:
 
     def __init__(self, evaluator: Evaluator, metric: Metric) -> None:
         self._evaluator, self._metric = evaluator, metric
-        observer = evaluator.observer(evaluator.graph, evaluator.graph.outputs)
-        self._exact = [
-            [found[y] for y in evaluator.graph.outputs] for found in map(observer, evaluator.chosen)
-        ]
+        self._exact = self._outputs(evaluator.graph)
         self._defined = [not math.isnan(self._score(each, each)) for each in self._exact]
         self.perfect, self._chance = self._mean(self._exact), self._mean(self._unrelated())
         if self.perfect == -math.inf:
@@ -38,14 +35,11 @@ class Scorer:
 
     def __call__(self, trial: Trial, roughly: bool = False) -> float:
         """A rough score comes from a few of the samples."""
-        observer = self._evaluator.observer(trial.graph, trial.graph.outputs)
         try:
-            results = list(
-                map(observer, self._evaluator.chosen[: self._evaluator.few if roughly else None])
-            )
+            outputs = self._outputs(trial.graph, roughly)
         except InputError:  # rounding has led to 0 / 0 or a bad index
             return -math.inf
-        return self._mean([found[y] for y in trial.graph.outputs] for found in results)
+        return self._mean(outputs)
 
     def in_decibels(self, score: float) -> float:
         """Keeps the order of scores, on a scale where the losses of layers add up as noises do."""
@@ -65,6 +59,14 @@ class Scorer:
         if self.perfect == math.inf:
             return FLOOR
         return self.perfect - _TOLERABLE * self._span(self.perfect)
+
+    def _outputs(self, graph: Graph, roughly: bool = False) -> list[list[Array]]:
+        """For each sample, what `Session.run` returns."""
+        return [
+            list(map(np.asarray, outputs))
+            for block in self._evaluator.observe(graph, graph.outputs, roughly)
+            for outputs in zip(*(block[y] for y in graph.outputs), strict=True)
+        ]
 
     def _span(self, score: float) -> float:
         span = score - self._chance

@@ -13,8 +13,9 @@ import numpy as np
 
 from ...graph import Graph, Node, Tensor
 from ...graph.layers import Dense, Recurrent
+from ..calibrate.observer import flattened
 from ..convert.products import bias_of
-from ..operator_support import origins
+from ..operator_support import channels, origins
 from ..statistics import MomentCollector, Moments
 from .evaluation import Evaluator, Trial
 
@@ -35,14 +36,15 @@ def refitted(trial: Trial, evaluator: Evaluator) -> tuple[Node, ...]:
     if not collectors:
         return ()
     inputs = [node.operands[0] for node in collectors]
-    exact = evaluator.observer(graph, inputs)
-    rounded = evaluator.observer(trial.graph, [trial.new[x] for x in inputs])
-    for sample in evaluator.chosen:
-        wanted, found = exact(sample), rounded(sample)
+    exact = evaluator.observe(graph, inputs)
+    rounded = evaluator.observe(trial.graph, [trial.new[x] for x in inputs])
+    for wanted, found in zip(exact, rounded, strict=True):
         for x, collector in zip(inputs, collectors.values(), strict=True):
             if x in wanted:
-                h = found[trial.new[x]]
-                collector.add(np.concatenate([h, wanted[x] - h], -1))
+                h, true = (
+                    flattened(v).reshape(-1, channels(x)) for v in (found[trial.new[x]], wanted[x])
+                )
+                collector.add(np.hstack([h, true - h]))
     return tuple(_corrected(node, c.result()) for node, c in collectors.items() if c)
 
 
