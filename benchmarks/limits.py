@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 
 import numpy as np
 
@@ -9,10 +10,14 @@ from cellgate.backend.cpu.isa import host
 from cellgate.backend.cpu.kernels.gemm import Gemm
 from cellgate.backend.cpu.kernels.packing import aligned_bytes
 from cellgate.backend.cpu.llvm import compiler
+from cellgate.backend.cpu.llvm.processor import SIGNS_APART
+from cellgate.graph.tensor import INT8
 from cellgate.lowering.matrix import Form
 
 _VECTORS = 240_000  # multiplied in one call
 _ACROSS = 4  # vectors of weights in one turn of the loop
+_STREAMS, _LINE = 2, 64
+_LOOP = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 4)
 
 
 def _weights_in_a_vector(isa, integer):
@@ -20,21 +25,31 @@ def _weights_in_a_vector(isa, integer):
 
 
 @functools.cache
-def _loop(isa, integer, rows):
-    """`loop(results, memory, bytes, passes)` multiplies the weights in memory by `rows` numbers."""
+def _loop(isa, integer, rows, paired):
+    """`loop(results, memory, bytes, passes)` multiplies the weights in memory by `rows` numbers.
+
+    If `paired`, it sums four vectors of byte products in int16 before it widens them.
+    """
     dtype, lanes = np.dtype(np.int32 if integer else np.float32), isa.lanes
     size = _weights_in_a_vector(isa, integer) * (1 if integer else 4)
 
     def define(code, name):
         signature = {"memory": np.dtype(np.int8), "bytes": None, "passes": None}
         with code.function(name, signature, "external") as args:
-            results = [code.view(code.frame, dtype) + i * lanes for i in range(rows * _ACROSS)]
+            count = rows if paired else rows * _ACROSS
+            results = [code.view(code.frame, dtype) + i * lanes for i in range(count)]
             sums = [code.variable(code.load_vector(place, lanes)) for place in results]
             with code.loop(args["passes"]), code.loop(args["bytes"], step=_ACROSS * size) as start:
                 for i, total in enumerate(sums):
                     group = args["memory"] + 8 * (i % rows)
                     at = args["memory"] + (start + i // rows * size)
-                    if integer:
+                    if paired:
+                        row, words = code.load_group(group), None
+                        for j in range(_ACROSS):
+                            part = code.byte_products(row, code.load_weights(at + j * size, INT8))
+                            words = code.fenced(words + part) if j else part
+                        total.set(code.add_neighbours(total.get(), words))
+                    elif integer:
                         row = code.load_group(code.view(group, isa.operand))
                         total.set(code.dot(total.get(), row, code.load_weights(at, isa.operand)))
                     else:
@@ -44,24 +59,57 @@ def _loop(isa, integer, rows):
             for place, total in zip(results, sums, strict=True):
                 code.store_vector(place, total.get())
 
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 4)(compiler.function_address(isa, define))
+    return _LOOP(compiler.function_address(isa, define))
 
 
-def streaming(integer, weights, rows):
+@functools.cache
+def _reading_loop(isa):
+    """`loop(results, memory, bytes, passes)` reads the memory in two streams, which is fastest."""
+
+    def define(code, name):
+        with code.function(
+            name, {"memory": INT8, "bytes": None, "passes": None}, "external"
+        ) as args:
+            length = args["bytes"] // _STREAMS
+            with code.loop(args["passes"]), code.loop(length, step=_LINE) as start:
+                for stream, i in itertools.product(range(_STREAMS), range(0, _LINE, isa.bytes)):
+                    place = args["memory"] + (stream * length + start + i)
+                    code.load_vector(place, isa.bytes, volatile=True)
+
+    return _LOOP(compiler.function_address(isa, define))
+
+
+def _bound_to(loop, results, memory, *sizes):
+    run = functools.partial(loop, results.ctypes.data, memory.ctypes.data, *sizes)
+    run.arrays = results, memory  # which so stay alive
+    return run
+
+
+def streaming(integer, weights, rows, paired=False):
     """A function to time, and how many multiplies it does, on that many weights and rows."""
     isa = host.chosen()
     per_vector = _weights_in_a_vector(isa, integer)
     weights += -weights % (per_vector * _ACROSS)
     memory = aligned_bytes(weights * (1 if integer else 4))
     memory[:] = 48  # as floats, small but not subnormal
-    results, loop = aligned_bytes(rows * _ACROSS * isa.bytes), _loop(isa, integer, rows)
+    results, loop = aligned_bytes(rows * _ACROSS * isa.bytes), _loop(isa, integer, rows, paired)
     passes = max(1, _VECTORS * per_vector // (weights * rows))
 
-    def run():
-        loop(results.ctypes.data, memory.ctypes.data, memory.size, passes)
-
+    run = _bound_to(loop, results, memory, memory.size, passes)
     return run, weights * rows * passes
 
 
-def peak(integer):
-    return streaming(integer, 4096, 4 if host.chosen().bytes == 64 else 2)
+def peak(integer, small_weights=False):
+    """As `streaming`, from the first-level cache. `small_weights` allow sums in int16."""
+    isa = host.chosen()
+    if integer and small_weights and isa.operand == SIGNS_APART:
+        return streaming(integer, 16384, 6, paired=True)
+    return streaming(integer, 4096, 4 if isa.bytes == 64 else 2 if integer else 3)
+
+
+def reading(size):
+    """A function to time, and how many bytes it reads, going round and round that many."""
+    isa, memory = host.chosen(), aligned_bytes(size)
+    memory[:] = 1
+    passes = max(1, _VECTORS * isa.bytes // size)
+    return _bound_to(_reading_loop(isa), memory, memory, size, passes), size * passes

@@ -9,7 +9,10 @@ rival's. Each mode has its own mean, since their targets differ:
     int8      ONNX Runtime's `quantize_dynamic` file, against the fastest of that and the above
     float16   the ONNX file with `float16=True` at batch 1, against the rivals' float32
 
-"p99" is the 99th percentile over the median, where there were enough calls to tell.
+"p99" is the 99th percentile over the median, where there were enough calls to tell. On one
+thread, "bound" is the least time that the network's matrix products can take on this core (see
+`bounds.py`), "reached" is that as a share of cellgate's time, and "at most" is the ratio that
+cellgate would have if it took no longer.
 """
 
 import argparse
@@ -28,6 +31,7 @@ import cellgate
 from cellgate.text import table
 
 from . import networks
+from .bounds import Bound
 from .timing import geometric_mean, samples
 
 # The largest difference from the rival's float32, as a share of the largest output.
@@ -80,8 +84,8 @@ def contenders(module, stem, modes, threads):
     return found
 
 
-def measure(runs, x, options):
-    """For each mode: the ratio, cellgate's time and p99, and the fastest rival with its own."""
+def measure(module, runs, x, options):
+    """For each mode: the ratio, the ratio at the bound if there is one, and the cells of a row."""
     modes = [mode for mode in options.modes if mode != "float16" or len(x) == 1]
     if not modes:
         return
@@ -91,12 +95,17 @@ def measure(runs, x, options):
         assert error < TOLERANCES[mode], (mode, error)
     timed = {name: partial(run, x) for name, run in runs.items() if name not in TOLERANCES}
     timed |= {mode: partial(runs[mode], x) for mode in modes}
+    bound = Bound(module, x, options.tails) if options.threads == 1 else None
+    timed |= bound.probes(modes) if bound else {}
     times = samples(timed, options.rounds, options.burst, pause=0.03 * (options.threads > 1))
     medians = {name: statistics.median(each) for name, each in times.items()}
     for mode in modes:
         rival = min(["ORT", "PyTorch", *["ORT int8"] * (mode == "int8")], key=medians.get)
         ours, theirs = medians[mode], medians[rival]
-        yield mode, theirs / ours, (*summary(times[mode]), rival, *summary(times[rival]))
+        cells = (*summary(times[mode]), rival, *summary(times[rival]))
+        if least := bound and bound.seconds(mode, medians):
+            cells += f"{least * 1e3:.2f}", f"{least / ours:.0%}", f"{theirs / least:.2f}"
+        yield mode, theirs / ours, least and theirs / least, cells
 
 
 def summary(times):
@@ -107,11 +116,15 @@ def summary(times):
 
 def report(results, threads):
     for mode, rows in results.items():
+        ratios, _, _, bounds, _ = zip(*rows, strict=True)
         heads = (mode, "batch", "ratio", "ms", "p99", "rival", "ms", "p99")
-        print(table(heads, [(name, n, f"{r:.2f}", *rest) for r, name, n, rest in sorted(rows)]))
-        ratios = [row[0] for row in rows]
-        target = f", target {TARGETS[mode, threads]}" if (mode, threads) in TARGETS else ""
-        print(f"geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}{target}\n")
+        heads += ("bound", "reached", "at most") if all(bounds) else ()
+        print(table(heads, [(name, n, f"{r:.2f}", *rest) for r, name, n, _, rest in sorted(rows)]))
+        line = f"geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}"
+        line += f", target {TARGETS[mode, threads]}" if (mode, threads) in TARGETS else ""
+        if all(bounds):
+            line += f"; at most {geometric_mean(bounds):.2f}, least {min(bounds):.2f}"
+        print(line, end="\n\n")
 
 
 def parse():
@@ -142,8 +155,8 @@ def main():
             runs = contenders(module, stem, options.modes, options.threads)
             for batch in sorted({1, min(kind.batch, options.rows or 8 * options.threads)}):
                 x = networks.example(module, batch).numpy()
-                for mode, ratio, rest in measure(runs, x, options):
-                    results.setdefault(mode, []).append((ratio, name, batch, rest))
+                for mode, ratio, bound, rest in measure(module, runs, x, options):
+                    results.setdefault(mode, []).append((ratio, name, batch, bound, rest))
     report(results, options.threads)
 
 
