@@ -97,6 +97,10 @@ class Primitives(ABC):
     def lookup(self, table: Value, index: Value) -> Value:
         """Elements of a table at int32 indices that lie inside it."""
 
+    def exp_nonpositive(self, x: Value) -> Value:
+        """exp(x) where x <= 0 or is NaN, as in softmax. A subnormal result may be 0."""
+        return self.math("exp", x)
+
     def clamp(self, x: Value, low: Value, high: Value) -> Value:
         return self.minimum(self.maximum(x, low), high)
 

@@ -45,7 +45,7 @@ def softmax(
     top = row.fold("max", np.float32, logit)
 
     def power(x: Value) -> Value:
-        return lanes.math("exp", logit(x) - top)
+        return lanes.exp_nonpositive(logit(x) - top)
 
     if not log and not quantized:
         factor = 1.0 / row.replace(power)
