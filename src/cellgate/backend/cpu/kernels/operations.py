@@ -23,7 +23,7 @@ from ...kernels.kernel import Operation
 from ...kernels.pooling import PoolOperation
 from ...kernels.reductions import ReduceOperation
 from ..llvm.instruction_set import InstructionSet
-from . import gather, narrow_dense, winograd
+from . import fft, gather, narrow_dense, narrow_recurrent, winograd
 from .conv import DirectConv, Im2colConv, merged
 from .dense import DenseOperation
 from .depthwise import DepthwiseOperation
@@ -43,7 +43,9 @@ def operation(
 ) -> Operation:
     target = Target(isa, threads, float16)
     if isinstance(node.layer, Recurrent):
-        return RecurrentOperation(node, target)
+        wide = RecurrentOperation(node, target)
+        narrow = narrow_recurrent.suits(node, wide)
+        return narrow_recurrent.NarrowRecurrent(wide) if narrow else wide
     if isinstance(node.layer, Scan):
         from ...kernels.loops import LoopOperation
         from . import cell_loop
@@ -73,6 +75,8 @@ def _weighted(node: Node, target: Target) -> Operation:
     if not matrix.sums_fit():
         return ConvOperation(node)
     assert isinstance(layer, Weighted)
+    if dft := fft.recognised(layer, matrix, isa):
+        return fft.FftOperation(node, matrix, dft)
     if narrow_dense.suits(layer, matrix, isa):
         return narrow_dense.NarrowDense(node, matrix, isa)
     if not isinstance(layer, Conv) or _is_dense(layer):

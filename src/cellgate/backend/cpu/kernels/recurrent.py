@@ -34,7 +34,7 @@ class RecurrentOperation(StridedOperation):
         cell, matrices = recurrence.cell, (recurrence.input, *recurrence.matrices)
         if float16:
             matrices = tuple(map(rounded_to_float16, matrices))
-        self.isa, self._threads = isa, threads
+        self.isa, self._threads, self.matrices = isa, threads, matrices
         batch, steps = layer.batch(node.operands[0]), layer.steps(node.operands[0])
         self.products = tuple(
             select_gemm(isa, matrix, many_rows=has_many_rows(batch, 1 if i else steps))

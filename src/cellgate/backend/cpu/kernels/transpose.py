@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,14 @@ import numpy as np
 from ....graph import DType, Node
 from ....graph.layers import Transpose
 from ...kernels import loop_nest
-from ...kernels.code import Code, Symbolic
+from ...kernels.code import Buffer, Code, Symbolic
 from ...kernels.copies import CopyOperation, storage_type
 from ...kernels.kernel import Argument, Call, Kernel
 from ..llvm.code import LlvmCode
 
 _BLOCK = 64  # rows and columns of one item
-_SIDE, _HALF = 8, 4  # of a tile
-_STRIP = 2 * _SIDE
+SIDE, HALF = 8, 4  # of a tile
+_STRIP = 2 * SIDE
 
 
 @dataclass(frozen=True)
@@ -46,23 +46,43 @@ class TransposeKernel(Kernel):
         rows, columns, down, across = (args[n] for n in ("rows", "columns", "x row", "y column"))
         with (
             code.loop(code.minimum(top + _BLOCK, rows), top, _STRIP) as strip,
-            code.loop(code.minimum(left + _BLOCK, columns), left, _SIDE) as j,
-            code.loop(code.minimum(strip + _STRIP, rows), strip, _SIDE) as i,
+            code.loop(code.minimum(left + _BLOCK, columns), left, SIDE) as j,
+            code.loop(code.minimum(strip + _STRIP, rows), strip, SIDE) as i,
         ):
-            row, column = code.minimum(i, rows - _SIDE), code.minimum(j, columns - _SIDE)
+            row, column = code.minimum(i, rows - SIDE), code.minimum(j, columns - SIDE)
             x = args["x"] + (source + row * down + column)
             y = args["y"] + (target + column * across + row)
-            for first in (0, _HALF):
-                # Loading halves takes the place of the shuffles that cross 128-bit lanes.
-                halves = [code.load_vector(x + (n * down + first), _HALF) for n in range(_SIDE)]
-                joined = [code.join(halves[n::_HALF]) for n in range(_HALF)]
-                for n, vector in enumerate(_halves_transposed(code, joined), first):
+            for first in (0, HALF):
+                parts = [x + (n * down + first) for n in range(SIDE)]
+                for n, vector in enumerate(load_columns(code, parts), first):
                     code.store_vector(y + n * across, vector)
+
+
+def load_columns(code: LlvmCode, rows: Sequence[Buffer]) -> list[Symbolic]:
+    """The first `HALF` columns of `SIDE` rows, each as a vector.
+
+    Loading halves of vectors takes the place of the shuffles that cross 128-bit lanes.
+    """
+    halves = [code.load_vector(row, HALF) for row in rows]
+    return _halves_transposed(code, [code.join(halves[n::HALF]) for n in range(HALF)])
+
+
+def store_columns(code: LlvmCode, rows: Sequence[Buffer], columns: list[Symbolic]) -> None:
+    """The inverse of `load_columns`."""
+    for n, vector in enumerate(_halves_transposed(code, columns)):
+        for row, half in zip(rows[n::HALF], code.split(vector, HALF), strict=True):
+            code.store_vector(row, half)
+
+
+def column_runs(code: LlvmCode, columns: Symbolic) -> Iterator[Symbolic]:
+    """Write a loop over runs of `HALF` columns, the last of which overlaps the one before."""
+    with code.loop(columns, step=HALF) as start:
+        yield code.minimum(start, columns - HALF)
 
 
 def _halves_transposed(code: LlvmCode, rows: list[Symbolic]) -> list[Symbolic]:
     """Transpose the 4 x 4 matrix in each half of four vectors, by interleaving twice."""
-    low = [k // _HALF * _HALF + k % _HALF // 2 + k % 2 * _SIDE for k in range(_SIDE)]
+    low = [k // HALF * HALF + k % HALF // 2 + k % 2 * SIDE for k in range(SIDE)]
     for _ in range(2):
         rows = [
             code.shuffle(rows[n], rows[n + 2], [k + high for k in low])
@@ -85,7 +105,7 @@ class TransposeOperation(CopyOperation):
         outer = loop_nest.coalesced(y.sizes, [move.source.strides, move.target.strides])
         rows = loop_nest.take_last(outer, 2)
         columns = next((axis for axis in outer if axis.strides[0] == 1), None)
-        if not columns or min(rows.length, columns.length) < _SIDE:
+        if not columns or min(rows.length, columns.length) < SIDE:
             return super().calls(node)
         blocks = [
             *(loop_nest.Axis(n, (*steps, 0, 0)) for n, steps in outer if steps != columns.strides),
