@@ -221,6 +221,16 @@ def test_chunks_of_a_fixed_length_go_on_from_each_other(steps):
     assert_same([found], cellgate.Session(free).run(x), 0)
 
 
+def test_same_padding_that_a_fixed_length_does_not_need_is_no_look_ahead():
+    def body(b, x):
+        options = {"strides": (2,), "dilations": (1,), "padding": ((0, 0),), "padding_rule": "same"}
+        return rnn(b, b.one(Pool(function="max", window=(2,), **options), x))
+
+    fixed, long = (cellgate.Session(model_of(body, (2, n, 3)), backend="reference") for n in (4, 8))
+    x = normal(2, 8, 3)
+    assert_same([streamed(fixed.stream(), x, [4])], long.run(x), 0)
+
+
 def test_contexts_are_state_like_any_other():
     stream, x = cellgate.Session(model_of(mixed)).stream(), normal(2, 5, 3)
     stream.run(x)

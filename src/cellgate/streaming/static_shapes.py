@@ -51,10 +51,12 @@ def with_static_shapes(
         return dims.known(dims.total(missing))
 
     def warm_up(y: Tensor) -> int:
-        """An output without a time axis has a result once every window before it is full."""
+        if any(s.name not in lengths for n in y.shape for s in dims.symbols(n)):
+            return delay(y)  # its steps depend on a context
+        # An output without a time axis has a result once every window before it is full.
         before = ancestors([y], plan.graph.producers)
         sizes = [node.outputs[0].size for node in before if isinstance(node.layer, Conv | Pool)]
-        return delay(y) or sum(any(dims.substitute(n, k) == 0 for n in sizes) for k in early)
+        return sum(any(dims.substitute(n, k) == 0 for n in sizes) for k in early)
 
     delays = {node.name: [delay(x) for x in node.operands] for node in plan.graph.nodes if early}
     _check_no_extra_steps(plan.graph, delay)
