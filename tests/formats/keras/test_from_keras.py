@@ -136,6 +136,13 @@ def test_a_stateful_model_streams(K):
     np.testing.assert_array_equal(layers[0].states[0].numpy(), held)
 
 
+@pytest.mark.parametrize("steps", [slice(None, 10), slice(-8, None)])
+def test_a_slice_that_takes_all_of_a_fixed_length_has_no_stream(K, steps):
+    model = functional(K, lambda x: K.layers.GRU(3)(x[:, steps]), (8, 4))
+    with pytest.raises(cellgate.UnsupportedError, match="fixes axis 1"):
+        cellgate.Session(cellgate.from_keras(model), backend="reference").stream()
+
+
 def test_only_the_stateful_layers_of_a_stateful_model_carry_on(K):
     L = K.layers
     both = L.Bidirectional(L.LSTM(4, stateful=True, return_sequences=True))
