@@ -8,15 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from ...graph import Array, Dim, Node, Tensor, compose, dims
-from ...graph.layers import (
-    UNBOUNDED,
-    Bounds,
-    Concat,
-    Dense,
-    Elementwise,
-    Reshape,
-    Slice,
-)
+from ...graph.layers import UNBOUNDED, Bounds, Concat, Dense, Elementwise, Reshape, Slice
 from ..editing import WIDEST_ROW, Editor
 from .row_sources import RowSource
 

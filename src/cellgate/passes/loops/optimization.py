@@ -6,10 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from ...graph import Graph, Node, Tensor
-from ...graph.layers import (
-    Dense,
-    Reshape,
-)
+from ...graph.layers import Dense, Reshape
 from ...graph.scan import Scan
 from .. import cells
 from ..rules import simplify

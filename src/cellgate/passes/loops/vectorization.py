@@ -52,7 +52,7 @@ class _Vectorizer(OuterValues):
         return [*ends, *map(self.at_every_step, results)]
 
     def _is_outside(self, x: Tensor) -> bool:
-        return x in self.stacked or x in self.invariant or x.data is not None
+        return x in self.stacked or self.is_invariant(x)
 
     def _add_cell(self, node: Node, layer: Recurrent) -> bool:
         """Add a recurrent layer over all the steps, if the loop carries exactly its state."""
@@ -67,9 +67,8 @@ class _Vectorizer(OuterValues):
             return False
         starts = [like(b, self.initial[s], end) for s, end in zip(carried, ends, strict=True)]
         if x.rank == 3:
-            self.final.update(
-                zip(carried, self._add_sequence_layer(node, layer, starts, h_is_y), strict=True)
-            )
+            finals = self._add_sequence_layer(node, layer, starts, h_is_y)
+            self.final.update(zip(carried, finals, strict=True))
             return True
         steps, zeroed = self.at_every_step(x), self._zeroed_outputs(node, valid) if valid else []
         # Converters drop the swap of two unit axes, so without one the batch still comes first.

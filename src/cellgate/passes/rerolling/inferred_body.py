@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 from ...graph import Array, Graph, GraphBuilder, Node, Tensor, compose
 from ...graph.identity import Identities
-from .step_slices import (
-    SliceSeries,
-)
+from .step_slices import SliceSeries
 
 Trip = dict[Tensor, Tensor]  # from the tensors of a body to those of the graph
 
@@ -31,7 +29,7 @@ class InferredBody:
         """`slices` are the graph's `step_slices`. Raises `NoLoop` if the trips have no body."""
         self._graph, self._step_slices, self._key = graph, slices, identities.key
         self.builder = GraphBuilder()
-        self.states: dict[Tensor, Tensor] = {}  # from series that the body reads to its next value
+        self.states: dict[Tensor, Tensor] = {}  # from each carried value to its next one
         self.series: dict[Tensor, SliceSeries] = {}  # the sequences, from the later trip on
         self.wholes: dict[Tensor, Tensor] = {}  # what every trip reads
         self.strides: dict[Tensor, Array] = {}  # of the states that are counters

@@ -20,10 +20,7 @@ from ...graph.identity import Identities
 from ...graph.layers import Layer
 from ..folding import FoldingBuilder
 from .inferred_body import InferredBody, NoLoop, Trip
-from .step_slices import (
-    FEWEST_TRIPS,
-    step_slices,
-)
+from .step_slices import FEWEST_TRIPS, step_slices
 
 _PERIODS = 64  # the most that are tried from each layer on
 _GUESSES = 64  # the most guesses at the state that a trip starts from

@@ -18,10 +18,7 @@ from ..editing import (
 from ..loops.bodies import body_of
 from .inferred_body import InferredBody, Trip
 from .loop_search import find_loop
-from .step_slices import (
-    with_results_joined_once,
-    with_series_merged,
-)
+from .step_slices import with_results_joined_once, with_series_merged
 
 
 def rerolled(graph: Graph, likely_states: Sequence[Tensor] = ()) -> Graph:
