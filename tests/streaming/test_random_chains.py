@@ -10,7 +10,7 @@ import cellgate
 from cellgate import streaming
 from cellgate.graph import Tensor
 from cellgate.graph.layers import CumulativeSum
-from cellgate.ops.rearranging import pad_from_itself
+from cellgate.ops.movement import pad_from_itself
 from harness.lstm_models import assert_same
 
 from .test_windows import ENDS, conv, model_of, normal, pad, pool, rnn, valid
