@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from cellgate.backend.cpu.isa import amx, host
 from cellgate.backend.cpu.llvm.code import LlvmCode
-from cellgate.graph.tensor import INT8, INT32, UINT8
+from cellgate.graph.tensor import FLOAT32, INT8, INT32, UINT8
 
 _REGISTER = amx.TILE_ROWS * amx.TILE_BYTES
 
@@ -18,31 +18,45 @@ class _Emulated(amx.AmxCode):
     def release_tiles(self):
         del self._tiles
 
-    def _row(self, register, row):
-        return self._tiles + (register * _REGISTER + row * amx.TILE_BYTES)
+    def _tile(self, register):
+        return self._tiles + register * _REGISTER
 
-    def _copy(self, source, target):
-        self.store_vector(self.view(target, UINT8), self.load_vector(self.view(source, UINT8), 64))
+    def _copy(self, *args):
+        """A subroutine, as `dot_tiles` is, so that the kernels stay quick to compile."""
+        if "copy_tile" not in self.writer.defined:
+            sizes = dict.fromkeys(("source stride", "target stride", "rows"))
+            with self.function("copy_tile", {"source": UINT8, "target": UINT8, **sizes}) as given:
+                source, target, source_stride, target_stride, rows = given.values()
+                with self.loop(rows) as row:
+                    line = self.load_vector(source + row * source_stride, amx.TILE_BYTES)
+                    self.store_vector(target + row * target_stride, line)
+        self.invoke("copy_tile", args)
 
     def zero_tile(self, register):
-        with self.loop(amx.TILE_ROWS) as row:
-            self.store_vector(self._row(register, row), self.spread(self.literal(0, UINT8), 64))
+        self.store_vector(zeros := self.stack(UINT8, 64), self.spread(self.literal(0, UINT8), 64))
+        self._copy(zeros, self._tile(register), 0, amx.TILE_BYTES, amx.TILE_ROWS)
 
-    def load_tile(self, register, source, stride):
-        with self.loop(self._heights[register]) as row:
-            self._copy(self.view(source, UINT8) + row * stride, self._row(register, row))
+    def load_tile(self, register, source, stride, streams=False):
+        self._copy(source, self._tile(register), stride, amx.TILE_BYTES, self._heights[register])
 
     def store_tile(self, register, target, stride):
-        with self.loop(self._heights[register]) as row:
-            self._copy(self._row(register, row), self.view(target, UINT8) + row * stride)
+        self._copy(self._tile(register), target, amx.TILE_BYTES, stride, self._heights[register])
 
     def dot_tiles(self, sums, rows, weights):
         assert len({sums, rows, weights}) == 3
-        with self.loop(self._heights[sums]) as row, self.loop(self._heights[weights]) as group:
-            place = self.view(self._row(sums, row), INT32)
-            a = self.load_group(self._row(rows, row) + 4 * group)
-            b = self.load_vector(self.view(self._row(weights, group), INT8), 64)
-            self.store_vector(place, self.dot(self.load_vector(place, 16), a, b))
+        if "dot_tiles" not in self.writer.defined:
+            tiles = {"c": INT32, "a": UINT8, "b": INT8}
+            with (
+                self.function("dot_tiles", {**tiles, "rows": None, "groups": None}) as given,
+                self.loop(given["rows"]) as row,
+                self.loop(given["groups"]) as group,
+            ):
+                place = given["c"] + 16 * row
+                a = self.load_group(given["a"] + (amx.TILE_BYTES * row + 4 * group))
+                b = self.load_vector(given["b"] + amx.TILE_BYTES * group, 64)
+                self.store_vector(place, self.dot(self.load_vector(place, 16), a, b))
+        heights = self._heights[sums], self._heights[weights]
+        self.invoke("dot_tiles", [*map(self._tile, (sums, rows, weights)), *heights])
 
     def dot(self, sums, rows, weights):
         """`vpdpbusd`."""
@@ -50,6 +64,15 @@ class _Emulated(amx.AmxCode):
             return LlvmCode.dot(self, sums, rows, weights)
         products = self.cast(self.bitcast(rows, UINT8), INT32) * self.cast(weights, INT32)
         return sum((self.shuffle(products, products, range(i, 64, 4)) for i in range(4)), sums)
+
+    def entries(self, table, index):
+        place = self.stack(FLOAT32, 32)
+        self.store_vector(place, self.constant_vector(table, FLOAT32))
+        return self.load(place, index & 31)
+
+    def scaled_by_octaves(self, x, octaves):
+        exponent = self.cast(self.math("floor", octaves), INT32)
+        return x * self.bitcast((exponent + 127) << 23, FLOAT32)
 
     def register_width(self, *operands):
         """None, which turns off x86's own forms of the fixed-point operations."""

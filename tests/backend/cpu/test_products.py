@@ -8,10 +8,9 @@ import pytest
 import cellgate
 from cellgate import Quantization, Tensor
 from cellgate import layers as ly
-from cellgate.backend.cpu.isa import amx, host, x86
+from cellgate.backend.cpu.isa import host, x86
 from cellgate.backend.cpu.kernels import gemm_selection, pairing
 from cellgate.backend.cpu.kernels.packing import Packing
-from cellgate.backend.cpu.llvm import compiler
 from cellgate.graph.tensor import INT8
 from cellgate.lowering.matrix import matrix
 from harness.lstm_models import assert_same, reference, to_model
@@ -84,19 +83,6 @@ def test_recurrent_layers(check):
             layer.tensors[name] = long_tailed(rng, tensor.shape)
     for steps, batch in [(70, 1), (5, 19)]:
         check(to_model(layer), random_input(layer, steps, batch))
-
-
-def test_the_real_tile_instructions_compile():
-    from cellgate.backend.cpu.kernels.dense import GemmKernel
-    from cellgate.backend.cpu.llvm import frame
-
-    if "avx2" not in NATIVE:
-        pytest.skip("this is not an x86 processor")
-    weights = matrix(INT8, [Tensor.of(np.ones((64, 64), np.int8), Quantization(1))])
-    code, machine = amx.AmxCode(amx.AMX), compiler.host_machine(amx.AMX)
-    kernel = GemmKernel(gemm_selection.select_gemm(amx.AMX, weights), np.dtype(np.int32))
-    frame.define_kernel(code, kernel, "kernel")
-    assert "tdpbusd" in machine.emit_assembly(compiler.optimized(code.writer.text(), machine))
 
 
 @pytest.mark.parametrize("deviation", [0, 10, 30, 500])

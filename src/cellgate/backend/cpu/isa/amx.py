@@ -35,9 +35,13 @@ class AmxCode(x86.X86Code):
     def zero_tile(self, register: int) -> None:
         self.writer.call("void", "llvm.x86.tilezero", f"i8 {register}")
 
-    def load_tile(self, register: int, source: Buffer, stride: Symbolic) -> None:
+    def load_tile(
+        self, register: int, source: Buffer, stride: Symbolic, streams: bool = False
+    ) -> None:
+        """Data that `streams` is not wanted again soon, and leaves the first-level cache first."""
         operands = f"i8 {register}", f"ptr {source.text}", typed(stride)
-        self.writer.call("void", "llvm.x86.tileloadd64", *operands)
+        name = "llvm.x86.tileloaddt164" if streams else "llvm.x86.tileloadd64"
+        self.writer.call("void", name, *operands)
 
     def store_tile(self, register: int, target: Buffer, stride: Symbolic) -> None:
         operands = f"i8 {register}", f"ptr {target.text}", typed(stride)

@@ -11,11 +11,11 @@ from numpy.typing import DTypeLike
 from ....arithmetic.activations16 import Activations16
 from ....arithmetic.primitives import Multiplier, NarrowMultiplier, Value
 from ....graph import DType
-from ....graph.tensor import INT8, INT16, INT32, INT64, UINT8
+from ....graph.tensor import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from ...kernels.code import Buffer, Symbolic
 from ..llvm.instruction_set import InstructionSet
 from ..llvm.processor import SIGNS_APART
-from . import x86_int32
+from . import x86_float, x86_int32
 from .x86_activations import X86Activations
 from .x86_intrinsics import BY_SIZE, X86Intrinsics
 
@@ -94,6 +94,12 @@ class X86Code(X86Intrinsics):
         with self.when(self.intrinsic("expect", self.across("max", doubt), False)):
             result.set(exact())
         return result.get()
+
+    def transcendental(self, function: str, *operands: Value) -> Value:
+        x = self.alike(*operands)[0]
+        if self.isa.bytes == 64 and function in x86_float.FUNCTIONS and x.dtype == FLOAT32:
+            return x86_float.in_whole_registers(self, function, x)
+        return super().transcendental(function, *operands)
 
     def activations16(self, a: Value) -> Activations16:
         return X86Activations(self) if self.register_width(a) else super().activations16(a)

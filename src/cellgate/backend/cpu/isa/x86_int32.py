@@ -64,9 +64,8 @@ def _rescale_in_float(code: LlvmCode, x: Symbolic, by: ShortMultiplier, away: bo
     real = code.cast(by.mantissa, FLOAT32) * power(by.left - by.right - 31)
     carry = code.where(by.right > 0, power(-1 - by.right), 0.0)
     whole, nudge = code.cast(x, FLOAT32), 0.5 + carry
-    if away:  # a whole number lies outside both nudges, so clamping its bits picks one
-        bits = (code.bitcast(v, INT32) for v in (whole, 0.5 - carry, nudge))
-        nudge = code.bitcast(code.clamp(*bits), FLOAT32)
+    if away:  # a float comparison, unlike an integer one, leaves the multipliers' port free
+        nudge = code.where(whole < 0, 0.5 - carry, nudge)
     return code.by_register(16, floored, whole, real, nudge)
 
 

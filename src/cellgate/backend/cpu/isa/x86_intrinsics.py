@@ -1,5 +1,6 @@
 """LLVM's names for x86's vector instructions, at each register width."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from ....arithmetic.primitives import Value
@@ -32,6 +33,17 @@ class X86Intrinsics(LlvmCode):
         width = self.register_width(*operands)
         one = partial(self.call, BY_SIZE[instruction][2 * width], INT16, width)
         return self.by_register(width, one, *operands)
+
+    def entries(self, table: Iterable[float], index: Symbolic) -> Symbolic:
+        """On AVX-512, look up the low five bits of each lane in 32 constants."""
+        low, high = self.split(self.constant_vector(table, FLOAT32), 16)
+        permute = partial(self.call, "llvm.x86.avx512.vpermi2var.ps.512", FLOAT32, 16, low)
+        return self.by_register(16, lambda lanes: permute(lanes, high), index)
+
+    def scaled_by_octaves(self, x: Symbolic, octaves: Symbolic) -> Symbolic:
+        """On AVX-512, x * 2**floor(octaves)."""
+        scale = partial(self.call, "llvm.x86.avx512.mask.scalef.ps.512", FLOAT32, 16)
+        return self.by_register(16, lambda a, b: scale(a, b, a, "i16 -1", "i32 4"), x, octaves)
 
     def fenced(self, x: Symbolic) -> Symbolic:
         """The same value, hidden from LLVM, which would regroup sums into more instructions."""

@@ -130,15 +130,8 @@ class _Loops(NamedTuple):
 
         turn = code.variable(first)
         if products.tiles:
-            from .amx_gemm import AmxGemm
-
-            assert not self.windows
             with code.when(count >= FEWEST_TILED_ROWS):
-                rows = self.rows, self.row_stride, count
-                tiled = AmxGemm(code, products, rows, depth, self.finish)
-                with code.loop(last, first) as i:
-                    tiled.multiply(*panel_at(i), following=panel_at(i + 1).data)
-                tiled.close()
+                self.run_on_amx(weights, (first, last), backward)
                 turn.set(last)
 
         # Few rows have too few sums to hide the latency of adding to them, so they take several
@@ -169,6 +162,23 @@ class _Loops(NamedTuple):
             if in_slabs:
                 with code.when(widens):
                     self.widen_and_multiply(panel, ahead)
+
+    def run_on_amx(
+        self, weights: Buffer, panels: tuple[Symbolic, Symbolic], backward: Symbolic | None
+    ) -> None:
+        from .amx_gemm import AmxGemm, Block, Operands
+
+        products, vectors = self.products, range(self.products.isa.tile_vectors)
+        assert not self.windows
+
+        def epilogue(block: Block, rows: Sequence[Symbolic]) -> None:
+            column = block.number * products.panel_columns
+            for row in rows:
+                for v, result in enumerate([block.result(0, v, row) for v in vectors]):
+                    self.finish(row, column + v * products.isa.lanes, result)
+
+        operands = Operands(products, self.rows, self.row_stride, weights, self.depth)
+        AmxGemm(self.code, [operands], self.row_count, len(vectors)).run(panels, backward, epilogue)
 
     def row_tiles(self, heights: range) -> Iterator[tuple[int, Symbolic]]:
         """A loop over the rows, whose body is written for each height. Gives the first row too.

@@ -17,6 +17,7 @@ from ..llvm.frame import POLL_WORK
 from ..runtime.work_split import Division, LockstepCall, threads_for
 from .gemm_selection import Target, has_many_rows, rounded_to_float16, select_gemm
 from .packing import aligned_bytes, round_up
+from .recurrent_amx import FusedKernel, can_fuse
 from .recurrent_kernel import RecurrentKernel
 from .recurrent_schedule import Schedule, Scheduler, interleaved_rows, stage_span
 from .recurrent_slices import has_summary
@@ -75,6 +76,8 @@ class RecurrentOperation(StridedOperation):
             self.scheduler.granule > 0,
             history,
         )
+        if can_fuse(cell, self.products):
+            self.kernel = FusedKernel.of(self.kernel, self.packed)
         self.kernels = [self.kernel]
 
         words = b"".join(value.tobytes().ljust(8, b"\0") for value in numbers.values())
@@ -166,7 +169,7 @@ class RecurrentOperation(StridedOperation):
 
     def _scratch(self, block: int, rows: int, layer: Recurrent) -> dict[str, int]:
         """Where the parts of an item's scratch start, for a block and a chunk of so many rows."""
-        staged_inputs = self.record_bytes * block
+        staged_inputs = self.record_bytes * (block + isinstance(self.kernel, FusedKernel))
         input_sums = staged_inputs + rows * self.products[0].row_bytes(layer.input_size)
         end = input_sums + 4 * (rows * self._input_row + self._overrun(0))
         places = {"staged_inputs": staged_inputs, "input_sums": input_sums}

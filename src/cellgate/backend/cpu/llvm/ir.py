@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -73,6 +74,32 @@ class Writer:
     def label(self, name: str) -> None:
         self.lines.append(f"{name}:")
 
+    def interleave(
+        self, main: Callable[[], None], others: Sequence[Callable[[], None]], widest_gap: int
+    ) -> None:
+        """Write `main`, with the `others` spread evenly between its last vector instructions.
+
+        They are at most `widest_gap` bits of vector arithmetic apart. Neither side may use a value
+        of the other. Nothing is put inside a branch or a loop of `main`.
+        """
+        outer, self.lines = self.lines, []
+        main()
+        lines, self.lines = self.lines, outer
+        costs = [_vector_bits(line) for line in lines]
+        left, nesting, waiting = sum(costs), 0, list(others)
+        gap = min(left // len(others), widest_gap)
+        for line, cost in zip(lines, costs, strict=True):
+            nesting += line.startswith(("then.", "test."))
+            while waiting and not nesting and left <= gap * len(waiting):
+                # This emits only a label, which LLVM's scheduler moves no instruction across.
+                self.call("void", "llvm.codeview.annotation", "metadata !{}")
+                waiting.pop(0)()
+            nesting -= line.startswith("done.")
+            self.lines.append(line)
+            left -= cost
+        for write in waiting:
+            write()
+
     def stack(self, size: int, alignment: int) -> str:
         name = f"%{self.fresh('slot')}"
         self._entry.append(f"  {name} = alloca [{size} x i8], align {alignment}")
@@ -112,6 +139,14 @@ class Writer:
     def text(self) -> str:
         attributes = f"attributes #0 = {{ nounwind {self.attributes} }}"
         return "\n\n".join([*self._functions, *self._declarations.values(), attributes]) + "\n"
+
+
+def _vector_bits(line: str) -> int:
+    """The width of an instruction's first operand, if it does arithmetic on vectors."""
+    found = re.search(r"= (\w+) .*?<(\d+) x (?:i(\d+)|float)>", line)
+    if not found or found[1] in ("load", "bitcast", "shufflevector", "insertelement", "freeze"):
+        return 0
+    return int(found[2]) * int(found[3] or 32)
 
 
 def _type_of(typed: str) -> str:
