@@ -152,6 +152,20 @@ def test_ways_to_write_a_loop(function):
     assert "scan" in {node.kind for node in check(Looping(function)).layers}
 
 
+def test_a_result_written_before_the_state_changes_streams():
+    def written_first(m, x):
+        h, out = m.zeros(x), torch.zeros_like(x)
+        for t in range(x.size(1)):
+            out[:, t] = h * x[:, t]
+            h = torch.sin(m.a(x[:, t]) + m.b(h)) + torch.cos(h)
+        return out
+
+    session, x = cellgate.Session(check(Looping(written_first))), torch.randn(2, 9, 6)
+    stream = session.stream()
+    stream.run(x[:, :4])
+    assert_allclose(stream.run(x[:, 4:])[0], session.run(x)[0][:, 4:], atol=1e-6)
+
+
 def test_a_standard_cell_in_a_loop_is_one_layer():
     assert [node.kind for node in check(Looping(standard_cell)).layers] == ["lstm"]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ import numpy as np
 from ...errors import ModelError
 from ...graph import Graph, Node, Tensor
 from ...graph.identity import Identities
-from ...graph.layers import Layer
+from ...graph.layers import Concat, Layer
 from ..folding import FoldingBuilder
 from .inferred_body import InferredBody, NoLoop, Trip
 from .step_slices import FEWEST_TRIPS, step_slices
@@ -73,7 +73,14 @@ class _Search:
     def __init__(self, graph: Graph, likely_states: Sequence[Tensor]) -> None:
         self.graph, self.likely_states, self.identities = graph, likely_states, Identities()
         self.slices = step_slices(graph.nodes)
-        self.layers = [node for node in graph.nodes if node not in self.slices]
+        # The join of all steps' results may stand inside the last trip, where `y[:, t] = h` was.
+        joins = Counter(self.signature(n) for n in graph.nodes if isinstance(n.layer, Concat))
+        self.layers = [
+            node
+            for node in graph.nodes
+            if node not in self.slices
+            and not (isinstance(node.layer, Concat) and joins[self.signature(node)] == 1)
+        ]
         self.by_key: defaultdict[Hashable, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             self.by_key[self.key(node.layer, node.inputs)].append(node)
