@@ -117,7 +117,7 @@ def test_compiled_layer_norm_on_both_sides_of_int32(isa):
     operands += [v.astype(np.int32) for v in (bias, draw(25, 3), gain, shift.repeat(WIDTH))]
 
     def normalize(lanes, a, weight, bias, mean, gain, shift):
-        row = fixed_point.Moments(mean, Multiplier(gain, 0, shift))
+        row = fixed_point.RowStatistics(mean, Multiplier(gain, 0, shift))
         scale = ShortMultiplier(*(lanes.cast(n, np.int32) for n in (5 << 28, 0, 6)))
         return [fixed_point.normalize(lanes, a, row, weight, bias, scale)]
 

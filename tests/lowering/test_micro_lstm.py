@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import cellgate
-from cellgate.lowering.lstm import lower
+from cellgate.lowering.cells import lower
 from harness import lstm_models
 from harness.micro_layers import interpreter, invoke, micro_layer, random_rows, to_file, to_model
 from harness.random_layers import random_layer

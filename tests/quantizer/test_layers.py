@@ -8,7 +8,7 @@ from cellgate import Tensor
 from cellgate import layers as kinds
 from cellgate.graph import compose, dims
 from cellgate.layers import RELU, Elementwise
-from cellgate.lowering.faults import litert_faults
+from cellgate.lowering.lstm_faults import litert_faults
 from harness.lstm_models import VARIANTS, variant_id
 from tests.formats.tflite import saving
 

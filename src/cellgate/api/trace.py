@@ -13,7 +13,7 @@ from ..arithmetic.primitives import Multiplier
 from ..graph import Array, Graph, Node, Tensor
 from ..graph.layers import Match, Recurrent
 from ..graph.variants import from_the_start
-from ..lowering.lstm import lower
+from ..lowering.cells import lower
 from ..reference import recurrent
 from ..session import arrays, boundary
 from ..session.placement import matching

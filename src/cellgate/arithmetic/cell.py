@@ -18,7 +18,10 @@ import numpy as np
 from .lanes import Lanes
 from .primitives import Multiplier, Value
 
-Width: TypeAlias = Literal["cells", "outputs"]
+Width: TypeAlias = Literal["cells", "outputs"]  # the two differ only with a projection
+
+F32, I8, U8 = np.dtype("float32"), np.dtype("int8"), np.dtype("uint8")
+I16, I32, I64 = np.dtype("int16"), np.dtype("int32"), np.dtype("int64")
 
 
 class Row(ABC):
@@ -43,7 +46,8 @@ class Row(ABC):
         """One of `Cell.vectors`, as last set; or a number that a summary set."""
 
     @abstractmethod
-    def set(self, name: str, value: Value) -> None: ...
+    def set(self, name: str, value: Value) -> None:
+        """Store one of `Cell.vectors`, or in a summary a number."""
 
     @abstractmethod
     def add(self, name: str, value: Value) -> None:
@@ -64,11 +68,20 @@ class Row(ABC):
         return value
 
     def multiplier(self, name: str) -> Multiplier:
+        """A fixed-point multiplier, whose three parts are constants of the layer."""
         return Multiplier(*(self.constant(f"{name}.{part}") for part in Multiplier._fields))
+
+
+def clipped(row: Row, value: Value, name: str) -> Value:
+    """Clamp a value to plus or minus the named constant."""
+    limit = row.constant(name)
+    return row.lanes.clamp(value, -limit, limit)
 
 
 @dataclass(frozen=True)
 class Product:
+    """Multiplies the vector `source` by one matrix for each of the `targets`."""
+
     source: str
     targets: tuple[str, ...]
     width: Width = "cells"  # of each target
@@ -76,6 +89,8 @@ class Product:
 
 @dataclass(frozen=True)
 class Stage:
+    """Elementwise work, with one lane for each element of the row."""
+
     run: Callable[[Row], None]
     width: Width = "cells"
     sums: tuple[tuple[str, np.dtype[Any]], ...] = ()  # those that `run` adds to
@@ -83,6 +98,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Summary:
+    """Scalar work on the sums of the stage before it, such as layer norm's mean."""
+
     run: Callable[[Row], None]
 
 
@@ -91,6 +108,8 @@ Phase: TypeAlias = Product | Stage | Summary
 
 @dataclass(frozen=True)
 class Vector:
+    """The type and the width of a value that a row keeps between phases."""
+
     dtype: np.dtype[Any]
     width: Width = "cells"
 
@@ -111,7 +130,8 @@ class Cell(ABC):
 
     @property
     @abstractmethod
-    def phases(self) -> tuple[Phase, ...]: ...
+    def phases(self) -> tuple[Phase, ...]:
+        """One step, in order."""
 
     @property
     def states(self) -> tuple[str, ...]:

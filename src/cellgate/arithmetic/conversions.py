@@ -1,4 +1,4 @@
-"""From one type or scale to another."""
+"""Casts, quantization, dequantization and the output stages that requantize accumulators."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ FRACTION_BITS = 53  # of the factor that `scale_sums` takes
 
 
 class Levels(NamedTuple):
-    """The integers that a quantized result may take. The numbers are int32."""
+    """A quantized result's zero point, and its least and greatest value, all as int32."""
 
     zero: Value
     low: Value
@@ -29,10 +29,12 @@ class Levels(NamedTuple):
 
 
 def centred(lanes: Lanes, x: Value, zero: Value) -> Value:
+    """Widen to int32 and subtract the zero point."""
     return lanes.cast(x, np.int32) - zero
 
 
 def apply(lanes: Lanes, *operands: Value, name: str) -> Value:
+    """One of `FUNCTIONS`, by name."""
     return FUNCTIONS[name].compute(lanes, *operands)
 
 
@@ -41,7 +43,10 @@ def clamp(lanes: Lanes, x: Value, *, low: Value, high: Value) -> Value:
 
 
 def cast(lanes: Lanes, x: Value, *, dtype: str) -> Value:
-    """C's cast. Beyond it, floats stop at the ends of int32 or wider, and NaN is 0."""
+    """C's cast, with a definition where C has none.
+
+    A float saturates at the ends of int32, or of a wider target, and NaN becomes 0.
+    """
     target = np.dtype(dtype)
     if np.float16 in (x.dtype, target):
         x = lanes.cast(x, np.float32)
@@ -81,7 +86,7 @@ def output_stage(lanes: Lanes, x: Value, *, by: Multiplier, levels: Levels) -> V
 
 
 def rescale_saturating(lanes: Lanes, x: Value, by: Multiplier) -> Value:
-    """M, but a value that the left shift would wrap stays as large as it can."""
+    """As `Lanes.rescale`, but the left shift saturates where that one wraps."""
     if not isinstance(by.left, int):
         limit = (2**31 - 1) >> by.left
         x = lanes.clamp(x, ~limit, limit)
@@ -106,7 +111,7 @@ def scale_wide_sums(lanes: Lanes, x: Value, *, by: Multiplier, levels: Levels) -
 def after_reading(
     lanes: Lanes, *operands: Value, readers: tuple[Formula, ...], inner: Formula
 ) -> Value:
-    """`inner` of the operands, each first put through its own formula."""
+    """Put each operand through its own formula in `readers`, and apply `inner` to the results."""
     return inner(lanes, *(read(lanes, x) for read, x in zip(readers, operands, strict=True)))
 
 

@@ -6,13 +6,9 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from .cell import Cell, Phase, Product, Row, Stage, Summary, Vector
+from .cell import F32, Cell, Phase, Product, Row, Stage, Summary, Vector
 from .functions import FUNCTIONS
 from .primitives import Value
-
-_F32 = np.dtype("float32")
 
 
 class Instruction(NamedTuple):
@@ -45,11 +41,13 @@ class Equations(NamedTuple):
 
 
 def _keep_sums(row: Row) -> None:
-    """Later stages read the sums themselves, and compilers hoist what follows from them alone."""
+    """An empty summary. Later stages read the sums, and compilers hoist the scalar work on them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CustomCell(Cell):
+    """A float32 cell that interprets `program`. `lowering/custom_cells.py` makes one."""
+
     program: tuple[Product | Equations, ...]
     input_blocks: tuple[str, ...]
     state_names: tuple[str, ...]  # the first is "h"
@@ -71,7 +69,7 @@ class CustomCell(Cell):
     def vectors(self) -> dict[str, Vector]:
         stages = (part for part in self.program if isinstance(part, Equations))
         names = (*self.state_names, *(name for stage in stages for name, _ in stage.sets))
-        return dict.fromkeys(names, Vector(_F32))
+        return dict.fromkeys(names, Vector(F32))
 
     @functools.cached_property
     def phases(self) -> tuple[Phase, ...]:
@@ -80,6 +78,6 @@ class CustomCell(Cell):
             if isinstance(part, Product):
                 phases.append(part)
             else:
-                phases.append(Stage(part.run, sums=tuple((name, _F32) for name, _ in part.sums)))
+                phases.append(Stage(part.run, sums=tuple((name, F32) for name, _ in part.sums)))
                 phases += [Summary(_keep_sums)] * bool(part.sums)
         return tuple(phases)

@@ -15,8 +15,7 @@ from functools import partial
 import numpy as np
 
 from . import micro
-from .cell import Cell, Phase, Product, Row, Stage, Vector
-from .lstm import I16, I32
+from .cell import I16, I32, Cell, Phase, Product, Row, Stage, Vector
 from .primitives import NarrowMultiplier, Value
 
 SQUASHING = ("sigmoid", "tanh", "hard_sigmoid")  # these give Q0.15
@@ -28,7 +27,7 @@ CLAMPING = {
     "relu6": (0.0, 6.0),
     "relu_n1_to_1": (-1.0, 1.0),
 }
-LOWEST, HIGHEST = -(2**15), 2**15 - 1
+LOWEST, HIGHEST = -(2**15), 2**15 - 1  # of int16
 
 
 class Operators:
@@ -48,6 +47,7 @@ class Operators:
         return self._rescaled(f"{gate}.input", self.row.input(gate))
 
     def recurrent_product(self, gate: str) -> Value:
+        """FULLY_CONNECTED of h, to the same scale."""
         return self._rescaled(f"{gate}.recurrent", self.row.product(gate))
 
     def add(self, a: Value, b: Value) -> Value:
@@ -102,7 +102,7 @@ class DecomposedCell(Cell):
     gate_activation: str
     gate_clip: bool
     requantized: tuple[str, ...]  # the conversions whose two scales differ
-    operators: Callable[[Row, DecomposedCell], Operators] = Operators  # a writer has its own
+    operators: Callable[[Row, DecomposedCell], Operators] = Operators  # or those that write a file
 
     tables = ("sigmoid",)
 
@@ -198,10 +198,10 @@ class DecomposedLstm(DecomposedCell):
         return Product("h", self.gates), self._stage(self._update)
 
     def _update(self, ops: Operators) -> None:
-        admit, forget, candidate, release = self._gates(ops, *self.gates)
-        added = ops.requantize("added", ops.multiply(admit, candidate))
+        input_gate, forget, candidate, output_gate = self._gates(ops, *self.gates)
+        added = ops.requantize("added", ops.multiply(input_gate, candidate))
         c = ops.add(ops.multiply(forget, ops.get("c")), added)
         c = ops.clamp("c.clip", c) if self.cell_clip else c
         ops.set("c", c)
         activated = ops.activate("c", self.output_activation, c)
-        ops.set("h", ops.requantize("h", ops.multiply(release, activated)))
+        ops.set("h", ops.requantize("h", ops.multiply(output_gate, activated)))

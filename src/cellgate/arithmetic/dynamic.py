@@ -1,4 +1,4 @@
-"""Quantizing a float row on the spot, so that it can be multiplied by int8 weights."""
+"""Dynamic quantization: each float row gets its own scale, to be multiplied by int8 weights."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,10 @@ def _nudged(lanes: Lanes, x: Value) -> Value:
 
 
 def row_scale(lanes: Lanes, low: Value, high: Value, poison: Value, symmetric: bool) -> RowScale:
-    """From a row's least and greatest values, widened to include 0, and its sum of 0 * value."""
+    """The scale for a row whose values, and 0, lie between `low` and `high`.
+
+    `poison` is the sum of 0 * value over the row: 0 if the row is finite, and otherwise NaN.
+    """
     steps = 127.0 if symmetric else 255.0
     span = lanes.maximum(high, -low) if symmetric else high - low
     span = lanes.where(span > 1e-35, span, 1.0)

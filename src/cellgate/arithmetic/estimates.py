@@ -1,4 +1,4 @@
-"""A short way to the 8-bit results of long fixed-point routines, which knows when it may be wrong.
+"""A float32 fast path for the 8-bit results of long fixed-point routines, with an exact fallback.
 
 Such a routine rounds a linear function of its operands, with errors far below one step. The same
 function in float32 therefore rounds to the same level, unless it falls next to a boundary between
@@ -27,10 +27,11 @@ def linear(
     sure: Value,
     dtype: str,
 ) -> Value:
-    """`exact`, given that it is clamp(round(offset + sum(gains * operands) ± margin), *ends).
+    """Compute `exact`, which has to equal clamp(round(offset + sum(gains * operands) ± margin)).
 
-    A second offset applies where the first operand is negative. `lift` is half a level plus the
-    margin, a power of two, and `sure` has the bits of a fraction from twice the margin up.
+    A second offset applies where the first operand is negative. The margin is a power of two, and
+    `lift` is half a level plus the margin. After adding it, a value is too near a boundary if its
+    fraction is below twice the margin, which is when it has none of the bits in the mask `sure`.
     """
 
     def estimate() -> tuple[Value, Value]:

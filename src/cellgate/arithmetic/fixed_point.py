@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from .lanes import Lanes
 from .primitives import Multiplier, NarrowMultiplier, Value
 
-USUAL_NORMALIZED = 2**21
+USUAL_NORMALIZED = 2**21  # bounds what the fast path of `normalize` rescales
 
 
 def quantize_multiplier(real: float) -> Multiplier:
@@ -31,7 +31,7 @@ def offset_and_clamp(
 
 
 def inverse_sqrt(lanes: Lanes, v: Value) -> Multiplier:
-    """IS: a multiplier near 1 / sqrt(v), for int32 v >= 1."""
+    """A multiplier near 1 / sqrt(v), for int32 v >= 1."""
     high = lanes.high_product
     pairs = (lanes.leading_zeros(v) - 3) >> 1  # that bring v into [2**27, 2**29)
     normal = (v << lanes.maximum(2 * pairs, 0)) >> lanes.maximum(-2 * pairs, 0)
@@ -47,8 +47,8 @@ def inverse_sqrt(lanes: Lanes, v: Value) -> Multiplier:
     )
 
 
-class Moments(NamedTuple):
-    """What int16 layer norm needs to know of a whole row."""
+class RowStatistics(NamedTuple):
+    """The statistics of a whole row that int16 layer norm needs."""
 
     mean: Value  # int32, times 1024
     inverse_deviation: Multiplier
@@ -59,7 +59,9 @@ def variance_guard(weight_scale: float) -> int:
     return min(max(1, int(np.float32(10000) * np.float32(weight_scale))), 2**31 - 1)
 
 
-def moments(lanes: Lanes, total: Value, squares: Value, count: Value, guard: Value) -> Moments:
+def moments(
+    lanes: Lanes, total: Value, squares: Value, count: Value, guard: Value
+) -> RowStatistics:
     """Mean and inverse deviation, from the int64 sum and sum of squares of `count` int16 values."""
     count = lanes.cast(count, np.int64)
     mean = lanes.quotient(total * 1024, count)
@@ -67,7 +69,7 @@ def moments(lanes: Lanes, total: Value, squares: Value, count: Value, guard: Val
     spread = squares * lanes.quotient(lanes.cast(1 << 20, np.int64), count) - mean * mean
     variance = lanes.cast(spread >> 20, np.int32)
     variance = lanes.where(variance < 1, guard, variance)
-    return Moments(lanes.cast(mean, np.int32), inverse_sqrt(lanes, variance))
+    return RowStatistics(lanes.cast(mean, np.int32), inverse_sqrt(lanes, variance))
 
 
 def norm_multiplier(weight_scale: float) -> Multiplier:
@@ -78,9 +80,9 @@ def norm_multiplier(weight_scale: float) -> Multiplier:
 
 
 def normalize(
-    lanes: Lanes, a: Value, row: Moments, weight: Value, bias: Value, scale: Multiplier
+    lanes: Lanes, a: Value, row: RowStatistics, weight: Value, bias: Value, scale: Multiplier
 ) -> Value:
-    """LN: int16 values to Q3.12, with int16 weights and int32 biases.
+    """Layer norm from int16 values to Q3.12, with int16 weights and int32 biases.
 
     The class of `scale` need only hold for magnitudes up to `USUAL_NORMALIZED`.
     """

@@ -1,4 +1,4 @@
-"""A piece of arithmetic together with its numbers, which kernels take apart again."""
+"""A function over `Lanes` with its constants bound, in a way that lets kernels extract them."""
 
 from __future__ import annotations
 
@@ -46,6 +46,7 @@ def in_turn(lanes: Lanes, *operands: Value, steps: tuple[Formula, ...]) -> Value
 
 
 def chain(*steps: Formula) -> Formula:
+    """Compose formulas, from left to right."""
     return steps[0] if len(steps) == 1 else formula(in_turn, steps=steps)
 
 

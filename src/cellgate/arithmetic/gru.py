@@ -1,12 +1,11 @@
-"""The equations of the GRU."""
+"""The equations of the float GRU. The integer one is in `decomposed`."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .cell import Cell, Phase, Product, Row, Stage, Vector
+from .cell import F32, Cell, Phase, Product, Row, Stage, Vector, clipped
 from .functions import Activation
-from .lstm import F32, clipped
 from .primitives import Value
 
 

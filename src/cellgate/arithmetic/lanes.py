@@ -5,6 +5,8 @@ from .primitives import Primitives, Value
 
 
 class Lanes(Primitives):
+    """Each backend has a subclass, whose operations compute with NumPy or generate code."""
+
     def activations16(self, a: Value) -> Activations16:
         """The steps of `sigmoid16` and `tanh16`, for values like this one."""
         return Activations16(self)

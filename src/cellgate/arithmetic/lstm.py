@@ -6,18 +6,29 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from . import fixed_point
-from .cell import Cell, Phase, Product, Row, Stage, Summary, Vector
+from .cell import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    Cell,
+    Phase,
+    Product,
+    Row,
+    Stage,
+    Summary,
+    Vector,
+    clipped,
+)
 from .functions import Activation
 from .primitives import Multiplier, Value
-
-F32, I8, U8 = np.dtype("float32"), np.dtype("int8"), np.dtype("uint8")
-I16, I32, I64 = np.dtype("int16"), np.dtype("int32"), np.dtype("int64")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +61,10 @@ class LstmCell(Cell):
         phases: list[Phase] = [Product("h", self.gates)]
         # The output gate's peephole sees the new cell state, so it is normalized later.
         if self.norm and self.peephole:
-            phases += [*self._measuring(self.gates[:-1]), Stage(self._update)]
-            phases += [*self._measuring(("output",)), Stage(self._emit)]
+            phases += [*self._norm_phases(self.gates[:-1]), Stage(self._update)]
+            phases += [*self._norm_phases(("output",)), Stage(self._output)]
         else:
-            phases += [*(self._measuring(self.gates) if self.norm else ()), Stage(self._step)]
+            phases += [*(self._norm_phases(self.gates) if self.norm else ()), Stage(self._step)]
         if self.projection:
             phases += [
                 Product("hidden", ("projection",), "outputs"),
@@ -63,23 +74,22 @@ class LstmCell(Cell):
 
     def _step(self, row: Row) -> None:
         self._update(row)
-        self._emit(row)
+        self._output(row)
 
     def _argument(self, row: Row, gate: str) -> Value:
         """What a gate's activation is applied to."""
         return self._normalized(row, gate) if self.norm else self._sum(row, gate)
 
-    def _admission(self, row: Row, one: float) -> list[Value]:
+    def _update_gates(self, row: Row, one: float) -> list[Value]:
         """The input, forget and cell gates. `one` is what the coupled gates add up to."""
         names = self.gates[:-1]
         arguments = row.lanes.together(*(partial(self._argument, row, gate) for gate in names))
-        gates = row.lanes.together(
-            *map(partial, repeat(self._activate), repeat(row), names, arguments)
-        )
+        pairs = zip(names, arguments, strict=True)
+        gates = row.lanes.together(*(partial(self._activate, row, *pair) for pair in pairs))
         return [row.observe("input", one - gates[0]), *gates] if self.coupled else gates
 
-    def _release(self, row: Row, squash: Callable[[], Value]) -> list[Value]:
-        """The output gate, and the squashed cell state."""
+    def _output_gate(self, row: Row, squash: Callable[[], Value]) -> list[Value]:
+        """The output gate and the cell state's activation, which are computed together."""
         argument = self._argument(row, "output")
         return row.lanes.together(partial(self._activate, row, "output", argument), squash)
 
@@ -95,34 +105,34 @@ class LstmCell(Cell):
         """The types of h and of c."""
 
     @abstractmethod
-    def _sum(self, row: Row, gate: str) -> Value: ...
+    def _sum(self, row: Row, gate: str) -> Value:
+        """A gate's input, recurrent and peephole terms, added up."""
 
     @abstractmethod
     def _update(self, row: Row) -> None:
         """Set c."""
 
     @abstractmethod
-    def _emit(self, row: Row) -> None:
+    def _output(self, row: Row) -> None:
         """Set h, or "hidden" if there is a projection."""
 
-    def _measuring(self, gates: tuple[str, ...]) -> Iterator[Phase]:
-        """Keep these gates' sums, and find what layer norm needs to know of them."""
+    def _norm_phases(self, gates: tuple[str, ...]) -> Iterator[Phase]:
+        """The phases that store these gates' sums, and find their means and variances."""
         raise NotImplementedError
 
     def _normalized(self, row: Row, gate: str) -> Value:
+        """A gate's sum after layer norm. Only the float and int8 cells have that."""
         raise NotImplementedError
 
     def _project(self, row: Row) -> None:
+        """Set h from the projection's product. Only the float and int8 cells have one."""
         raise NotImplementedError
-
-
-def clipped(row: Row, value: Value, name: str) -> Value:
-    limit = row.constant(name)
-    return row.lanes.clamp(value, -limit, limit)
 
 
 @dataclass(frozen=True, kw_only=True)
 class FloatLstm(LstmCell):
+    """Also the dynamic LSTM, which differs only in its matrix products."""
+
     activation: Activation
     gate_activation: Activation
     output_activation: Activation
@@ -144,12 +154,12 @@ class FloatLstm(LstmCell):
         return row.observe(gate, activation(row.lanes, argument))
 
     def _update(self, row: Row) -> None:
-        admit, forget, candidate = self._admission(row, 1.0)
-        c = forget * row.get("c") + admit * candidate
+        input_gate, forget, candidate = self._update_gates(row, 1.0)
+        c = forget * row.get("c") + input_gate * candidate
         row.set("c", clipped(row, c, "cell_clip") if self.cell_clip else c)
 
-    def _emit(self, row: Row) -> None:
-        gate, squashed = self._release(
+    def _output(self, row: Row) -> None:
+        gate, squashed = self._output_gate(
             row, partial(self.output_activation, row.lanes, row.get("c"))
         )
         row.set("hidden" if self.projection else "h", gate * squashed)
@@ -158,7 +168,7 @@ class FloatLstm(LstmCell):
         h = row.product("projection")
         row.set("h", clipped(row, h, "projection_clip") if self.projection_clip else h)
 
-    def _measuring(self, gates: tuple[str, ...]) -> Iterator[Phase]:
+    def _norm_phases(self, gates: tuple[str, ...]) -> Iterator[Phase]:
         # Two passes: the mean of squares less the squared mean would cancel in float32.
         def keep(row: Row) -> None:
             for gate in gates:
@@ -191,6 +201,8 @@ class FloatLstm(LstmCell):
 
 @dataclass(frozen=True, kw_only=True)
 class Int8Lstm(LstmCell):
+    """LiteRT's integer LSTM: x and h are int8, and c and the gates are int16."""
+
     cell_exponent: int  # c has scale 2**this
     separate_output: bool = False  # y is not quantized like h
     # LiteRT's fault at a cell scale that it has no tanh for: the input gate stands in for tanh(c),
@@ -216,7 +228,11 @@ class Int8Lstm(LstmCell):
         return total
 
     def _peephole(self, row: Row, gate: str) -> Value:
-        """M↑, or M where `ties` is -1: taking 1 off a negative turns one into the other."""
+        """The peephole term, rounded as M↑, or as M in the cells whose `ties` is -1.
+
+        LiteRT's vector loop and its scalar tail differ so. Taking 1 off a negative value before
+        the shift turns one rounding into the other.
+        """
         lanes, by = row.lanes, row.multiplier(f"{gate}.peephole")
         product = row.constant(f"{gate}.peephole") * lanes.cast(row.get("c"), I32)
         high = lanes.high_product(product << by.left, by.mantissa)
@@ -224,9 +240,9 @@ class Int8Lstm(LstmCell):
 
     def _update(self, row: Row) -> None:
         lanes = row.lanes
-        admit, forget, candidate = self._admission(row, 32767)
+        input_gate, forget, candidate = self._update_gates(row, 32767)
         kept = lanes.scaled_product(forget, row.get("c"), 15)
-        added = lanes.scaled_product(admit, candidate, 30 + self.cell_exponent)
+        added = lanes.scaled_product(input_gate, candidate, 30 + self.cell_exponent)
         if added.dtype == I16 or self.stale_tanh:
             c = lanes.add_saturating(kept, lanes.cast(added, I16))
         else:
@@ -242,9 +258,9 @@ class Int8Lstm(LstmCell):
             return lanes.tanh16(lanes.shift_half_away(c, -bits), 0)
         return lanes.tanh16(lanes.shift_left_saturating(c, max(bits - 6, 0)), min(bits, 6))
 
-    def _emit(self, row: Row) -> None:
+    def _output(self, row: Row) -> None:
         lanes = row.lanes
-        gate, squashed = self._release(row, partial(self._squashed, row))
+        gate, squashed = self._output_gate(row, partial(self._squashed, row))
         hidden = lanes.cast(gate, I32) * lanes.cast(squashed, I32)
         for name in ("hidden",) if self.projection else dict.fromkeys(("h", self.result)):
             scaled = lanes.rescale(hidden, row.multiplier(name)) + row.constant(f"{name}.zero")
@@ -256,7 +272,7 @@ class Int8Lstm(LstmCell):
             zero, low, high = (row.constant(f"{name}.{part}") for part in ("zero", "low", "high"))
             row.set(name, fixed_point.offset_and_clamp(row.lanes, scaled, zero, low, high, I8))
 
-    def _measuring(self, gates: tuple[str, ...]) -> Iterator[Phase]:
+    def _norm_phases(self, gates: tuple[str, ...]) -> Iterator[Phase]:
         sums = tuple((f"{gate}.{name}", I64) for gate in gates for name in ("total", "squares"))
         yield Stage(partial(self._keep, gates), sums=sums)
         yield Summary(partial(self._moments, gates))
@@ -267,7 +283,7 @@ class Int8Lstm(LstmCell):
             row.add_moments(f"{gate}.total", f"{gate}.squares", row.get(f"{gate}.sum"))
 
     def _moments(self, gates: tuple[str, ...], row: Row) -> None:
-        def measure(gate: str) -> fixed_point.Moments:
+        def measure(gate: str) -> fixed_point.RowStatistics:
             sums = row.get(f"{gate}.total"), row.get(f"{gate}.squares")
             guard = row.constant(f"{gate}.guard")
             return fixed_point.moments(row.lanes, *sums, row.constant("cells"), guard)
@@ -283,7 +299,7 @@ class Int8Lstm(LstmCell):
         return fixed_point.normalize(
             row.lanes,
             row.get(f"{gate}.sum"),
-            fixed_point.Moments(row.get(f"{gate}.mean"), gain),
+            fixed_point.RowStatistics(row.get(f"{gate}.mean"), gain),
             row.constant(f"{gate}.norm"),
             row.constant(f"{gate}.bias"),
             row.multiplier(f"{gate}.norm"),
@@ -302,12 +318,15 @@ class Uint8Lstm(LstmCell):
 
     def _update(self, row: Row) -> None:
         lanes = row.lanes
-        admit, forget, candidate = self._admission(row, 32767)
-        added, kept = lanes.high_product(admit, candidate), lanes.high_product(forget, row.get("c"))
+        input_gate, forget, candidate = self._update_gates(row, 32767)
+        added, kept = (
+            lanes.high_product(input_gate, candidate),
+            lanes.high_product(forget, row.get("c")),
+        )
         row.set("c", lanes.add_saturating(lanes.shift_half_away(added, 4), kept))
 
-    def _emit(self, row: Row) -> None:
+    def _output(self, row: Row) -> None:
         lanes = row.lanes
         doubled = lanes.shift_left_saturating(row.get("c"), 1)
-        hidden = lanes.high_product(*self._release(row, partial(lanes.tanh16, doubled, 3)))
+        hidden = lanes.high_product(*self._output_gate(row, partial(lanes.tanh16, doubled, 3)))
         row.set("h", lanes.bitcast(lanes.saturate(lanes.shift_half_away(hidden, 8), I8), U8) ^ 128)

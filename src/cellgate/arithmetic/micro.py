@@ -1,4 +1,4 @@
-"""What TFLite Micro's int16 kernels are made of: table activations and a 64-bit rescaling."""
+"""The primitives of TFLite Micro's int16 kernels: table activations and a 64-bit rescaling."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -7,8 +7,8 @@ from functools import partial, reduce
 from operator import add
 
 from . import micro
-from .cell import Row
-from .lstm import I8, I16, I32, I64, LstmCell, clipped
+from .cell import I8, I16, I32, I64, Row, clipped
+from .lstm import LstmCell
 from .primitives import Multiplier, Value
 
 _ONE_IN_Q15 = Multiplier(2**30, 0, 14)
@@ -28,19 +28,19 @@ class MicroLstm(LstmCell):
 
     def _update(self, row: Row) -> None:
         lanes = row.lanes
-        admit, forget, candidate = (
+        input_gate, forget, candidate = (
             self._activate(row, gate, self._sum(row, gate)) for gate in ("input", "forget", "cell")
         )
         kept = _product(row, forget, row.get("c"), _ONE_IN_Q15)  # fits int16: the gate is below 1
-        added = _product(row, admit, candidate, row.multiplier("c"))
+        added = _product(row, input_gate, candidate, row.multiplier("c"))
         c = lanes.add_saturating(lanes.cast(kept, I16), lanes.saturate(added, I16))
         row.set("c", clipped(row, c, "cell_clip") if self.cell_clip else c)
 
-    def _emit(self, row: Row) -> None:
+    def _output(self, row: Row) -> None:
         lanes, left = row.lanes, self.cell_exponent + 12  # brings c to Q3.12
         scale = 3 << max(left, 0), max(-left, 0)
         squash = partial(micro.tanh, lanes, row.table("sigmoid"), row.get("c"), *scale)
-        gate, squashed = self._release(row, squash)
+        gate, squashed = self._output_gate(row, squash)
         h = _product(row, gate, squashed, row.multiplier("h"))
         row.set("h", lanes.saturate(h + row.constant("h.zero"), self._types[0]))
 
@@ -64,7 +64,11 @@ class MicroInt8Lstm(MicroLstm):
 
 @dataclass(frozen=True, kw_only=True)
 class MicroInt16Lstm(MicroLstm):
-    """Sums have 64 bits. Weights that could pass 32 come in several parts, each of which cannot."""
+    """The 16x8 LSTM, whose accumulators have 64 bits.
+
+    Kernels accumulate in 32 bits. So a matrix whose sums could overflow those is split into `parts`
+    whose sums cannot, and the parts are added here.
+    """
 
     parts: int = 1
 

@@ -44,7 +44,10 @@ class ShortMultiplier(NarrowMultiplier):
 
 
 def multiplier_kind(by: Multiplier, largest: int) -> type[Multiplier]:
-    """The most special class of a multiplier that is applied to magnitudes up to `largest`."""
+    """The most specialized class of a multiplier for operands of magnitudes up to `largest`.
+
+    Backends have cheaper routines for the subclasses.
+    """
     if by.mantissa % 128 == 0 and by.right <= 22 and largest << by.left <= 2**24:
         return ShortMultiplier
     return NarrowMultiplier if largest << by.left < 2**30 else Multiplier
@@ -158,9 +161,12 @@ class Primitives(ABC):
     def estimated(
         self, estimate: Callable[[], tuple[Value, Value]], exact: Callable[[], Value]
     ) -> Value:
-        """`exact()`. A cheaper `estimate()` gives a value and the lanes in which it may differ."""
+        """Compute `exact()`, for which a backend may use a fast path.
+
+        `estimate()` gives a value more cheaply, and a mask of the lanes in which it may be wrong.
+        """
         return exact()
 
     def together(self, *computations: Callable[[], Value]) -> list[Value]:
-        """The results of computations, which may be interleaved: none reads what another writes."""
+        """Run independent computations. A backend may interleave their instructions."""
         return [compute() for compute in computations]

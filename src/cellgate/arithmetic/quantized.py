@@ -31,14 +31,9 @@ def divide(lanes: Lanes, a: Value, b: Value, *, by: Multiplier, levels: Levels) 
 
 
 def prelu(
-    lanes: Lanes,
-    x: Value,
-    slope: Value,
-    *,
-    above: Multiplier,
-    below: Multiplier,
-    levels: Levels,
+    lanes: Lanes, x: Value, slope: Value, *, above: Multiplier, below: Multiplier, levels: Levels
 ) -> Value:
+    """`above` rescales x where it is positive, and `below` x * slope where it is negative."""
     negative = rescale_saturating(lanes, x * slope, below)
     return levels.store(lanes, lanes.where(x < 0, negative, rescale_saturating(lanes, x, above)))
 
@@ -78,9 +73,8 @@ def micro_squash8(
     lanes: Lanes, x: Value, *, name: str, by: Multiplier, radius: Value, levels: Levels
 ) -> Value:
     """Micro's int8 "sigmoid" or "tanh". `by` leads to Q4.27; values from `radius` on saturate."""
-    function, bits = (
-        (transcendental32.tanh, 24) if name == "tanh" else (transcendental32.sigmoid, 23)
-    )
+    function = transcendental32.tanh if name == "tanh" else transcendental32.sigmoid
+    bits = 24 if name == "tanh" else 23
     steps = lanes.shift_half_away(function(lanes, lanes.rescale(x, by)), bits)
     return levels.store(lanes, lanes.where(x <= -radius, -256, lanes.where(x < radius, steps, 256)))
 
@@ -88,5 +82,6 @@ def micro_squash8(
 def micro_squash16(
     lanes: Lanes, x: Value, *, name: str, table: Table, multiplier: Value, shift: Value
 ) -> Value:
+    """Micro's int16 "sigmoid" or "tanh", to Q0.15."""
     function = micro.tanh if name == "tanh" else micro.sigmoid
     return function(lanes, table.entries, x, multiplier, shift)

@@ -12,7 +12,7 @@ from ..formats.tflite.read.litert_faults import litert_operator_faults
 from ..formats.tflite.write import writer
 from ..graph import Node
 from ..graph.layers import Convert, Lstm, Recurrent, Softmax, Weighted
-from ..lowering.faults import litert_faults, starts_wrong
+from ..lowering.lstm_faults import litert_faults, starts_wrong
 from . import arguments
 from .terminal import shape_text, show, show_table
 

@@ -25,7 +25,7 @@ def by_micro(layer: Layer, x: Tensor) -> bool:
 
 
 def single(real: float) -> float:
-    """Rounded to float32 as in other runtimes' multipliers, but never to 0 or infinity."""
+    """Round to float32, as other runtimes do in their multipliers, but never to 0 or infinity."""
     return math.copysign(float(np.float32(min(max(abs(real), 2e-45), 3e38))), real)
 
 
@@ -60,7 +60,7 @@ def cast(dtype: DType | str) -> Formula:
 
 
 def clamped(inner: Formula, dtype: DType, bounds: Bounds) -> Formula:
-    """`inner`, whose unquantized result is then clamped."""
+    """Add a clamp to a formula whose result is not quantized."""
     if bounds == UNBOUNDED or dtype.kind == "b":
         return inner
     ends = (

@@ -34,7 +34,10 @@ _BY_ROW = ("parts", "bias", "weight_zero", "scales")  # of a `Matrix`
 
 @remembered
 def as_recurrent(scan: Scan) -> CustomRecurrent | None:
-    """The layer takes the sequence as [steps, batch, inputs] and each state as [batch, width]."""
+    """A recurrent layer that equals the loop, or None if its body is no cell.
+
+    The layer takes the sequence as [steps, batch, inputs], and each state as [batch, width].
+    """
     body, (states, sequences, wholes) = scan.body, scan.groups(scan.body.inputs)
     if not states or len(sequences) != 1 or wholes or len(body.outputs) > len(states) + 1:
         return None
@@ -51,6 +54,8 @@ def as_recurrent(scan: Scan) -> CustomRecurrent | None:
 
 
 class _Body:
+    """Translates the tensors of a loop's body into `Terms`, and collects its matrices."""
+
     def __init__(self, scan: Scan, batch: Dim) -> None:
         self.body, self.rows, self.terms = scan.body, BatchRows(scan.body, batch), Terms()
         *states, self.step_input = scan.body.inputs
@@ -79,7 +84,7 @@ class _Body:
         return term
 
     def term(self, x: Tensor, elements: Array) -> int:
-        """In each lane, one of the elements of x."""
+        """The term that has, in lane i, element `elements[i]` of x."""
         origins = list(self.rows.origins(x, elements))
         key = tuple((x, at.tobytes(), chosen.tobytes()) for x, at, chosen in origins)
         if key not in self._known:
@@ -124,6 +129,7 @@ class _Body:
         return term
 
     def in_blocks(self, x: Tensor, elements: Array) -> list[int]:
+        """One term for each run of as many elements as there are lanes."""
         need(len(elements) % len(self.lanes) == 0)
         return [self.term(x, block) for block in elements.reshape(-1, len(self.lanes))]
 
@@ -194,6 +200,7 @@ class _Body:
 
 
 def _only(numbers: Array) -> int:
+    """The one value that all the numbers need to have."""
     need((numbers == numbers[0]).all())
     return int(numbers[0])
 
@@ -204,7 +211,7 @@ def _selected(whole: Matrix, rows: Array) -> Matrix:
 
 
 def _stacked(parts: Sequence[Matrix], axis: int = 0) -> Matrix:
-    """As further targets, or on axis 1 as further rows."""
+    """Join matrices as further targets, or on axis 1 as further rows."""
     need(len({part.form for part in parts}) == 1)
     joined: Any = {
         name: np.concatenate([getattr(p, name) for p in parts], axis) for name in _BY_ROW

@@ -26,10 +26,9 @@ from ..graph.layers import Bounds, Dense, Gru, Lstm, Recurrent
 from ..graph.tensor import INT16
 from . import weighted
 from .conversions import levels
-from .int8_lstm import multiplier
 from .matrix import Matrix, matrix
 from .pointwise import squash_constants
-from .recurrence import Recurrence, widths
+from .recurrence import Recurrence, multiplier_constants, widths
 
 Q15 = Tensor((), INT16, Quantization(2**-15))
 # The multipliers from a product's sums to its gate's scale lie in this interval.
@@ -48,6 +47,7 @@ class Decomposition:
 
 
 def decompose(layer: Recurrent, x: Tensor) -> Decomposition:
+    """The operators of one step, which both `lower` and the .tflite writer start from."""
     states = layer.states(x.like((1, layer.input_size)))
     h, last = states[0], states[-1]
     products, activations, clamps = {}, {}, {}
@@ -102,9 +102,8 @@ def decompose(layer: Recurrent, x: Tensor) -> Decomposition:
 
 def hard_sigmoid_levels(function: Activation) -> tuple[int, int]:
     """The slope and the offset in Q0.15."""
-    return min(round(function.alpha * 2**15), 2**15 - 1), min(
-        round(function.beta * 2**15), 2**15 - 1
-    )
+    slope, offset = (min(round(n * 2**15), 2**15 - 1) for n in (function.alpha, function.beta))
+    return slope, offset
 
 
 def lower(layer: Recurrent, x: Tensor) -> Recurrence:
@@ -113,7 +112,7 @@ def lower(layer: Recurrent, x: Tensor) -> Recurrence:
     for name, (function, source) in steps.activations.items():
         if function.name == "hard_sigmoid":
             numbers[f"{name}.slope"], numbers[f"{name}.offset"] = hard_sigmoid_levels(function)
-            numbers |= multiplier(name, source.scale)
+            numbers |= multiplier_constants(name, source.scale)
         elif function.name in SQUASHING:
             found = squash_constants(function.name, source.scale)
             numbers[f"{name}.multiplier"], numbers[f"{name}.shift"] = found
@@ -122,7 +121,7 @@ def lower(layer: Recurrent, x: Tensor) -> Recurrence:
     for name, (source, target) in steps.conversions.items():
         if source.scale >= target.scale * 2**14:
             raise ModelError(f"the scales give {name} a multiplier past 2**14")
-        numbers |= multiplier(name, source.scale / target.scale)
+        numbers |= multiplier_constants(name, source.scale / target.scale)
         numbers[f"{name}.zero"], numbers[f"{name}.low"], numbers[f"{name}.high"], _ = levels(target)
     for name, product in steps.products.items():
         numbers[name] = _mantissas(name, product, x if name.endswith(".input") else h)

@@ -1,4 +1,4 @@
-"""Gives linear fixed-point routines the numbers for `arithmetic.estimates`."""
+"""Adds the float32 fast path of `arithmetic.estimates` to linear fixed-point formulas."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MARGIN = 2**-12
 
 
 def of_sums(exact: Formula, reals: Any, into: Levels, right: Any = 0) -> Formula:
-    """For int32 values times a real number, or one for each channel.
+    """Speed up a formula that multiplies int32 sums by a real number, or by one for each channel.
 
     Where `exact` first rounds to `right` more bits, its boundaries lie half such a bit nearer 0.
     """
@@ -33,7 +33,7 @@ def of_sums(exact: Formula, reals: Any, into: Levels, right: Any = 0) -> Formula
 def of_addition(
     exact: Formula, inputs: Sequence[Tensor], sign: int, y: Tensor, into: Levels
 ) -> Formula:
-    """For a + sign * b. Terms that cancel, and the errors of `exact`, grow with the gains."""
+    """Speed up a formula for a + sign * b. The margin grows with the gains, as the errors do."""
     a, b = inputs
     gains = [a.scale / y.scale, sign * b.scale / y.scale]
     offset = y.zero_point - gains[0] * a.zero_point - gains[1] * b.zero_point

@@ -52,7 +52,7 @@ class Fused(Layer):
 
 
 def seen_through(x: Tensor, chain: Sequence[Viewing]) -> list[Tensor]:
-    """`x`, and what each layer in turn makes of it."""
+    """Descriptions of `x` and of the result of each view in turn."""
     seen = [x]
     for layer in chain:
         seen += layer.outputs(seen[-1])

@@ -14,37 +14,31 @@ from ..errors import ModelError
 from ..graph import Array, Tensor, dims
 from ..graph.layers import Lstm
 from ..graph.tensor import INT8, UINT8
-from .faults import short_peephole
-from .recurrence import Recurrence
-
-
-def multiplier(name: str, real: float | Multiplier) -> dict[str, Array]:
-    """The constants that `Row.multiplier` reads."""
-    if not isinstance(real, Multiplier):
-        if not real < 2**30:
-            raise ModelError(f"the scales give {name} a multiplier of {real}, which is past 2**30")
-        real = fixed_point.quantize_multiplier(real)
-    return {f"{name}.{part}": _number(value) for part, value in real._asdict().items()}
+from .lstm_faults import short_peephole
+from .recurrence import Recurrence, multiplier_constants
 
 
 def constants(layer: Lstm, x: Tensor) -> dict[str, Array]:
+    """The constants that `Int8Lstm` reads, by name."""
     assert layer.scales
     found = _output_constants(layer)
     for name, gate in layer.gates.items():
         sum_scale = _f32(gate.scale or 0) if gate.norm else 2**-12
-        found |= multiplier(f"{name}.input", _ratio(gate.input.scale, x.scale, sum_scale))
+        found |= multiplier_constants(f"{name}.input", _ratio(gate.input.scale, x.scale, sum_scale))
         recurrent = _ratio(gate.recurrent.scale, layer.scales.state.step, sum_scale)
-        found |= multiplier(f"{name}.recurrent", recurrent)
+        found |= multiplier_constants(f"{name}.recurrent", recurrent)
         if gate.peephole:
             real = _f32(2.0**layer.cell_exponent * gate.peephole.scale / sum_scale)
-            found |= multiplier(f"{name}.peephole", real)
+            found |= multiplier_constants(f"{name}.peephole", real)
             weights, away = _peephole(layer, x, gate.peephole.array.astype(np.int32))
             found[f"{name}.peephole"] = weights
             found[f"{name}.ties"] = -(away & (found[f"{name}.peephole.right"] > 0)).astype(np.int32)
         if gate.norm:
             if gate.norm.scale >= 2**18:
                 raise ModelError(f"{name} gate: the scale of the layer norm weights is past 2**18")
-            found |= multiplier(f"{name}.norm", fixed_point.norm_multiplier(gate.norm.scale))
+            found |= multiplier_constants(
+                f"{name}.norm", fixed_point.norm_multiplier(gate.norm.scale)
+            )
             found[f"{name}.norm"], found[f"{name}.bias"] = gate.norm.array, gate.bias.array
             found[f"{name}.guard"] = _number(fixed_point.variance_guard(gate.norm.scale))
             found["cells"] = _number(layer.cells)
@@ -54,10 +48,12 @@ def constants(layer: Lstm, x: Tensor) -> dict[str, Array]:
 
 
 def multiplier_kinds(recurrence: Recurrence) -> dict[str, type[Multiplier]]:
-    """What the sizes of their operands allow. All gates get the same, so layers share kernels."""
-    if recurrence.input.form.source not in (INT8, UINT8) or not isinstance(
-        recurrence.cell, LstmCell
-    ):
+    """For each multiplier of an 8-bit LSTM, the cheapest class that its operands' bounds allow.
+
+    All gates get the same class, so that more layers share a kernel.
+    """
+    eight_bits = recurrence.input.form.source in (INT8, UINT8)
+    if not (eight_bits and isinstance(recurrence.cell, LstmCell)):
         return {}
     gates, constants = recurrence.cell.gates, recurrence.constants
     inputs, recurrent, *projection = (m.largest() for m in (recurrence.input, *recurrence.matrices))
@@ -85,7 +81,10 @@ def multiplier_kinds(recurrence: Recurrence) -> dict[str, type[Multiplier]]:
 
 
 def _peephole(layer: Lstm, x: Tensor, weights: Array) -> tuple[Array, Array]:
-    """Each cell's weight, and whether its ties leave zero, as they do past the last whole 16."""
+    """Each cell's peephole weight, and whether its product rounds ties away from zero.
+
+    LiteRT rounds so in the cells after the last whole vector of 16.
+    """
     width = layer.cells
     index: Array = np.arange(width)
     if layer.match == "litert" and short_peephole(layer):
@@ -98,7 +97,7 @@ def _peephole(layer: Lstm, x: Tensor, weights: Array) -> tuple[Array, Array]:
 
 
 def _output_constants(layer: Lstm) -> dict[str, Array]:
-    """What makes h, and y and the projection's input where they exist apart from it."""
+    """The constants for h, and for y and the projection's input if those have their own scales."""
     scales, faulty = layer.scales, layer.match is not None
     assert scales
     wanted = {"h": scales.hidden if faulty and not layer.projection else scales.state}
@@ -109,9 +108,9 @@ def _output_constants(layer: Lstm) -> dict[str, Array]:
         zero = scale.zero_point
         found[f"{name}.zero"] = _number(zero)
         if layer.projection is None:
-            found |= multiplier(name, _f32(2**-30 / scale.step))
+            found |= multiplier_constants(name, _f32(2**-30 / scale.step))
             continue
-        found |= multiplier(
+        found |= multiplier_constants(
             name, _ratio(layer.projection.weights.scale, scales.hidden.step, scale.step)
         )
         centre, step = (0, scales.output.step) if faulty else (zero, scale.step)
@@ -119,7 +118,7 @@ def _output_constants(layer: Lstm) -> dict[str, Array]:
         found[f"{name}.low"] = _number(max(centre - limit, -128))
         found[f"{name}.high"] = _number(min(centre + limit, 127))
     if layer.projection:
-        found |= multiplier("hidden", _f32(2**-30 / scales.hidden.step))
+        found |= multiplier_constants("hidden", _f32(2**-30 / scales.hidden.step))
         found["hidden.zero"] = _number(scales.hidden.zero_point * (-1 if faulty else 1))
     return found
 

@@ -35,6 +35,8 @@ class Form:
 class Matrix:
     """result = (weights - weight_zero) @ (row - source_zero) + bias, for each target.
 
+    A target is one of the matrices that multiply the same row, such as one gate of an LSTM.
+
     Integer sums wrap at 32 bits. In a dynamic product the row is quantized first (see
     `arithmetic.dynamic`), and the sum is multiplied by `row scale * scales[t, n]` before the bias.
     """
@@ -52,7 +54,7 @@ class Matrix:
         return self.parts[0][None] if len(self.parts) == 1 else np.asarray(self.parts)
 
     def sums_fit(self) -> bool:
-        """Whether 32 bits are enough. Other sums than those of int16 inputs are meant to wrap."""
+        """Whether 32-bit accumulators are enough. Only int16 rows are defined to have 64 bits."""
         if self.form.source != INT16:
             return True
         weight = int(np.abs(self.weights - self.weight_zero[..., None]).sum(-1).max())
@@ -77,7 +79,7 @@ def matrix(
     symmetric: bool = False,
     ignore_weight_zero: bool = False,
 ) -> Matrix:
-    """From equally shaped weights [width, ...], each with its bias, for rows of a type."""
+    """Join equally shaped weights [width, ...], each with its bias, for rows of type `source`."""
     real = source == FLOAT32
     dynamic = real and all(w.dtype == INT8 for w in weights)
     shape = (len(weights), weights[0].sizes[0])

@@ -10,9 +10,8 @@ from ..errors import ModelError
 from ..graph import Array, Tensor
 from ..graph.layers import Lstm
 from ..graph.tensor import INT16
-from .int8_lstm import multiplier
 from .matrix import matrix
-from .recurrence import Recurrence, widths
+from .recurrence import Recurrence, multiplier_constants, widths
 
 # Weights whose magnitudes add up to no more than this keep a sum of int16 products inside int32.
 _WEIGHT_BUDGET = 2**16 - 1
@@ -21,9 +20,7 @@ _WEIGHT_BUDGET = 2**16 - 1
 def lower(layer: Lstm, x: Tensor) -> Recurrence:
     assert layer.scales
     gates, constants = layer.gates, _constants(layer, x)
-    inputs, recurrent = (
-        [getattr(g, role) for g in gates.values()] for role in ("input", "recurrent")
-    )
+    inputs, recurrent = [g.input for g in gates.values()], [g.recurrent for g in gates.values()]
     clip, exponent = layer.cell_clip > 0, layer.cell_exponent
     if x.dtype == INT16:
         parts = max(int(_part_of_each(w).max()) + 1 for w in (*inputs, *recurrent))
@@ -46,13 +43,15 @@ def _constants(layer: Lstm, x: Tensor) -> dict[str, Array]:
     assert layer.scales
     state, cell_step = layer.scales.state, layer.scales.cell.step
     found = {"sigmoid": micro.TABLE, "h.zero": np.array(state.zero_point, np.int32)}
-    found |= multiplier("h", 2**-30 / state.step) | multiplier("c", 2**-30 / cell_step)
+    found |= multiplier_constants("h", 2**-30 / state.step) | multiplier_constants(
+        "c", 2**-30 / cell_step
+    )
     for name, gate in layer.gates.items():
         for role, step in (("input", x.scale), ("recurrent", state.step)):
             real = step * getattr(gate, role).scale * 2**12  # in double, unlike LiteRT
             if x.dtype == INT16 and not real < 2**7:
                 raise ModelError(f"{name} gate: the {role} scales give a multiplier past 2**7")
-            found |= multiplier(f"{name}.{role}", real)
+            found |= multiplier_constants(f"{name}.{role}", real)
     if layer.cell_clip > 0:
         stored = float(np.float32(min(layer.cell_clip, 2**17)))  # as a file holds it
         limit = min(stored / cell_step, 2**15 - 1)
@@ -61,7 +60,7 @@ def _constants(layer: Lstm, x: Tensor) -> dict[str, Array]:
 
 
 def _part_of_each(weights: Tensor) -> Array:
-    """Number the weights of each row in runs that stay inside the budget."""
+    """The part that each weight goes to. A row's parts are runs that stay inside the budget."""
     magnitudes = np.abs(weights.array.astype(np.int64))
     parts: Array = magnitudes.cumsum(axis=1) // (_WEIGHT_BUDGET - 127)
     return parts

@@ -33,7 +33,7 @@ from .conversions import (
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Lowered(Layer):
-    """A formula of one input, as a layer."""
+    """A formula of one input as a layer, for a backend to put into its own graph."""
 
     kind = "lowered"
     formula: Formula
@@ -51,6 +51,7 @@ Pointwise = Elementwise | Convert | OutputStage | Lowered
 
 
 def lower(node: Node) -> Formula:
+    """The formula of a `Pointwise` layer. A function of one quantized value becomes a table."""
     layer, x, y = node.layer, node.operands[-1], node.outputs[0]
     if isinstance(layer, Lowered):
         return layer.formula
@@ -128,7 +129,8 @@ def _combining(layer: Elementwise, inputs: tuple[Tensor, ...], y: Tensor) -> For
     into, centred = levels(y, layer.bounds), [centre(a), centre(b)]
     if name in ("add", "subtract", "squared_difference"):
         power = 2 if name == "squared_difference" else 1
-        headroom = ((20, 15), (7, 0))[power - 1][a.dtype == INT16]
+        for_8_bits, for_16_bits = (7, 0) if power == 2 else (20, 15)
+        headroom = for_16_bits if a.dtype == INT16 else for_8_bits
         unit = 2 * max(a.scale, b.scale)
         by = multiplier((unit / 2**headroom) ** power / y.scale)
         stage = formula(conversions.output_stage, by=by, levels=into)
@@ -155,6 +157,7 @@ def _precision(layer: Elementwise, x: Tensor) -> Callable[[float], float]:
 
 
 def _aligned(name: str, inputs: tuple[Tensor, ...], headroom: int, unit: float) -> Formula:
+    """A function of operands that are first brought to the common scale `unit / 2**headroom`."""
     readers = [
         formula(quantized.aligned, zero=zero(x), headroom=headroom, by=multiplier(x.scale / unit))
         for x in inputs

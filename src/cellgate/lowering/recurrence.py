@@ -9,17 +9,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..arithmetic.cell import Cell, Product, Width
-from ..arithmetic.gru import GruCell
-from ..arithmetic.rnn import RnnCell
+from ..arithmetic.fixed_point import quantize_multiplier
+from ..arithmetic.primitives import Multiplier
+from ..errors import ModelError
 from ..graph import Array, Tensor
-from ..graph.layers import Gate, Gru, Recurrent
-from ..graph.layers.recurrent import SingleState
+from ..graph.layers import Gate, Recurrent
 from ..graph.tensor import FLOAT32
-from .matrix import Matrix, matrix
+from .matrix import Matrix
 
 
 @dataclass(frozen=True, eq=False)
 class Recurrence:
+    """All that a kernel needs to run the steps of a layer."""
+
     cell: Cell
     widths: dict[Width, int]
     input: Matrix  # its targets are `cell.gates`
@@ -74,33 +76,10 @@ def widths(layer: Recurrent) -> dict[Width, int]:
     return {"cells": layer.cells, "outputs": layer.output_size}
 
 
-def float_clips(layer: Recurrent) -> dict[str, Array]:
-    clips = {name: value for name, value in vars(layer).items() if name.endswith("_clip")}
-    return {name: np.array(value, np.float32) for name, value in clips.items() if value}
-
-
-def _cell(layer: SingleState) -> Cell:
-    if not isinstance(layer, Gru):
-        return RnnCell(activation=layer.activation, gate_clip=layer.gate_clip > 0)
-    return GruCell(
-        reset_after=layer.candidate_bias is not None,
-        activation=layer.activation,
-        gate_activation=layer.gate_activation,
-        gate_clip=layer.gate_clip > 0,
-    )
-
-
-def lower_single_state(layer: SingleState) -> Recurrence:
-    cell, gates, symmetric = _cell(layer), layer.gates.values(), layer.symmetric
-    inputs = matrix(FLOAT32, [g.input for g in gates], [g.bias for g in gates], symmetric=symmetric)
-    matrices = tuple(
-        matrix(
-            FLOAT32,
-            [layer.gates[name].recurrent for name in phase.targets],
-            [layer.recurrent_biases.get(name) for name in phase.targets],
-            symmetric=symmetric,
-        )
-        for phase in cell.phases
-        if isinstance(phase, Product)
-    )
-    return Recurrence(cell, widths(layer), inputs, matrices, float_clips(layer))
+def multiplier_constants(name: str, real: float | Multiplier) -> dict[str, Array]:
+    """The constants that `Row.multiplier` reads."""
+    if not isinstance(real, Multiplier):
+        if not real < 2**30:
+            raise ModelError(f"the scales give {name} a multiplier of {real}, which is past 2**30")
+        real = quantize_multiplier(real)
+    return {f"{name}.{part}": np.array(value, np.int32) for part, value in real._asdict().items()}

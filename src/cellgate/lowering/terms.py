@@ -21,11 +21,14 @@ class NoCell(Exception):
 
 
 def need(condition: object) -> None:
+    """Give up on making a cell unless the condition holds."""
     if not condition:
         raise NoCell
 
 
 class Term(NamedTuple):
+    """A node of a step's expression graph, which has one value in each lane."""
+
     function: str  # as in `Instruction`, or "sum"
     operands: tuple[int, ...]
     name: str  # of what is read, if it is not computed
@@ -34,7 +37,7 @@ class Term(NamedTuple):
 
 
 class Terms(list[Term]):
-    """A term goes by its position, and comes after its operands."""
+    """Terms are referred to by their index. Each comes after its operands, and occurs only once."""
 
     def read(self, function: str, name: str, scalar: bool = False) -> int:
         return self._number(Term(function, (), name, scalar, 0))
@@ -86,9 +89,8 @@ def scheduled(
         if stage:
             sets[stage - 1][_vector(source)] = source
 
-    # What each stage computes or reads, in order.
-    first: dict[int, int] = {}
-    used: list[list[int]] = []
+    first: dict[int, int] = {}  # the stage that computes each stored term
+    used: list[list[int]] = []  # the terms that each stage computes or reads, in order
     for stage in range(last + 1):
         wanted = {*sets[stage].values(), *sums[stage].values()}
         for i in reversed(range(len(terms))):

@@ -20,7 +20,7 @@ _FEWEST_DYNAMIC = 48  # outputs; twice that for 3 by 3 windows, which take fewer
 
 
 def weights(node: Node) -> Matrix:
-    """One target. A convolution's row is its window: taps in row-major order, then channels.
+    """The layer's matrix. A convolution's row is a window: taps in row-major order, then channels.
 
     With int16 inputs the sums need 64 bits, and the bias is left to `finish`. Convolutions of
     floats are not dynamic if they have groups, few outputs or short windows: quantizing each
@@ -42,7 +42,7 @@ def _worth_quantizing(layer: Conv) -> bool:
 
 
 def real_multipliers(layer: Weighted, x: Tensor) -> list[float]:
-    """From an integer layer's sums to its output: one, or one for each channel."""
+    """The multiplier from an integer layer's sums to its output, or one for each channel."""
     assert layer.weights.quantization
     assert layer.output
     products = [x.scale * scale for scale in layer.weights.quantization.scales.tolist()]
@@ -53,6 +53,7 @@ def real_multipliers(layer: Weighted, x: Tensor) -> list[float]:
 
 
 def finish(node: Node) -> Formula:
+    """The output stage, from the matrix product's accumulators to the layer's result."""
     layer, x, y = node.layer, node.operands[0], node.outputs[0]
     assert isinstance(layer, Weighted)
     if layer.weights.quantization is None or x.dtype == FLOAT32:

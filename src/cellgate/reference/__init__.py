@@ -9,7 +9,7 @@ from ..graph import Array, Graph, Node, Tensor, binding
 from ..graph.layers import Recurrent
 from ..graph.scan import Scan
 from ..graph.stages import stages
-from . import loops, plain, recurrent
+from . import loops, recurrent, stateless
 
 
 def evaluate(node: Node, arrays: Sequence[Array | None]) -> list[Array]:
@@ -20,7 +20,7 @@ def evaluate(node: Node, arrays: Sequence[Array | None]) -> list[Array]:
         present = [array for array in arrays if array is not None]
         if isinstance(node.layer, Scan):
             return loops.run(node, present, run)
-        return plain.run(node, present)
+        return stateless.run(node, present)
 
 
 def run(graph: Graph, given: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
@@ -35,13 +35,13 @@ def run(graph: Graph, given: Mapping[Tensor, Array]) -> dict[Tensor, Array]:
 
 
 def outputs(graph: Graph, arrays: Mapping[str, Array]) -> list[Array]:
-    """A first call of a graph that may have free axes, on an array for each input's name."""
+    """The outputs of a first call, for arrays by input name. The graph may have free axes."""
     bound, values = first_call(graph, [arrays[x.name].astype(x.dtype) for x in graph.inputs])
     return [values[y] for y in bound.outputs]
 
 
 def first_call(graph: Graph, inputs: Sequence[Array]) -> tuple[Graph, dict[Tensor, Array]]:
-    """The layers of a graph as bound to these inputs, and the value of each of their tensors."""
+    """Run a graph from its initial state. Returns it bound to the inputs, and all its tensors."""
     known = dict(zip(graph.inputs, inputs, strict=True))
     nodes, values = list[Node](), dict[Tensor, Array]()
     for reads, stage in stages(graph):

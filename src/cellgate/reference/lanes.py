@@ -19,7 +19,10 @@ _MATH: dict[str, Callable[..., Any]] = {
 
 
 class NumpyLanes(Lanes):
-    """The definitions, as they stand. Use under `np.errstate(all="ignore")`: integers wrap."""
+    """Computes the primitives as they are defined.
+
+    Integers are meant to wrap, so use it under `np.errstate(all="ignore")`.
+    """
 
     def cast(self, x: Value, dtype: DTypeLike) -> Value:
         return np.asarray(x).astype(dtype, copy=False)

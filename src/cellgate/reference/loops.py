@@ -16,6 +16,7 @@ def run(
     arrays: Sequence[Array],
     run_body: Callable[[Graph, Mapping[Tensor, Array]], Mapping[Tensor, Array]],
 ) -> list[Array]:
+    """The final states, and then the stacked outputs. Steps that never ran are zeros."""
     scan = node.layer
     assert isinstance(scan, Scan)
     assert isinstance(scan.steps, int)

@@ -10,14 +10,20 @@ from ..lowering.matrix import Matrix
 from .lanes import LANES
 
 
-def multiplier_of(matrix: Matrix) -> Callable[[Array], Array]:
-    """A function from rows [..., depth] to their products [..., targets, width]."""
+def product_with(matrix: Matrix, groups: int = 1, wide: bool = False) -> Callable[[Array], Array]:
+    """A function from rows [..., groups * depth] to their products [..., targets, width].
+
+    Integer sums wrap at 32 bits, or with `wide` are int64.
+    """
     # float64 holds every integer sum exactly, and has a fast matrix product.
     centred = matrix.weights.astype(np.float64) - matrix.weight_zero[..., None]
-    weights = centred.reshape(-1, centred.shape[-1]).T
+    depth = centred.shape[-1]
+    columns = centred.reshape(groups, -1, depth).swapaxes(1, 2)
+    dtype = np.int64 if wide else matrix.form.result
 
     def sums(rows: Array) -> Array:
-        return (rows @ weights).reshape(*rows.shape[:-1], *matrix.bias.shape)
+        products: Array = rows.reshape(-1, groups, depth).swapaxes(0, 1) @ columns
+        return products.swapaxes(0, 1).reshape(*rows.shape[:-1], *matrix.bias.shape)
 
     def multiply(rows: Array) -> Array:
         if matrix.form.dynamic:
@@ -30,7 +36,7 @@ def multiplier_of(matrix: Matrix) -> Callable[[Array], Array]:
             result += matrix.bias
             return np.asarray(result)
         result = sums(rows.astype(np.float64) - matrix.source_zero) + matrix.bias
-        wide = result.astype(np.int64) if matrix.form.integer else result  # so that int32 wraps
-        return np.asarray(wide, matrix.form.result)
+        whole = result.astype(np.int64) if matrix.form.integer else result  # so that int32 wraps
+        return np.asarray(whole, dtype)
 
     return multiply

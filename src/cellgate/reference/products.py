@@ -7,7 +7,7 @@ from ..graph.layers import Conv
 from ..graph.tensor import INT16, INT32, INT64
 from ..lowering import weighted
 from .lanes import LANES
-from .matrix import multiplier_of
+from .matrix import product_with
 from .windows import taps
 
 
@@ -23,18 +23,9 @@ def conv(node: Node, x: Array) -> Array:
 
 
 def _finished(node: Node, rows: Array) -> Array:
-    """From rows [..., groups, depth]; each group has its own share of the outputs."""
-    matrix, groups = weighted.weights(node), rows.shape[-2]
-    if matrix.form.dynamic:
-        sums = multiplier_of(matrix)(rows[..., 0, :])[..., 0, :]
-    else:
-        # float64 holds every integer sum exactly, and has a fast matrix product.
-        weights = matrix.weights[0].astype(np.float64) - matrix.weight_zero[0, :, None]
-        columns = weights.reshape(groups, -1, rows.shape[-1]).swapaxes(1, 2)
-        centred = rows.reshape(-1, *rows.shape[-2:]).astype(np.float64) - matrix.source_zero
-        sums = (centred.swapaxes(0, 1) @ columns).swapaxes(0, 1).reshape(node.outputs[0].sizes)
-        sums = (sums + matrix.bias[0]).astype(np.int64 if matrix.form.integer else np.float32)
-        sums = sums if rows.dtype == INT16 else sums.astype(matrix.form.result)
+    """The result for rows [..., groups, depth]. Each group has its own share of the outputs."""
+    multiply = product_with(weighted.weights(node), rows.shape[-2], wide=rows.dtype == INT16)
+    sums = multiply(rows.reshape(*rows.shape[:-2], -1))[..., 0, :]
     if node.dtype in (INT32, INT64):  # a backend has made the rescaling a layer of its own
         return sums
     return np.asarray(weighted.finish(node)(LANES, sums))

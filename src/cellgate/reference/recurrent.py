@@ -11,24 +11,27 @@ from ..arithmetic.primitives import Value
 from ..errors import InputError
 from ..graph import Array, Node
 from ..graph.layers import Recurrent
-from ..lowering.lstm import lower
+from ..lowering.cells import lower
 from ..lowering.recurrence import Recurrence
 from .lanes import LANES
-from .matrix import multiplier_of
+from .matrix import product_with
 
 
 class _Rows(Row):
+    """All the rows of the batch at one step."""
+
     lanes = LANES
 
     def __init__(self, recurrence: Recurrence, inputs: Array, state: dict[str, Array]) -> None:
         self.recurrence, self.values = recurrence, dict(state)
+        self.products: dict[str, Array] = {}
         self.inputs = dict(zip(recurrence.cell.gates, inputs.swapaxes(0, 1), strict=True))
 
     def input(self, gate: str) -> Value:
         return self.recurrence.cell.input_term(self, gate, self.inputs[gate])
 
     def product(self, target: str) -> Value:
-        return self.values[f"{target}.product"]
+        return self.products[target]
 
     def constant(self, name: str) -> Value:
         return self.recurrence.constants[name]
@@ -69,13 +72,13 @@ def run(
     arrays: Sequence[Array | None],
     watch: Callable[[dict[str, Array]], None] | None = None,
 ) -> list[Array]:
-    """`watch` is given every value that a step computed, by name."""
+    """The layer's output and final states. `watch` gets each step's values, by name."""
     layer, x, source = node.layer, arrays[0], node.operands[0]
     assert isinstance(layer, Recurrent)
     assert x is not None
     recurrence = lower(layer, source.like(x.shape))
-    products = {phase: multiplier_of(m) for phase, m in recurrence.products.items()}
-    multiply_input = multiplier_of(recurrence.input)
+    products = {phase: product_with(m) for phase, m in recurrence.products.items()}
+    multiply_input = product_with(recurrence.input)
 
     described, *states = layer.outputs(source.like(x.shape))
     y = np.full(described.sizes, described.zero_point, described.dtype)
@@ -93,9 +96,7 @@ def run(
         for phase in recurrence.cell.phases:
             if isinstance(phase, Product):
                 results = products[phase](rows.get(phase.source)).swapaxes(0, 1)
-                rows.values |= {
-                    f"{n}.product": r for n, r in zip(phase.targets, results, strict=True)
-                }
+                rows.products.update(zip(phase.targets, results, strict=True))
             else:
                 phase.run(rows)
         keep = live[t][:, None]

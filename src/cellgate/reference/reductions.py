@@ -6,11 +6,11 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..arithmetic.folds import Combine, neutral
-from ..arithmetic.rows import Each, Row
+from ..arithmetic.norms import Each, NormRow
+from ..arithmetic.reductions import Combine, neutral
 from ..graph import Array, Node
 from ..graph.layers import ArgMax, CumulativeSum, Reduce
-from ..lowering import folds, rows
+from ..lowering import norms, reductions
 from .lanes import LANES
 from .windows import taps
 
@@ -30,13 +30,13 @@ def _total(combine: Combine, x: Array, axes: tuple[int, ...]) -> Array:
 
 def reduce(node: Node, x: Array) -> Array:
     assert isinstance(node.layer, Reduce)
-    fold, axes = folds.lower(node), node.layer.axes
+    fold, axes = reductions.lower(node), node.layer.axes
     total = _total(fold.combine, np.asarray(fold.read(LANES, x)), axes)
     return np.asarray(fold.finish(LANES, total, np.int64(math.prod(x.shape[a] for a in axes))))
 
 
 def pool(node: Node, x: Array) -> Array:
-    fold = folds.lower(node)
+    fold = reductions.lower(node)
     first = neutral(fold.combine, np.dtype(fold.dtype))
     seen = taps(node, fold.read(LANES, x), first, every=False)
     total = functools.reduce(
@@ -57,8 +57,8 @@ def normalize(node: Node, x: Array) -> Array:
         x = term(x)
         return _total("sum", x, (-1,))
 
-    formula, vectors = rows.lower(node)
-    each = formula(LANES, Row(x.shape[-1], fold, replace))
+    formula, vectors = norms.lower(node)
+    each = formula(LANES, NormRow(x.shape[-1], fold, replace))
     return np.asarray(each(x, *vectors))
 
 

@@ -51,6 +51,6 @@ def _reaches(
 
 
 def _inside(start: int, step: int, count: int, length: int) -> range:
-    """Those i below `count` for which start + i * step lies in an axis."""
+    """The i below `count` for which start + i * step lies inside an axis of this length."""
     first = max(0, -(start // step))
     return range(first, max(first, min(count, -((start - length) // step))))

@@ -14,7 +14,7 @@ from ..graph import Graph, Node, Tensor, compose
 from ..graph.graph import labelled
 from ..graph.layers import Match
 from ..graph.variants import beside
-from ..lowering.faults import starts_wrong
+from ..lowering.lstm_faults import starts_wrong
 
 
 @dataclass(frozen=True)

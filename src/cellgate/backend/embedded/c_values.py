@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ...arithmetic import halves
+from ...arithmetic import float16
 from ...arithmetic.primitives import Value
 from ...graph import DType
 from ...graph.tensor import BOOL, FLOAT16, FLOAT32, INT32
@@ -157,10 +157,12 @@ class CValues(ScalarCode):
         if (number := self.known(x)) is not None:
             return self.literal(number, dtype)
         if x.dtype == FLOAT16:
-            return self.cast(self.helper("widen_half", lambda v: halves.widened(self, v), x), dtype)
+            return self.cast(
+                self.helper("widen_half", lambda v: float16.widened(self, v), x), dtype
+            )
         if dtype == FLOAT16:
             single = self.cast(x, FLOAT32)
-            return self.helper("narrow_to_half", lambda v: halves.narrowed(self, v), single)
+            return self.helper("narrow_to_half", lambda v: float16.narrowed(self, v), single)
         if dtype == BOOL:
             return x != 0
         return self.define(f"({value_type(dtype)}){x.text}", dtype)

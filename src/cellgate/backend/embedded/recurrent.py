@@ -19,7 +19,7 @@ from ...arithmetic.primitives import Value
 from ...graph import DType, Node, dims
 from ...graph.layers import Recurrent
 from ...graph.tensor import BOOL, INT64
-from ...lowering.lstm import lower
+from ...lowering.cells import lower
 from ...lowering.recurrence import Recurrence
 from ..kernels.code import Buffer, Code, Failure, Span, Symbolic
 from ..kernels.kernel import Argument, Call, Kernel, Operation, Scratch

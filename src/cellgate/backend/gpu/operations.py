@@ -23,8 +23,8 @@ from ...graph.layers import (
 from ...graph.scan import Scan
 from ...graph.tensor import FLOAT32, INT16
 from ...lowering import weighted
+from ...lowering.cells import lower
 from ...lowering.fused import Fused
-from ...lowering.lstm import lower
 from ...lowering.pointwise import Pointwise
 from ..kernels import operations
 from ..kernels.conv import ConvOperation, bounds_of

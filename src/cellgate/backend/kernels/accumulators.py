@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...arithmetic.folds import Combine, combined, neutral
+from ...arithmetic.reductions import Combine, combined, neutral
 from ...graph import Dim, DType
 from ...graph.tensor import FLOAT32, INT32
 from .code import Code, Span, Symbolic

@@ -8,7 +8,7 @@ from ...graph import Graph, Node
 from ...graph.layers import Lstm
 from ...graph.scan import nested_nodes
 from ...graph.tensor import FLOAT64
-from ...lowering.faults import needs_reference
+from ...lowering.lstm_faults import needs_reference
 from ..base import Backend
 from .fusion import fuse
 

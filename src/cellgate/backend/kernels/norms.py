@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ...arithmetic.folds import Combine
 from ...arithmetic.formula import Formula
-from ...arithmetic.rows import Each, Row
+from ...arithmetic.norms import Each, NormRow
+from ...arithmetic.reductions import Combine
 from ...graph import DType, Node
-from ...lowering import rows
+from ...lowering import norms
 from . import constant_pool
 from .accumulators import accumulator_for, is_long
 from .code import Code, Symbolic
@@ -54,7 +54,7 @@ class NormKernel(Kernel):
             x = y
             return total.whole
 
-        each = constant_pool.loaded(code, args, self.formula)(code, Row(count, fold, replace))
+        each = constant_pool.loaded(code, args, self.formula)(code, NormRow(count, fold, replace))
         for span in code.spans(count):
             vectors = (span.load(args[f"vector {i}"]) for i in range(len(self.vectors)))
             span.store(y, each(span.load(x), *vectors))
@@ -62,7 +62,7 @@ class NormKernel(Kernel):
 
 class NormOperation(Operation):
     def __init__(self, node: Node) -> None:
-        (formula, vectors), taken = rows.lower(node), constant_pool.ConstantPool()
+        (formula, vectors), taken = norms.lower(node), constant_pool.ConstantPool()
         dtypes, long = tuple(v.dtype for v in vectors), is_long(node.operands[0].shape[-1])
         self.kernels = (NormKernel(taken.take(formula), node.dtype, dtypes, long),)
         self._constants = taken.buffers() | {f"vector {i}": v for i, v in enumerate(vectors)}

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ...arithmetic.folds import Fold
+from ...arithmetic.reductions import Reduction
 from ...graph import DType, Node, dims
 from ...graph.layers import Reduce
 from ...graph.layers.movement import row_major
 from ...graph.recording import clamped
 from ...graph.tensor import FLOAT32, INT64
-from ...lowering import folds
+from ...lowering import reductions
 from . import constant_pool, loop_nest
 from .accumulators import BLOCK, accumulator_for, is_long
 from .code import Buffer, Code, Symbolic
@@ -30,9 +30,9 @@ _FEWEST_COLUMNS, _FEWEST_ITEMS = 16, 8
 
 @dataclass(frozen=True)
 class FoldKernel(Kernel):
-    """What reductions and pools share: a `Fold` from one type to another."""
+    """What reductions and pools share: a `Reduction` from one type to another."""
 
-    fold: Fold
+    fold: Reduction
     source: DType
     result: DType
 
@@ -100,7 +100,7 @@ class ReduceKernel(FoldKernel):
 class FoldOperation(Operation):
     def __init__(self, node: Node) -> None:
         taken = constant_pool.ConstantPool()
-        self._parts = (taken.take(folds.lower(node)), node.operands[0].dtype, node.dtype)
+        self._parts = (taken.take(reductions.lower(node)), node.operands[0].dtype, node.dtype)
         self._constants = taken.buffers()
 
 

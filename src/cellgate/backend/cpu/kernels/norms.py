@@ -8,8 +8,8 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from ....arithmetic.folds import Combine
-from ....arithmetic.rows import Each, Row
+from ....arithmetic.norms import Each, NormRow
+from ....arithmetic.reductions import Combine
 from ....graph import DType, Node
 from ....graph.layers import Softmax
 from ....graph.recording import clamped
@@ -49,7 +49,7 @@ class _Passes:
     def emit(self) -> None:
         code, args = self.code, self.args
         formula = constant_pool.loaded(code, args, self.kernel.formula)
-        each = formula(code, Row(self.count, self.fold, self.replace))
+        each = formula(code, NormRow(self.count, self.fold, self.replace))
         vectors = [args[f"vector {i}"] for i in range(len(self.kernel.vectors))]
         for start, count in self.parts():
             for span in code.spans(count):
@@ -171,7 +171,7 @@ class ShortRowKernel(NormKernel):
             for i, row in enumerate(rows):
                 value = code.with_lane(value, i, code.load(args["x"] + row, j))
             code.store_vector(column, value)
-        row = Row(count, fold, lambda term: fold("sum", FLOAT32, term, keep=True))
+        row = NormRow(count, fold, lambda term: fold("sum", FLOAT32, term, keep=True))
         each = constant_pool.loaded(code, args, self.formula)(code, row)
         for j, column in each_column():
             value = each(code.load_vector(column, lanes))

@@ -9,8 +9,8 @@ import numpy as np
 from ....graph import Array, Node, dims
 from ....graph.layers import Recurrent
 from ....graph.recording import below, larger
+from ....lowering.cells import lower
 from ....lowering.int8_lstm import multiplier_kinds
-from ....lowering.lstm import lower
 from ....lowering.recurrence import Recurrence
 from ...kernels.kernel import Argument, Call, Part, Scratch, StridedOperation
 from ..llvm.frame import POLL_WORK

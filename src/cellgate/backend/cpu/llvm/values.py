@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ....arithmetic import halves
+from ....arithmetic import float16
 from ....arithmetic.primitives import Value
 from ....graph import DType
 from ....graph.tensor import BOOL, FLOAT64, INT32
@@ -163,7 +163,7 @@ class VectorValues(Code):
             name = "fpext" if grows else "fptrunc"
             return self.emit(f"{name} {typed(x)} to {target}", dtype, x.width)
         if x.dtype.kind == "f":  # LLVM's own conversions may call a library that is not loaded
-            return (halves.widened if grows else halves.narrowed)(self, x)
+            return (float16.widened if grows else float16.narrowed)(self, x)
         if dtype.kind == "f":
             name = "sitofp" if signed else "uitofp"
         else:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ....arithmetic.folds import Combine, neutral
-from ....arithmetic.rows import Each, Row
+from ....arithmetic.norms import Each, NormRow
+from ....arithmetic.reductions import Combine, neutral
 from ....graph import DType, Node
 from ....graph.tensor import INT64
 from ...kernels import constant_pool
@@ -87,7 +87,7 @@ class SplitNormKernel(NvidiaKernel):
             return total
 
         formula = constant_pool.loaded(code, args, self.whole.formula)
-        each = formula(code, Row(args["count"], fold, replace))
+        each = formula(code, NormRow(args["count"], fold, replace))
         if self.number == done:
             with code.unrolled(4, stop, first + code.thread, THREADS) as i:
                 vectors = (

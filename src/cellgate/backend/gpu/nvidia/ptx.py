@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 
-from ....arithmetic.folds import combined
 from ....arithmetic.primitives import Value
+from ....arithmetic.reductions import combined
 from ....graph.tensor import FLOAT32, INT16, INT32
 from ...kernels.code import Buffer, Combine, Symbolic
 from ..kernels import tables

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ....arithmetic.folds import Fold
+from ....arithmetic.reductions import Reduction
 from ....graph import DType, Node
 from ....graph.layers import Reduce
 from ....graph.tensor import INT64
-from ....lowering import folds
+from ....lowering import reductions
 from ...kernels import constant_pool, windows
 from ...kernels.accumulators import Accumulator
 from ...kernels.code import Symbolic
@@ -33,7 +33,7 @@ _ONE_LAUNCH = 4 * _LOADS  # elements for each thread that take less time than a 
 
 @dataclass(frozen=True)
 class _FoldKernel(NvidiaKernel):
-    fold: Fold
+    fold: Reduction
     source: DType
     result: DType
 
@@ -125,7 +125,7 @@ class FlatPoolKernel(_FoldKernel):
 class _FoldOperation(TunedOperation):
     def __init__(self, node: Node, limits: Limits) -> None:
         taken = constant_pool.ConstantPool()
-        self._fold, self._limits = taken.take(folds.lower(node)), limits
+        self._fold, self._limits = taken.take(reductions.lower(node)), limits
         self._numbers = taken.buffers()
 
 

@@ -12,7 +12,7 @@ from ....graph import Quantization, Tensor, compose
 from ....graph.layers import Lstm, Projection
 from ....graph.layers.lstm import GATES, JOINED_ORDER
 from ....graph.tensor import FLOAT32, INT16, INT32, UINT8
-from ....lowering.faults import litert_faults
+from ....lowering.lstm_faults import litert_faults
 from ..file import schema
 from .emitter import Emitter, PendingOperator
 from .products import as_float, is_hybrid

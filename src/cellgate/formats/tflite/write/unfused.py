@@ -10,7 +10,7 @@ from ....arithmetic.cell import Product, Row
 from ....arithmetic.primitives import Value
 from ....graph import Tensor, compose
 from ....graph.layers import Dense, Elementwise, Lstm, Recurrent, Reduce
-from ....lowering.lstm import lower
+from ....lowering.cells import lower
 from .decomposed import integer_step
 from .emitter import Emitter
 from .layer_lanes import Traced, TracingLanes

@@ -12,7 +12,7 @@ from ....graph import Graph, Node, Tensor, binding
 from ....graph.graph import labelled
 from ....graph.layers import Gather, Movement, Recurrent, Reshape
 from ....graph.tensor import FLOAT64, INT32, INT64
-from ....lowering.faults import starts_wrong
+from ....lowering.lstm_faults import starts_wrong
 from ....streaming.saved_shapes import Shapes, sized
 from ..file import flatbuffer, schema
 from ..record import metadata

@@ -1,6 +1,7 @@
 """Softmax and layer norm, which pass over a row several times.
 
-Each function measures the row and returns the function that gives an element's result.
+Each function here reduces the row to its statistics, and returns the function that then gives one
+element's result.
 """
 
 from collections.abc import Callable
@@ -11,25 +12,27 @@ from numpy.typing import DTypeLike
 
 from . import fixed_point, transcendental32
 from .conversions import centred, rescale_saturating
-from .folds import Combine
 from .formula import Formula, Table
 from .lanes import Lanes
 from .primitives import Multiplier, Value
+from .reductions import Combine
 
 Each: TypeAlias = Callable[..., Value]
 
 
-class Row(NamedTuple):
-    count: Value  # an integer
-    # Combines a function of every element, whose results have the type that is named.
+class NormRow(NamedTuple):
+    """The passes over a row that a kernel provides."""
+
+    count: Value  # of its elements
+    # Reduces a function of every element, whose results have the given type.
     fold: Callable[[Combine, DTypeLike, Each], Value]
-    # Puts a function of each float32 element in its place from now on, and gives their sum.
+    # Overwrites each float32 element with a function of it, and gives the sum of the results.
     replace: Callable[[Each], Value]
 
 
 def softmax(
     lanes: Lanes,
-    row: Row,
+    row: NormRow,
     *,
     read: Formula,
     beta: Value,
@@ -67,20 +70,20 @@ def exp_of_gap(lanes: Lanes, gap: Value, *, by: Multiplier, radius: Value) -> Va
     return lanes.where(gap > radius, 0, power)
 
 
-def _gaps(lanes: Lanes, row: Row) -> Each:
+def _gaps(lanes: Lanes, row: NormRow) -> Each:
     """How far a quantized element lies below the row's maximum."""
     top = row.fold("max", np.int32, lambda x: lanes.cast(x, np.int32))
     return lambda x: top - lanes.cast(x, np.int32)
 
 
-def _total8(lanes: Lanes, row: Row, power: Each) -> Value:
+def _total8(lanes: Lanes, row: NormRow, power: Each) -> Value:
     """The sum of Q0.31 values in Q12.19, as int64: a long row can pass 4096."""
     return row.fold(
         "sum", np.int64, lambda x: lanes.cast(lanes.shift_half_away(power(x), 12), np.int64)
     )
 
 
-def softmax8(lanes: Lanes, row: Row, *, exp: Formula, dtype: str) -> Each:
+def softmax8(lanes: Lanes, row: NormRow, *, exp: Formula, dtype: str) -> Each:
     """The 8-bit softmax. Its output has scale 1/256, and the type's lowest value as zero point."""
     gap = _gaps(lanes, row)
 
@@ -99,7 +102,7 @@ def softmax8(lanes: Lanes, row: Row, *, exp: Formula, dtype: str) -> Each:
 
 
 def log_softmax8(
-    lanes: Lanes, row: Row, *, exp: Formula, by: Multiplier, radius: Value, dtype: str
+    lanes: Lanes, row: NormRow, *, exp: Formula, by: Multiplier, radius: Value, dtype: str
 ) -> Each:
     """The 8-bit log-softmax. Its output has scale 1/16, and the highest value as zero point."""
     gap = _gaps(lanes, row)
@@ -124,7 +127,7 @@ def _interpolate(lanes: Lanes, table: Table, position: Value) -> Value:
     return before + (((after - before) * (position & 127) + 64) >> 7)
 
 
-def softmax16(lanes: Lanes, row: Row, *, by: Multiplier, exp: Table, inverse: Table) -> Each:
+def softmax16(lanes: Lanes, row: NormRow, *, by: Multiplier, exp: Table, inverse: Table) -> Each:
     """To Q0.15. `exp` covers [-10, 0], which `by` makes 65535 wide; `inverse` is 1/x on [1, 2]."""
     gap = _gaps(lanes, row)
 
@@ -139,7 +142,7 @@ def softmax16(lanes: Lanes, row: Row, *, by: Multiplier, exp: Table, inverse: Ta
     return lambda x: lanes.saturate(lanes.shift_half_up(power(x) * share, 31 - zeros), np.int16)
 
 
-def layer_norm(lanes: Lanes, row: Row, *, epsilon: Value) -> Each:
+def layer_norm(lanes: Lanes, row: NormRow, *, epsilon: Value) -> Each:
     count = lanes.cast(row.count, np.float32)
     mean = row.fold("sum", np.float32, lambda x: x) / count
     variance = row.fold("sum", np.float32, lambda x: (x - mean) * (x - mean)) / count
@@ -147,16 +150,14 @@ def layer_norm(lanes: Lanes, row: Row, *, epsilon: Value) -> Each:
     return lambda x, weight, bias: (x - mean) * gain * weight + bias
 
 
-def layer_norm16(lanes: Lanes, row: Row, *, zero: Value, guard: Value, by: Multiplier) -> Each:
+def layer_norm16(lanes: Lanes, row: NormRow, *, zero: Value, guard: Value, by: Multiplier) -> Each:
     def level(x: Value) -> Value:
         return lanes.saturate(centred(lanes, x, zero), np.int16)
 
     def wide(x: Value) -> Value:
         return lanes.cast(level(x), np.int64)
 
-    total, squares = (
-        row.fold("sum", np.int64, wide),
-        row.fold("sum", np.int64, lambda x: wide(x) * wide(x)),
-    )
+    total = row.fold("sum", np.int64, wide)
+    squares = row.fold("sum", np.int64, lambda x: wide(x) * wide(x))
     moments = fixed_point.moments(lanes, total, squares, row.count, guard)
     return lambda x, weight, bias: fixed_point.normalize(lanes, level(x), moments, weight, bias, by)

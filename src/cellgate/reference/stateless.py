@@ -16,6 +16,7 @@ from .lanes import LANES
 
 
 def run(node: Node, arrays: Sequence[Array]) -> list[Array]:
+    """The outputs of any layer that is neither recurrent nor a loop."""
     if not any(y.size for y in node.outputs):
         return [np.zeros(y.sizes, y.dtype) for y in node.outputs]
     if isinstance(node.layer, layers.TopK):
@@ -37,12 +38,10 @@ def _pointwise(node: Node, *arrays: Array) -> Array:
 def _fused(node: Node, layer: Fused, arrays: Sequence[Array]) -> list[Array]:
     """A backend's fused layer is met here when its inputs turn out to be constants."""
     values = {}
-    for source, x, array, chain in zip(
-        layer.sources, node.operands, arrays, layer.views, strict=True
-    ):
-        for view, (before, after) in zip(
-            chain, itertools.pairwise(seen_through(x, chain)), strict=True
-        ):
+    inputs = zip(layer.sources, node.operands, arrays, layer.views, strict=True)
+    for source, x, array, chain in inputs:
+        seen = itertools.pairwise(seen_through(x, chain))
+        for view, (before, after) in zip(chain, seen, strict=True):
             (array,) = run(Node(node.name, view, (before,), (after,)), [array])
         values[source] = array
     for member in layer.body:

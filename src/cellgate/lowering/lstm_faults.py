@@ -1,4 +1,4 @@
-"""The integer LSTMs that LiteRT gets wrong. By default we are right; `match="litert"` is not."""
+"""The integer LSTMs that LiteRT gets wrong. Only `match="litert"` reproduces its faults."""
 
 from __future__ import annotations
 
@@ -48,10 +48,14 @@ def needs_reference(layer: Lstm) -> bool:
 
 
 def stale_tanh(layer: Lstm) -> bool:
-    """With coupled gates LiteRT reads memory that it never wrote, so there is nothing to match."""
+    """Whether to reproduce what LiteRT does at a cell scale for which it has no tanh.
+
+    With coupled gates it reads memory that it never wrote, so there is nothing to match.
+    """
     lacking = layer.cell_exponent not in _LITERT_CELL_EXPONENTS
     return layer.match == "litert" and lacking and layer.input_gate is not None
 
 
 def short_peephole(layer: Lstm) -> bool:
+    """Whether LiteRT's peephole, which covers as many cells as there are outputs, misses some."""
     return layer.forget_gate.peephole is not None and layer.output_size < layer.cells

@@ -1,4 +1,4 @@
-"""An LSTM layer's cell, matrices and constants."""
+"""Chooses the cell of a recurrent layer, and gives it its matrices and constants."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from ..arithmetic.cell import Cell, Product
+from ..arithmetic.gru import GruCell
 from ..arithmetic.lstm import FloatLstm, Int8Lstm, Uint8Lstm
+from ..arithmetic.rnn import RnnCell
 from ..graph import Array, Tensor
-from ..graph.layers import Lstm, Recurrent
+from ..graph.layers import Gru, Lstm, Recurrent
 from ..graph.layers.recurrent import SingleState
 from ..graph.tensor import FLOAT32, INT8, INT16, UINT8
-from . import decomposed, faults, int8_lstm, micro_lstm
+from . import decomposed, int8_lstm, lstm_faults, micro_lstm
 from .matrix import Matrix, matrix
-from .recurrence import CustomRecurrent, Recurrence, float_clips, lower_single_state, widths
+from .recurrence import CustomRecurrent, Recurrence, multiplier_constants, widths
 
 
 def lower(layer: Recurrent, x: Tensor) -> Recurrence:
@@ -24,11 +27,37 @@ def lower(layer: Recurrent, x: Tensor) -> Recurrence:
     if layer.decomposed:
         return decomposed.lower(layer, x)
     if isinstance(layer, SingleState):
-        return lower_single_state(layer)
+        return _float_gru_or_rnn(layer)
     assert isinstance(layer, Lstm)
     if x.dtype == INT16 or (x.dtype == INT8 and layer.match == "micro"):
         return micro_lstm.lower(layer, x)
-    return {FLOAT32: _float, INT8: _int8, UINT8: _uint8}[x.dtype](layer, x)
+    return {FLOAT32: _float_lstm, INT8: _int8_lstm, UINT8: _uint8_lstm}[x.dtype](layer, x)
+
+
+def _float_clips(layer: Recurrent) -> dict[str, Array]:
+    clips = {name: value for name, value in vars(layer).items() if name.endswith("_clip")}
+    return {name: np.array(value, np.float32) for name, value in clips.items() if value}
+
+
+def _float_gru_or_rnn(layer: SingleState) -> Recurrence:
+    cell: Cell = RnnCell(activation=layer.activation, gate_clip=layer.gate_clip > 0)
+    if isinstance(layer, Gru):
+        cell = GruCell(
+            reset_after=layer.candidate_bias is not None,
+            activation=layer.activation,
+            gate_activation=layer.gate_activation,
+            gate_clip=layer.gate_clip > 0,
+        )
+    make, gates = partial(matrix, FLOAT32, symmetric=layer.symmetric), layer.gates
+    inputs = make([gate.input for gate in gates.values()], [gate.bias for gate in gates.values()])
+    targets = (phase.targets for phase in cell.phases if isinstance(phase, Product))
+    matrices = tuple(
+        make(
+            [gates[name].recurrent for name in names], list(map(layer.recurrent_biases.get, names))
+        )
+        for names in targets
+    )
+    return Recurrence(cell, widths(layer), inputs, matrices, _float_clips(layer))
 
 
 def _structure(layer: Lstm) -> dict[str, Any]:
@@ -54,7 +83,7 @@ def _matrices(layer: Lstm, x: Tensor, state_zero: int = 0, hidden_zero: int = 0)
     return matrices
 
 
-def _float(layer: Lstm, x: Tensor) -> Recurrence:
+def _float_lstm(layer: Lstm, x: Tensor) -> Recurrence:
     cell = FloatLstm(
         **_structure(layer),
         activation=layer.activation,
@@ -64,7 +93,7 @@ def _float(layer: Lstm, x: Tensor) -> Recurrence:
         gate_clip=layer.gate_clip > 0,
         projection_clip=layer.projection_clip > 0,
     )
-    constants: dict[str, Array] = float_clips(layer)
+    constants: dict[str, Array] = _float_clips(layer)
     for name, gate in layer.gates.items():
         if gate.peephole:
             constants[f"{name}.peephole"] = gate.peephole.real()
@@ -75,7 +104,7 @@ def _float(layer: Lstm, x: Tensor) -> Recurrence:
     return Recurrence(cell, widths(layer), first, tuple(rest), constants)
 
 
-def _int8(layer: Lstm, x: Tensor) -> Recurrence:
+def _int8_lstm(layer: Lstm, x: Tensor) -> Recurrence:
     assert layer.scales
     constants = int8_lstm.constants(layer, x)
     cell = Int8Lstm(
@@ -83,16 +112,16 @@ def _int8(layer: Lstm, x: Tensor) -> Recurrence:
         cell_clip="cell_clip" in constants,
         cell_exponent=layer.cell_exponent,
         separate_output="y.zero" in constants,
-        stale_tanh=faults.stale_tanh(layer),
+        stale_tanh=lstm_faults.stale_tanh(layer),
     )
     hidden_zero = int(constants.get("hidden.zero", 0))
     first, *rest = _matrices(layer, x, layer.scales.state.zero_point, hidden_zero)
     return Recurrence(cell, widths(layer), first, tuple(rest), constants)
 
 
-def _uint8(layer: Lstm, x: Tensor) -> Recurrence:
+def _uint8_lstm(layer: Lstm, x: Tensor) -> Recurrence:
     gate = layer.forget_gate
     scale = gate.bias.scale if gate.bias.quantization else gate.input.scale / 128
     first, *rest = _matrices(layer, x, 128)
-    constants = int8_lstm.multiplier("gates", 4096 * scale)
+    constants = multiplier_constants("gates", 4096 * scale)
     return Recurrence(Uint8Lstm(), widths(layer), first, tuple(rest), constants)

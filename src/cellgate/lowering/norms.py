@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..arithmetic import fixed_point, rows
+from ..arithmetic import fixed_point, norms
 from ..arithmetic.formula import Formula, Table, formula, tabulated
 from ..arithmetic.primitives import Multiplier
 from ..graph import Array, Node, Tensor
@@ -16,18 +16,18 @@ from .conversions import from_real, multiplier, single, to_real, zero
 
 
 def lower(node: Node) -> tuple[Formula, tuple[Array, ...]]:
-    """A formula of `arithmetic.rows`, and the vectors that its result takes after the element."""
+    """A formula of `arithmetic.norms`, and any weights and bias that each element needs."""
     layer, x = node.layer, node.operands[0]
     if isinstance(layer, Softmax):
         return _softmax(layer, x, node.outputs[0]), ()
     assert isinstance(layer, LayerNorm)
     vectors = (layer.weights.array, layer.bias.array)
     if x.dtype == FLOAT32:
-        return formula(rows.layer_norm, epsilon=np.float32(layer.epsilon)), vectors
+        return formula(norms.layer_norm, epsilon=np.float32(layer.epsilon)), vectors
     scale = min(layer.weights.scale, 2.0**18)
     guard = np.int32(fixed_point.variance_guard(scale))
     by = Multiplier(*map(np.int32, fixed_point.norm_multiplier(scale)))
-    return formula(rows.layer_norm16, zero=zero(x), guard=guard, by=by), vectors
+    return formula(norms.layer_norm16, zero=zero(x), guard=guard, by=by), vectors
 
 
 def _softmax(layer: Softmax, x: Tensor, y: Tensor) -> Formula:
@@ -36,19 +36,19 @@ def _softmax(layer: Softmax, x: Tensor, y: Tensor) -> Formula:
         if x.dtype == INT16:
             exp, inverse = _table(np.exp, -10, 0), _table(np.reciprocal, 1, 2)
             return formula(
-                rows.softmax16, by=multiplier(step * 65535 / 10), exp=exp, inverse=inverse
+                norms.softmax16, by=multiplier(step * 65535 / 10), exp=exp, inverse=inverse
             )
         by = Multiplier(
             *map(np.int32, fixed_point.quantize_multiplier(min(step * 2**26, 2**31 - 1)))
         )
         numbers = {"by": by, "radius": np.int32((31 << 26) >> int(by.left))}
-        power = formula(tabulated, inner=formula(rows.exp_of_gap, **numbers), dtype="uint8")
+        power = formula(tabulated, inner=formula(norms.exp_of_gap, **numbers), dtype="uint8")
         if layer.log:
-            return formula(rows.log_softmax8, exp=power, **numbers, dtype=y.dtype.name)
-        return formula(rows.softmax8, exp=power, dtype=y.dtype.name)
+            return formula(norms.log_softmax8, exp=power, **numbers, dtype=y.dtype.name)
+        return formula(norms.softmax8, exp=power, dtype=y.dtype.name)
     beta = np.float32(single(layer.beta))
     ends = {"read": to_real(x), "write": from_real(y), "quantized": x.dtype != FLOAT32}
-    return formula(rows.softmax, beta=beta, log=layer.log, **ends)
+    return formula(norms.softmax, beta=beta, log=layer.log, **ends)
 
 
 def _has_integer_kernel(layer: Softmax, y: Tensor) -> bool:
@@ -61,7 +61,7 @@ def _has_integer_kernel(layer: Softmax, y: Tensor) -> bool:
 
 
 def _table(function: Callable[[Array], Array], low: float, high: float) -> Table:
-    """513 samples in Q0.15, each moved by half of what its chord misses by midway."""
+    """LiteRT's table of 513 values in Q0.15. Each is moved by half the error midway to the next."""
 
     def whole(x: Array) -> Array:
         rounded: Array = np.trunc(x + np.copysign(0.5, x))

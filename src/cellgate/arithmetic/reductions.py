@@ -14,7 +14,9 @@ Combine: TypeAlias = Literal["sum", "product", "min", "max"]
 _FUNCTIONS = {"sum": "add", "product": "multiply", "min": "minimum", "max": "maximum"}
 
 
-class Fold(NamedTuple):
+class Reduction(NamedTuple):
+    """Each element is read, all are combined, and the total is finished."""
+
     read: Formula  # from an element to `dtype`
     combine: Combine
     dtype: str
@@ -27,15 +29,13 @@ def combined(lanes: Lanes, combine: Combine, a: Value, b: Value) -> Value:
 
 
 def neutral(combine: Combine, dtype: np.dtype[np.generic]) -> float:
-    """The total of no elements."""
+    """The identity element, which is the total of no elements."""
     if combine in ("sum", "product"):
         return int(combine == "product")
-    low, high = (-np.inf, np.inf) if dtype.kind == "f" else _ends(dtype.name)
-    return low if combine == "max" else high
-
-
-def _ends(dtype: str) -> tuple[int, int]:
-    return np.iinfo(dtype).min, np.iinfo(dtype).max
+    if dtype.kind == "f":
+        return -np.inf if combine == "max" else np.inf
+    ends = np.iinfo(dtype.name)
+    return ends.min if combine == "max" else ends.max
 
 
 def total(lanes: Lanes, x: Value, count: Value) -> Value:
@@ -56,7 +56,7 @@ def rounded_mean(lanes: Lanes, x: Value, count: Value) -> Value:
 def quantized_sum(
     lanes: Lanes, x: Value, count: Value, *, mean: bool, by: Multiplier, levels: Levels
 ) -> Value:
-    """From the int64 sum of centred values. For a mean, the division is part of the multiplier."""
+    """Requantize the int64 sum of centred values. A mean's division is part of the multiplier."""
     count = lanes.maximum(count, 1) if mean else lanes.cast(1, np.int64)
     exponent = lanes.cast(by.left - by.right, np.int64)
     bits = lanes.minimum(63 - lanes.leading_zeros(count), 31 + exponent)
