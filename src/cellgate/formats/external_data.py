@@ -11,13 +11,15 @@ from ..errors import FileError
 
 
 class Extent(NamedTuple):
+    """A range of bytes in a data file."""
+
     location: str  # relative to the model's folder
     offset: int
     size: int
 
 
 class ExternalData:
-    """Reads from beside one model, and keeps a digest of each extent for the cache to check.
+    """Reads a model's data files, and hashes what it reads so that the cache can detect a change.
 
     `digests` becomes None once more than `most_hashed` bytes have been read.
     """
@@ -28,13 +30,16 @@ class ExternalData:
         self._kept: dict[str, bytes] = {}
 
     def keep(self, data: bytes) -> str:
-        """Hold data that was in the model's own file, and give it a location that no file has."""
+        """Hold data from the model's own file, under a location that no file can have."""
         location = f"\0{len(self._kept)}"
         self._kept[location] = data
         return location
 
     def read(self, extent: Extent) -> bytes:
-        """A `FileError` has a message that goes on from "the tensor is stored in this file"."""
+        """The bytes of an extent.
+
+        The message of a `FileError` continues the sentence "the tensor is stored in this file".
+        """
         if extent.location in self._kept:
             return self._kept[extent.location]
         data = self._bytes(extent)
@@ -46,7 +51,7 @@ class ExternalData:
         return data
 
     def holds(self, digests: dict[Extent, bytes]) -> bool:
-        """Whether these extents can be read, and are what they were."""
+        """Whether all these extents can still be read, and have the same digests."""
         try:
             return all(hashlib.sha256(self._bytes(at)).digest() == digests[at] for at in digests)
         except FileError:
@@ -69,10 +74,11 @@ class ExternalData:
 
 
 def _located(model: Path, location: str) -> Path:
-    """A model must not be able to read any file that its user can.
+    """The path of a data file. A model must not be able to read every file that its user can.
 
-    Links may lead within its folder. In Hugging Face's cache the model and its data are both links
-    into one other folder, so a link may also lead to a file beside the one that the model's does.
+    Symbolic links may lead within the model's folder. In Hugging Face's cache the model and its
+    data are both links into one other folder, so a link may also lead to a file beside the model's
+    target.
     """
     folder = model.parent.resolve()
     named = Path(os.path.normpath(folder / location))

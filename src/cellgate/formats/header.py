@@ -15,7 +15,7 @@ class Declaration(NamedTuple):
 
 
 class Header(NamedTuple):
-    """A .tflite file fills in only the metadata."""
+    """The file's metadata and declared interface. A .tflite file fills in only the metadata."""
 
     metadata: Mapping[str, str]
     properties: Mapping[str, Any] = {}  # the producer and so on, by ONNX Runtime's names

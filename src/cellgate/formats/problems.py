@@ -1,4 +1,4 @@
-"""What a model uses that cannot be translated, gathered so that one message names it all."""
+"""The unsupported parts of a model, collected so that one error can name them all."""
 
 from __future__ import annotations
 
@@ -7,16 +7,20 @@ from collections import defaultdict
 from ..errors import Error, UnsupportedError
 
 
-class Problems(dict[str, str]):
-    """The reason, which may be empty, by the name of the function or layer."""
+class UnsupportedFeatures(dict[str, str]):
+    """Maps the name of each function or layer to the reason, which may be empty."""
 
     def note(self, name: str, error: Error) -> None:
-        """After the first problem, stand-ins may cause errors that are not real."""
+        """Record a failed translation.
+
+        A reader goes on with placeholder tensors after the first failure. Those can cause shape
+        errors that the model does not have, so from then on only an `UnsupportedError` counts.
+        """
         if isinstance(error, UnsupportedError) or not self:
             self.setdefault(name, str(error))
 
     def report(self, subject: str) -> str:
-        """One line for each reason."""
+        """The error message, with one line for each reason."""
         names = defaultdict(list)
         for name, why in self.items():
             names[why].append(name)

@@ -1,9 +1,9 @@
-"""`squeeze()` of a free axis.
+"""Guards for a `squeeze()` without axes, when the tensor has a free axis.
 
-The source drops such an axis when its length is 1, but a graph's tensors have a fixed number of
-axes. Often that changes nothing but the result's shape, as in `head(h.squeeze())`. Where a later
-operator counts axes, as in `y.squeeze().softmax(0)`, it changes the values. So the source is asked
-what it gives at length 1, and a graph that gives something else refuses that length.
+The source drops such an axis when its length is 1, but a graph's tensors have a fixed rank. Often
+that changes only the result's shape, as in `head(h.squeeze())`. Where a later operator counts axes,
+as in `y.squeeze().softmax(0)`, it changes the values. So the source is run at length 1, and a graph
+that gives other values refuses that length.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from .trials import Framework
 Shapes = Mapping[str, tuple[int, ...]]  # of inputs, by name
 Squeezed = Mapping[Tensor, Sequence[Dim]]  # each result of a squeeze, and the free lengths in it
 
-_USUAL = 23  # the length of an axis that has no other
+_USUAL = 23  # the trial length of an axis that has no example
 _MOST_LENGTHS, _LONGEST = 3, 2**16
 
 
@@ -57,14 +57,17 @@ def _guard(ones: Sequence[Dim], others: Sequence[Dim]) -> tuple[Dim, str]:
 
 
 def by_reading(read: Callable[[Shapes], Graph]) -> Framework:
-    """A file as a source. `read` gives its graph for fixed shapes, where no squeeze is in doubt."""
+    """Run a file as its own reference.
+
+    `read` translates it for fixed shapes, where no rank is in doubt.
+    """
     return lambda arrays: reference.outputs(
         passes.prepare(read({name: array.shape for name, array in arrays.items()})), arrays
     )
 
 
 def ranks_matter(graph: Graph, tensors: Iterable[Tensor]) -> bool:
-    """Whether anything that tells axes apart comes after these tensors."""
+    """Whether any layer after these tensors depends on the positions of their axes."""
     reached = set(tensors)
     for node in graph.nodes if reached else ():
         if not reached.isdisjoint(node.operands):
@@ -81,7 +84,7 @@ def _subsets(lengths: Sequence[Dim]) -> Iterator[Sequence[Dim]]:
 
 
 def _example(graph: Graph, ones: Sequence[Dim]) -> dict[str, Array]:
-    """Random inputs, with the longest axes that make these lengths 1."""
+    """Random inputs with the longest axes at which these lengths are 1, or {} if there are none."""
     free = [n.symbol for x in graph.inputs for n in x.shape if isinstance(n, Size) and n.symbol]
     values = {s.name: max(s.usual or _USUAL, 2) for s in free}
     for n in ones:
@@ -95,7 +98,7 @@ def _example(graph: Graph, ones: Sequence[Dim]) -> dict[str, Array]:
     if any(dims.substitute(n, values) != 1 for n in ones):
         return {}
     random = np.random.default_rng(0)
-    # As whole numbers these are 0 and 1, which are valid as ids and as masks.
+    # Cast to integers these are 0 and 1, which are valid as ids and as masks.
     return {
         x.name: random.uniform(0.1, 1.9, [dims.known(dims.substitute(n, values)) for n in x.shape])
         .astype(x.dtype)

@@ -13,7 +13,7 @@ from ..passes.axes.request import Request, refusal
 
 Framework = Callable[[Mapping[str, Array]], Sequence[Array]]  # from inputs by name to outputs
 
-# Of the largest output. The loosest allows for a framework that computes in 16 bits.
+# These are relative to the largest output. The loosest is for a framework that computes in 16 bits.
 _TOLERANCES = (1e-3, 1e-2, 0.05)
 _LONG_TRIAL = 67
 
@@ -24,7 +24,10 @@ def disagreements(
     theirs: Sequence[Array],
     tolerance: float = _TOLERANCES[-1],
 ) -> list[str]:
-    """The names of the outputs that differ; none if the graph refuses these inputs."""
+    """The names of the outputs that differ from `theirs`.
+
+    None do if the graph refuses the inputs.
+    """
     try:
         ours = reference.outputs(graph, arrays)
     except InputError:
@@ -34,7 +37,7 @@ def disagreements(
 
 
 def _far(ours: Array, theirs: Array, tolerance: float) -> bool:
-    """Whole numbers are let off, since a near tie can change an index by any amount."""
+    """Integer outputs are not compared, since a near tie can change an index by any amount."""
     if ours.dtype.kind != "f":
         return False
     finite = np.isfinite(theirs)
@@ -43,7 +46,7 @@ def _far(ours: Array, theirs: Array, tolerance: float) -> bool:
 
 
 def _tolerance(graph: Graph, example: Mapping[str, Array], framework: Framework) -> float:
-    """The tightest that the example meets ten times over."""
+    """The tightest tolerance that the example meets with a margin of ten."""
     theirs = framework(example)
     met = (n for n in _TOLERANCES[:-1] if not disagreements(graph, example, theirs, n / 10))
     return next(met, _TOLERANCES[-1])
@@ -56,7 +59,7 @@ def check_freed(
     example: Mapping[str, Array],
     framework: Framework,
 ) -> None:
-    """Refuses a request for free axes if the framework's result differs at another length.
+    """Refuse a request for free axes if the framework's result differs at another length.
 
     A trial proves nothing about the lengths that it leaves out, so it never frees an axis itself.
     """
@@ -79,7 +82,7 @@ def check_freed(
                 arrays[x.name] = array + random.random(array.shape).astype(array.dtype)
         try:
             theirs = framework(arrays)
-        except Exception:  # then it has no answer to differ from
+        except Exception:  # the framework does not take this length either
             return False
         return bool(disagreements(prepared, arrays, theirs, tolerance))
 

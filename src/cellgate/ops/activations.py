@@ -73,7 +73,7 @@ def softmax(x: Value, axis: Axes = -1, log: bool = False) -> Value:
     return x.cast(FLOAT32).move_axis(first, -1).through(Softmax(log=log)).move_axis(-1, first)
 
 
-# Those that have the same name and the same parameters in PyTorch and in Keras.
+# These have the same names and parameters in PyTorch and in Keras.
 ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "relu": lambda x: x.clip(0),
     "relu6": lambda x: x.clip(0, 6),

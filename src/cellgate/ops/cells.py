@@ -1,4 +1,4 @@
-"""Recurrent layers from matrices that hold all their gates.
+"""Builds recurrent layers from stacked matrices, which hold the weights of all their gates.
 
 The matrices are [gates * cells, inputs] and [gates * cells, outputs], as arrays or as constant
 tensors, which may be quantized. An `order` names the gate of each block of rows.
@@ -21,7 +21,7 @@ LSTM_ORDER = ("input", "forget", "cell", "output")  # in PyTorch and in Keras
 def split_gates(
     order: Sequence[str], weights: Stacked, recurrent: Stacked, bias: Array
 ) -> dict[str, Gate]:
-    """The matrices stay int8 only if both are."""
+    """The gates by name. The two matrices stay int8 only if both are."""
     matrices = [x if isinstance(x, Tensor) else Tensor.of(x) for x in (weights, recurrent)]
     if matrices[0].dtype != matrices[1].dtype:
         matrices = [Tensor.of(x.real()) for x in matrices]
@@ -52,7 +52,10 @@ def gru(
     recurrent_bias: Array | None = None,
     **options: Any,
 ) -> Gru:
-    """The candidate is last in `order`. With `recurrent_bias`, the reset follows the product."""
+    """The candidate comes last in `order`.
+
+    With `recurrent_bias`, the reset gate follows the product.
+    """
     if recurrent_bias is not None:
         cells = len(bias) // 3
         bias = bias + np.pad(recurrent_bias[:-cells], (0, cells))

@@ -16,7 +16,7 @@ from .values import Value, promoted
 
 
 def einsum(equation: str, *operands: Value) -> Value:
-    """Contracts the operands from left to right, each pair as one batched matrix product."""
+    """Contract the operands from left to right, each pair as one batched matrix product."""
     first, *rest = promoted(*operands)
     terms, result = _terms(equation, [x.rank for x in operands])
     y, letters = _diagonal(first, terms[0])
@@ -24,9 +24,9 @@ def einsum(equation: str, *operands: Value) -> Value:
         later = result + "".join(terms[place + 1 :])
         x, own = _diagonal(x, terms[place])
         y, letters = _contract(
-            *_only(y, letters, own + later), *_only(x, own, letters + later), later
+            *_sum_unused(y, letters, own + later), *_sum_unused(x, own, letters + later), later
         )
-    y, letters = _only(y, letters, result)
+    y, letters = _sum_unused(y, letters, result)
     return y.transpose([letters.index(letter) for letter in result])
 
 
@@ -62,7 +62,7 @@ def _terms(equation: str, ranks: list[int]) -> tuple[list[str], str]:
 
 
 def _diagonal(x: Value, letters: str) -> tuple[Value, str]:
-    """Leaves one axis for each letter."""
+    """Take the diagonal wherever a letter is repeated, which leaves one axis for each letter."""
     for letter, count in Counter(letters).items():
         if count > 1:
             order = sorted(range(x.rank), key=lambda axis: letters[axis] == letter)
@@ -75,8 +75,8 @@ def _diagonal(x: Value, letters: str) -> tuple[Value, str]:
     return x, letters
 
 
-def _only(x: Value, letters: str, kept: str) -> tuple[Value, str]:
-    """Sums over the axes that nothing else uses."""
+def _sum_unused(x: Value, letters: str, kept: str) -> tuple[Value, str]:
+    """Sum over the axes whose letters are not `kept`."""
     axes = [axis for axis, letter in enumerate(letters) if letter not in kept]
     return x.reduce("sum", axes).cast(x.dtype) if axes else x, "".join(
         c for c in letters if c in kept

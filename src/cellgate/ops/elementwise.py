@@ -35,7 +35,10 @@ def power(x: Any, y: Any) -> Value:
 
 
 def integer_power(x: Value, exponent: Value) -> Value:
-    """Exact exponentiation by squaring. Six bits cover every exponent that need not overflow."""
+    """Exact exponentiation by squaring.
+
+    Six bits cover every exponent that does not always overflow.
+    """
     total, square = x.lift(1).cast(x.dtype), x
     for bit in range(6):
         total = total * where(exponent & (1 << bit), square, 1)
@@ -71,7 +74,10 @@ _ERFC = (0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807, -0.186288
 
 
 def erfc(x: Value) -> Value:
-    """`1 - erf(x)` would lose the tail, which a log-likelihood needs."""
+    """The complementary error function.
+
+    `1 - erf(x)` would lose the tail, which a likelihood needs.
+    """
     size = apply("abs", x.cast(FLOAT32))
     t = 1 / size.affine(0.5, 1)
     series = functools.reduce(lambda total, c: total * t + c, _ERFC[1:], x.lift(_ERFC[0]))

@@ -20,6 +20,7 @@ _LONGEST = 4096  # points; the basis grows with the square
 
 
 def checked_length(n: object, role: str, most: int = _LONGEST) -> int:
+    """n, which has to be a fixed length within the limit. `role` names it in the error."""
     if not isinstance(n, int) or not 0 < n <= most:
         raise UnsupportedError(f"{role} is {n}, but needs to be a fixed number from 1 to {most:,}")
     return n
@@ -38,7 +39,7 @@ def centred(window: Array, length: int, role: str) -> Array:
 
 
 def basis(given: int, parts: int, length: int, inverse: bool, onesided: bool) -> Array:
-    """[results, their parts, points used, their parts], for `given` points.
+    """The DFT matrix for `given` points, as [outputs, their parts, points used, their parts].
 
     Points beyond the transform's `length` are not used, and missing ones count as zeros. A
     `onesided` spectrum has only the frequencies from 0 up, and its inverse is real.

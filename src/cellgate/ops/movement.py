@@ -1,4 +1,7 @@
-"""Operations that mostly move elements."""
+"""Operations that move or number elements.
+
+They need only a plain builder, and keep quantization.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ def length_scalar(b: GraphBuilder, n: Dim, dtype: DTypeLike = INT64) -> Tensor:
 
 
 def pad(b: GraphBuilder, x: Tensor, widths: Widths, fill: Tensor | None = None) -> Tensor:
-    """Pads with a constant, which is zero by default."""
+    """Pad with a constant, which is zero by default."""
     if all(pair == (0, 0) for pair in widths):
         return x
     fill = fill or Tensor.of(np.array(x.zero_point, x.dtype), x.quantization)
@@ -36,7 +39,7 @@ def pad(b: GraphBuilder, x: Tensor, widths: Widths, fill: Tensor | None = None) 
 
 
 def crop(b: GraphBuilder, x: Tensor, widths: Widths) -> Tensor:
-    """Cuts off what the negative ones among `widths` ask for."""
+    """Cut off what the negative ones among `widths` ask for."""
     for axis, (before, after) in enumerate(widths):
         start, end = dims.maximum(-before, 0), dims.maximum(-after, 0)
         x = compose.take_run(b, x, axis, start, x.shape[axis] - start - end)
@@ -44,24 +47,28 @@ def crop(b: GraphBuilder, x: Tensor, widths: Widths) -> Tensor:
 
 
 def positive(widths: Widths) -> Widths:
+    """The widths, with 0 for each negative one."""
     return [(dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in widths]
 
 
 def pad_from_itself(b: GraphBuilder, x: Tensor, widths: Widths, mode: PadMode) -> Tensor:
-    """As `numpy.pad` does in these modes. A free axis has to be longer than a mirrored margin."""
+    """`numpy.pad` in the modes that copy from x.
+
+    A free axis has to be longer than a mirrored margin.
+    """
     for axis, (before, after) in enumerate(widths):
         n, margins = x.shape[axis], (before, after)
         if mode != "edge" and any(width != 0 and dims.less(width, n) == 0 for width in margins):
             place = apply(b, "subtract", arange(b, before + n + after), length_scalar(b, before))
-            x = b.one(Gather(axis=axis), x, _folded(b, place, n, mode))
+            x = b.one(Gather(axis=axis), x, _source_index(b, place, n, mode))
         else:
-            head = [_margin(b, x, axis, before, mode, True)] if before != 0 else []
-            tail = [_margin(b, x, axis, after, mode, False)] if after != 0 else []
+            head = [_border(b, x, axis, before, mode, True)] if before != 0 else []
+            tail = [_border(b, x, axis, after, mode, False)] if after != 0 else []
             x = compose.concat(b, [*head, x, *tail], axis)
     return x
 
 
-def _margin(b: GraphBuilder, x: Tensor, axis: int, width: Dim, mode: PadMode, head: bool) -> Tensor:
+def _border(b: GraphBuilder, x: Tensor, axis: int, width: Dim, mode: PadMode, head: bool) -> Tensor:
     n = x.shape[axis]
     if mode == "edge":
         edge = compose.take_run(b, x, axis, 0 if head else n - 1, 1)
@@ -72,8 +79,8 @@ def _margin(b: GraphBuilder, x: Tensor, axis: int, width: Dim, mode: PadMode, he
     return compose.take_run(b, x, axis, width - 1 + skipped if head else n - 1 - skipped, width, -1)
 
 
-def _folded(b: GraphBuilder, place: Tensor, n: Dim, mode: PadMode) -> Tensor:
-    """The element of an axis of length `n` that shows at each place around it."""
+def _source_index(b: GraphBuilder, place: Tensor, n: Dim, mode: PadMode) -> Tensor:
+    """The index, in an axis of length n, that each position inside or outside it copies."""
     if mode == "wrap":
         return apply(b, "modulo", place, length_scalar(b, n))
     period, mirror = (2 * n - 2, 2 * n - 2) if mode == "reflect" else (2 * n, 2 * n - 1)

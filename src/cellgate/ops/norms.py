@@ -16,20 +16,20 @@ from .values import Axes, Value, apply
 
 
 def standardize(x: Value, axes: Axes, epsilon: float) -> Value:
-    """Shifts and scales x to mean 0 and variance 1 along `axes`."""
+    """Shift and scale x to mean 0 and variance 1 along `axes`."""
     mean, variance = moments(x, axes)
     return (x - mean) * apply("rsqrt", variance + epsilon)
 
 
 def normalize(x: Value, axes: Axes, order: float, least: float) -> Value:
-    """x over its vector norm along `axes`, or over `least` where that is larger."""
+    """x divided by its vector norm along `axes`, or by `least` where that is larger."""
     return x / vector_norm(x, order, axes, True).clip(least)
 
 
 def layer_norm(
     x: Value, axes: Axes, weights: Array | None, bias: Array | None, epsilon: float
 ) -> Value:
-    """`weights` and `bias` have the shape of those axes."""
+    """Layer normalization over `axes`. `weights` and `bias` have the shape of those axes."""
     chosen = x.axes(axes)
     order = [*(axis for axis in range(x.rank) if axis not in chosen), *chosen]
     moved = x.transpose(order)
@@ -49,7 +49,7 @@ def rms_norm(x: Value, axes: Axes, epsilon: float) -> Value:
 
 
 def group_norm(x: Value, axis: int, groups: int, epsilon: float) -> Value:
-    """Standardizes each group of the channels on `axis`, in each row."""
+    """Standardize each group of the channels on `axis`, in each row of the batch."""
     if x.rank < 2 or groups < 1:
         raise ModelError(f"{groups} groups do not fit an input of shape {list(x.shape)}")
     first = x.move_axis(axis, 1)
@@ -58,7 +58,7 @@ def group_norm(x: Value, axis: int, groups: int, epsilon: float) -> Value:
 
 
 def instance_norm(x: Value, scale: Any, offset: Any, epsilon: float) -> Value:
-    """x is [batch, channels, *space]."""
+    """Instance normalization of x [batch, channels, *space]."""
     return per_channel(standardize(x, range(2, x.rank), epsilon), 1, scale, offset)
 
 
@@ -79,7 +79,7 @@ def per_channel(x: Value, axis: int, scale: Any, offset: Any) -> Value:
 
 
 def batch_norm(x: Value, axis: int, statistics: Sequence[Any], epsilon: float) -> Value:
-    """`statistics` is the weights and bias, which may be None, then the mean and the variance."""
+    """`statistics` is (weights, bias, mean, variance). The first two may be None."""
     weights, bias, mean, spread = (v if v is None else x.lift(v) for v in statistics)
     assert mean
     assert spread

@@ -10,9 +10,9 @@ from ..graph.layers import Dense, MatMul
 from ..graph.tensor import FLOAT32, INT8, INT32
 from .values import Value, promoted
 
-# Of a dense layer that may be needed in float64, such as the one in `sin(linear(time))`.
+# A dense layer with up to this many inputs gets a float64 twin, for `sin(linear(time))`.
 _FEW_INPUTS = 4
-_ROUNDED_AGAIN = 0.1  # the largest share of a matrix's rows; it adds little to the matrix's error
+_ROUNDED_AGAIN = 0.1  # the share of a matrix's rows that may be requantized
 
 
 def matmul(left: Value, right: Value) -> Value:

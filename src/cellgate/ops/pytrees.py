@@ -1,11 +1,11 @@
-"""Arguments and results, which nest in lists, tuples, dicts and slices."""
+"""Pytrees: arguments and results that nest in lists, tuples, dicts and slices."""
 
 from collections.abc import Callable
 from typing import Any
 
 
 def tree_leaves(tree: Any) -> list[Any]:
-    """The leaves. Those of a dict are in the order of its keys, as Keras has them."""
+    """The leaves in order. Those of a dict are sorted by their keys, as in Keras."""
     if isinstance(tree, dict):
         tree = [tree[key] for key in sorted(tree)]
     elif isinstance(tree, slice):
@@ -18,7 +18,7 @@ def tree_leaves(tree: Any) -> list[Any]:
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
-    """The same nest of each leaf's result."""
+    """The same structure, with `function` applied to each leaf."""
     if isinstance(tree, dict):
         return {key: tree_map(function, part) for key, part in tree.items()}
     if isinstance(tree, slice):

@@ -1,4 +1,4 @@
-"""NumPy's indexing, for reading and for writing."""
+"""NumPy's subscripts, for reading and for writing."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..graph.tensor import BOOL, UINT8
 from .builders import specializations
 from .values import Value, concat, where
 
-_MASKS = (BOOL, UINT8)  # PyTorch takes bytes for truths
+_MASKS = (BOOL, UINT8)  # PyTorch also takes uint8 as a mask
 
 
 def _entries(x: Value, index: Any) -> list[Any]:
@@ -57,7 +57,7 @@ def _part(x: Value, index: Any) -> Value:
 
 
 def _gathered(x: Value, arrays: dict[int, Value]) -> Value:
-    """Arrays of indices for some axes broadcast together, and pick one element each."""
+    """Advanced indexing, in which the index arrays of several axes broadcast together."""
     axes = list(arrays)
     if len(axes) == 1:
         return x.gather(axes[0], arrays[axes[0]])
@@ -72,7 +72,7 @@ def _gathered(x: Value, arrays: dict[int, Value]) -> Value:
 
 
 def assigned(x: Value, index: Any, new: Any) -> Value:
-    """What x is after `x[index] = new`."""
+    """The value of x after `x[index] = new`."""
     part = x.lift(new).cast_like(x)
     if isinstance(index, Value) and index.dtype == BOOL and part.rank == 0:
         return where(index.unsqueeze(*range(index.rank, x.rank)), part, x)
@@ -85,7 +85,7 @@ def assigned(x: Value, index: Any, new: Any) -> Value:
             runs.append((start, start + 1))
         elif isinstance(entry, slice) and entry.step in (None, 1):
             runs.append((entry.start or 0, n if entry.stop is None else entry.stop))
-        else:  # not one block, so element by element
+        else:  # the index is not one block, so scatter the elements
             places = _part(x.arange(x.tensor.size).reshape(x.shape), index)
             flat, *changes = (value.reshape([value.tensor.size]) for value in (x, places, part))
             return flat.through(ScatterElements(axis=0), *changes).reshape(x.shape)

@@ -32,7 +32,8 @@ def operator_method(function: str, reflected: bool = False) -> Callable[[Value, 
 class Value:
     """A tensor and the builder of its graph. Every float is float32.
 
-    There are no comparison operators, so that a value is never mistaken for a truth: use `apply`.
+    It has no comparison operators, so that a value is never mistaken for a Python bool. Use `apply`
+    to compare.
     """
 
     builder: ShapeBuilder
@@ -79,7 +80,7 @@ class Value:
         return compose.axis_of(axis, self.rank)
 
     def axes(self, axes: Axes) -> tuple[int, ...]:
-        """None means all."""
+        """The axes as sorted, non-negative numbers. None means all of them."""
         listed = range(self.rank) if axes is None else np.ravel(axes).tolist()
         return tuple(sorted(set(map(self.axis, listed))))
 
@@ -94,16 +95,16 @@ class Value:
         )
 
     def feed(self, layer: ly.Layer, *others: Value | None, name: str = "") -> list[Value]:
-        """The outputs of a layer whose first input this is."""
+        """Add a layer whose first input is this value, and return all its outputs."""
         operands = (x.tensor if x else None for x in (self, *others))
         return list(map(self.lift, self.builder.add(layer, *operands, name=name)))
 
     def through(self, layer: ly.Layer, *others: Value, name: str = "") -> Value:
-        """As `feed`, returning the first output."""
+        """As `feed`, but return only the first output."""
         return self.feed(layer, *others, name=name)[0]
 
     def composed(self, function: Callable[..., Tensor], *options: Any) -> Value:
-        """The result of a function of (builder, tensor, *options), such as those in `compose`."""
+        """Apply a function of (builder, tensor, *options), such as those in `graph.compose`."""
         options = tuple(x.tensor if isinstance(x, Value) else x for x in options)
         return self.lift(function(self.builder, self.tensor, *options))
 
@@ -130,7 +131,7 @@ class Value:
         return self.composed(compose.reshape, shape)
 
     def merge(self, first: int, last: int = -1) -> Value:
-        """Flattens the axes from `first` to `last` into one."""
+        """Flatten the axes from `first` to `last` into one."""
         start, stop = self.axis(first), self.axis(last) + 1
         shape = self.shape
         return self.reshape((*shape[:start], dims.product(shape[start:stop]), *shape[stop:]))
@@ -156,11 +157,13 @@ class Value:
         return self.composed(compose.broadcast_to, shape)
 
     def take(self, axis: int, index: Dim) -> Value:
+        """One element of an axis, without that axis."""
         return self.composed(compose.take, axis, index)
 
     def take_range(
         self, axis: int, start: Dim | None = None, stop: Dim | None = None, step: int = 1
     ) -> Value:
+        """`x[start:stop:step]` on one axis, by Python's rules."""
         return self.composed(compose.take_range, axis, start, stop, step)
 
     def take_run(self, axis: int, start: Dim, count: Dim, step: int = 1) -> Value:
@@ -179,7 +182,7 @@ class Value:
         return x
 
     def repeat(self, axis: int, count: Dim) -> Value:
-        """Each element of an axis `count` times in a row."""
+        """`numpy.repeat`: each element of an axis `count` times in a row."""
         axis = self.axis(axis)
         shape = (*self.shape[: axis + 1], count, *self.shape[axis + 1 :])
         return self.unsqueeze(axis + 1).broadcast_to(shape).merge(axis, axis + 1)
@@ -199,6 +202,7 @@ class Value:
         return x if offset == 0 else x + offset
 
     def clip(self, low: Any = None, high: Any = None) -> Value:
+        """`numpy.clip`. Constant bounds give a layer that can fuse into the one before it."""
         if self.dtype == FLOAT32 and all(isinstance(n, int | float | None) for n in (low, high)):
             bounds = (-np.inf if low is None else low, np.inf if high is None else high)
             if bounds[0] <= bounds[1]:

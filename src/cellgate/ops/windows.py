@@ -26,7 +26,7 @@ _LARGEST_BLOCK = 4096  # elements; the weights of `overlap_add` grow with the sq
 
 
 def per_axis(option: Any, axes: int) -> tuple[Any, ...]:
-    """An option for each axis, from one for all or for each."""
+    """An option for each axis, given either one for each or one for all."""
     values = tuple(option) if isinstance(option, Sequence) else (option,)
     return values * axes if len(values) == 1 else values
 
@@ -34,7 +34,10 @@ def per_axis(option: Any, axes: int) -> tuple[Any, ...]:
 def pad(
     x: Value, widths: Mapping[int, tuple[Dim, Dim]], mode: Any = "constant", fill: Any = 0
 ) -> Value:
-    """`widths` has (before, after) by axis, where a negative number cuts. Modes are NumPy's."""
+    """Pad in one of NumPy's modes.
+
+    `widths` has (before, after) by axis, and a negative width crops.
+    """
     margins = []
     for axis in range(x.rank):
         pair = widths.get(axis, (0, 0))
@@ -48,14 +51,17 @@ def pad(
 
 
 def frames(x: Value, axis: int, size: Dim, step: int, dilation: int = 1) -> Value:
-    """Replaces one axis by two: the windows along it, and the elements of each."""
+    """Replace one axis by two: the windows along it, and the elements of each window."""
     starts = x.arange((x.shape[axis] - (size - 1) * dilation - 1) // step + 1) * step
     return x.gather(axis, starts.unsqueeze(1) + x.arange(size) * dilation)
 
 
 @dataclass(frozen=True)
-class Window:
-    """Each field but the rule has an entry for each axis of space."""
+class WindowGeometry:
+    """The sliding window of a convolution or a pool.
+
+    Each tuple has an entry for each spatial axis.
+    """
 
     extents: tuple[int, ...]
     strides: tuple[int, ...]
@@ -66,10 +72,11 @@ class Window:
     @staticmethod
     def over(
         space: Shape, extents: Sequence[int], strides: Any, dilations: Any, padding: Any
-    ) -> Window:
-        """`padding` is pairs of lengths, "valid", "causal", "same" or "same_lower".
+    ) -> WindowGeometry:
+        """The window for these spatial lengths.
 
-        An odd element of "same" padding goes after, and one of "same_lower" before.
+        `padding` is pairs of widths, or "valid", "causal", "same" or "same_lower". An odd element
+        of "same" padding goes after the data, and one of "same_lower" goes before it.
         """
         n = len(space)
         options = tuple(extents), per_axis(strides, n), per_axis(dilations, n)
@@ -79,7 +86,7 @@ class Window:
                 f"window {list(extents)}, strides {list(options[1])}, dilations {list(options[2])} "
                 f"and padding {padding} do not fit lengths {list(space)}"
             )
-        plain = Window(*options, pairs)
+        plain = WindowGeometry(*options, pairs)
         if padding == "same":
             same = map(compose.same_padding, space, *options)
             return replace(plain, padding=tuple(same), padding_rule="same")
@@ -101,6 +108,7 @@ class Window:
 
     @property
     def spans(self) -> list[int]:
+        """The extents with their dilation."""
         return [(n - 1) * gap + 1 for n, gap in zip(self.extents, self.dilations, strict=True)]
 
     def taps(self, padded: Value, first_axis: int) -> Iterator[Value]:
@@ -116,8 +124,8 @@ class Window:
                 x = x.take_run(first_axis + i, offset * self.dilations[i], count, stride)
             yield x
 
-    def overhanging(self) -> Window:
-        """For `ceil_mode`: pads for a last, partial window unless it starts in the padding."""
+    def with_ceil_mode(self) -> WindowGeometry:
+        """Pad for a last, partial window, unless that window would start in the padding."""
         if self.padding_rule != "fixed":
             return self
         axes = zip(self.padding, self.strides, self.spans, strict=True)
@@ -138,13 +146,18 @@ def conv(
     groups: int = 1,
     transposed: bool = False,
 ) -> Value:
-    """Weights are [outputs, *window, channels / groups]. If `transposed`, padding is cut off."""
+    """A convolution with weights [outputs, *window, channels / groups].
+
+    If it is `transposed`, the padding is cut from the output.
+    """
     kernel = x.lift(weights).tensor
     layer = ly.Conv(
         weights=kernel,
         bias=None if bias is None else Tensor.of(bias),
         groups=groups,
-        **Window.over(x.shape[1:-1], kernel.sizes[1:-1], strides, dilations, padding).options,
+        **WindowGeometry.over(
+            x.shape[1:-1], kernel.sizes[1:-1], strides, dilations, padding
+        ).options,
     )
     return x.composed(conv_transpose, layer) if transposed else x.through(layer)
 
@@ -152,12 +165,15 @@ def conv(
 def pool(
     x: Value,
     function: Pooling,
-    window: Window,
+    window: WindowGeometry,
     ceil_mode: bool = False,
     count_padding: bool = False,
 ) -> Value:
-    """With `count_padding` the padding takes part as zeros, but not what `ceil_mode` adds."""
-    whole = window.overhanging() if ceil_mode else window
+    """A pool.
+
+    With `count_padding`, the padding counts as zeros, except for what `ceil_mode` adds.
+    """
+    whole = window.with_ceil_mode() if ceil_mode else window
     if count_padding and any(pair != (0, 0) for pair in window.padding):
         x = x.composed(movement.pad, [(0, 0), *window.padding, (0, 0)])
         pairs = zip(whole.padding, window.padding, strict=True)
@@ -169,7 +185,7 @@ def pool(
     return x.through(ly.Pool(function=function, window=whole.extents, **whole.options))
 
 
-def overlap_add(blocks: Value, image: Sequence[Dim], window: Window) -> Value:
+def overlap_add(blocks: Value, image: Sequence[Dim], window: WindowGeometry) -> Value:
     """col2im: from [..., channels * elements of a window, windows] to [..., channels, *image].
 
     It is a transposed convolution that puts each channel at its place in the window.

@@ -488,3 +488,13 @@ def test_a_cell_takes_differences_of_unix_times_in_float64(K):
     times = 1.7e9 + np.abs(frames(2, 9, 1)).astype(float).cumsum(1)
     (y,) = cellgate.Session(cellgate.from_keras(model), backend="reference").run(times)
     np.testing.assert_allclose(y, np.tanh(np.diff(times, axis=1, prepend=0) / 9), atol=1e-5)
+
+
+def test_the_type_of_a_reduction_applies_to_its_elements(K):
+    if not hasattr(K, "ops"):
+        pytest.skip("TensorFlow's reductions take no type")
+
+    def forward(x):
+        return K.ops.cumsum(x, 1, dtype="int32") + K.ops.prod(x, 1, True, dtype="int32")
+
+    check(functional(K, forward, (4, 3)), frames(2, 4, 3) * 3)

@@ -94,13 +94,13 @@ def damage_fields(data, rng):
     everything = list(tables(model))
     for _ in range(pick(rng, [1, 1, 1, 2, 3])):
         table = pick(rng, everything)
-        fields, slots = vars(table), flatbuffer.slots(type(table))
+        fields, slots = vars(table), flatbuffer.fields_of(type(table))
         if isinstance(table, schema.OperatorCode):
             name = pick(rng, [name for name in reader.OPERATORS if name in BUILTIN])
             table.builtin, table.short_builtin = BUILTIN.index(name), 0
             continue
         if isinstance(table, schema.Operator) and table.options and rng.random() < 0.5:
-            fields, slots = table.options, schema.OPTION_SLOTS[table.options_tag]
+            fields, slots = table.options, schema.OPTION_FIELDS[table.options_tag]
         used = [s for s in slots if fields is not vars(table) or fields[s.name] != s.default]
         slot = pick(rng, [s for s in used or slots if s.name != "options_tag"])
         fields[slot.name] = changed(fields[slot.name], slot.kind, rng)

@@ -37,7 +37,7 @@ FLEX = {
 
 def inputs_of(data, seed=0):
     rng = np.random.default_rng(seed)
-    return [values(rng, x.shape, x.dtype) for x in reader.translated(File(data), {}).inputs]
+    return [values(rng, x.shape, x.dtype) for x in reader.translate(File(data), {}).inputs]
 
 
 def as_litert(data, arrays=None, tolerance=1e-5):
@@ -144,7 +144,7 @@ def test_bidirectional(weights, auxiliary, merge, time_major):
 def test_loops(read, write, steps):
     data = control_flow.loop(read, write, steps=steps)
     as_litert(data)
-    scans = [node for node in reader.translated(File(data), {}).nodes if node.kind == "scan"]
+    scans = [node for node in reader.translate(File(data), {}).nodes if node.kind == "scan"]
     assert len(scans) == (steps > 0)
 
 
@@ -156,7 +156,7 @@ def test_tensor_lists():
 
 @pytest.mark.parametrize("write", ["concat", "update", "list"])
 def test_a_loop_over_a_free_axis_is_a_scan(write):
-    graph = reader.translated(File(control_flow.loop(write=write, free=True)), {})
+    graph = reader.translate(File(control_flow.loop(write=write, free=True)), {})
     (scan,) = (node for node in graph.nodes if node.kind == "scan")
     assert scan.layer.steps == graph.inputs[0].shape[0] == graph.outputs[0].shape[0]
 

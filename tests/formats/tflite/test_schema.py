@@ -35,12 +35,12 @@ class Recorder(flatbuffers.Builder):
 
     def __init__(self):
         super().__init__()
-        self.slots = {}
+        self.fields_of = {}
         for name, letter in {**LETTERS, "UOffsetTRelative": None}.items():
             setattr(self, f"Prepend{name}Slot", self._noting(letter))
 
     def _noting(self, letter):
-        return lambda slot, value, default: self.slots.update({slot: (letter, default)})
+        return lambda slot, value, default: self.fields_of.update({slot: (letter, default)})
 
 
 def compare(slots, table):
@@ -51,9 +51,11 @@ def compare(slots, table):
             and "builder" in getattr(add, "__code__", add).co_varnames
         ):
             add(recorder, 0)
-    assert recorder.slots
+    assert recorder.fields_of
     for position, slot in enumerate(slots):
-        letter, default = recorder.slots.get(position, (slot.kind, slot.default))  # or deprecated
+        letter, default = recorder.fields_of.get(
+            position, (slot.kind, slot.default)
+        )  # or deprecated
         if letter:
             assert (slot.kind, slot.default) == (letter, default), slot
         else:  # an offset that we do not follow is read as a number
@@ -62,12 +64,12 @@ def compare(slots, table):
 
 @pytest.mark.parametrize("table", TABLES, ids=TABLES.get)
 def test_tables(table):
-    compare(flatbuffer.slots(table), TABLES[table])
+    compare(flatbuffer.fields_of(table), TABLES[table])
 
 
-@pytest.mark.parametrize("tag", schema.OPTION_SLOTS, ids=OPTIONS.get)
+@pytest.mark.parametrize("tag", schema.OPTION_FIELDS, ids=OPTIONS.get)
 def test_options(tag):
-    compare(schema.OPTION_SLOTS[tag], OPTIONS[tag])
+    compare(schema.OPTION_FIELDS[tag], OPTIONS[tag])
 
 
 def test_codes():

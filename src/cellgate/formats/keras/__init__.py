@@ -1,4 +1,4 @@
-"""Reads Keras 3 and tf-keras models. It imports neither: a model brings its own."""
+"""Reads Keras 3 and tf-keras models. It imports neither package, but finds it from the model."""
 
 from .reader import read
 from .walker import LAYERS, OPERATORS

@@ -11,31 +11,35 @@ from ...graph.tensor import BOOL
 from ...ops import indexing, products
 from ...ops.activations import softmax
 from ...ops.values import Value, apply, where
-from .layer_call import LayerCall
-from .masks import MASKS, mask_of, masked, merged_masks
+from .layer_call import KerasCall
+from .masks import MASKS, mask_of, merged_masks, with_mask
 
 _MASKED_SCORE = -1e9  # the score that Keras gives to what a mask hides
 
 
 def masked_softmax(
-    call: LayerCall, scores: Value, mask: Value | None, axis: Any = -1, fused: bool = False
+    call: KerasCall, scores: Value, mask: Value | None, axis: Any = -1, fused: bool = False
 ) -> Value:
-    """A row that is all hidden gets even weights from tf-keras and fused attention, else zeros."""
+    """A softmax over the scores that the mask allows.
+
+    A row that is wholly masked gets equal weights in tf-keras and in `fused` attention, and zeros
+    otherwise.
+    """
     if mask is None:
         return softmax(scores, axis)
     weights = softmax(where(mask, scores, _MASKED_SCORE), axis)
     return weights if call.is_legacy or fused else where(mask, weights, 0.0)
 
 
-def _with_scores(call: LayerCall, y: Value, weights: Value) -> Any:
+def _with_scores(call: KerasCall, y: Value, weights: Value) -> Any:
     return [y, weights] if call.arguments.get("return_attention_scores") else y
 
 
-def _causal(call: LayerCall, scores: Value) -> Value | None:
+def _causal(call: KerasCall, scores: Value) -> Value | None:
     return indexing.lower_triangle(scores) if call.arguments.get("use_causal_mask") else None
 
 
-def _attention(additive: bool, call: LayerCall, inputs: list[Value]) -> Any:
+def _attention(additive: bool, call: KerasCall, inputs: list[Value]) -> Any:
     query, value, key = [*inputs, inputs[1]][:3]
     scale = call.weight("scale")
     if additive or call.layer.score_mode == "concat":
@@ -51,10 +55,10 @@ def _attention(additive: bool, call: LayerCall, inputs: list[Value]) -> Any:
     weights = masked_softmax(call, scores, mask)
     y = products.matmul(weights, value)
     y = where(query_mask.unsqueeze(-1), y, 0.0) if query_mask else y
-    return _with_scores(call, masked(y, query_mask), weights)
+    return _with_scores(call, with_mask(y, query_mask), weights)
 
 
-def _multi_head_attention(call: LayerCall, query: Value) -> Any:
+def _multi_head_attention(call: KerasCall, query: Value) -> Any:
     layer, given = call.layer, call.arguments
     value = given["value"]
     key = given.get("key") or value
@@ -82,7 +86,7 @@ def _multi_head_attention(call: LayerCall, query: Value) -> Any:
     fused = not layer._dropout and not given.get("return_attention_scores")
     weights = masked_softmax(call, scores, merged_masks("and", masks), fused=fused)
     y = call.walker.call(layer._output_dense, products.matmul(weights, v).swap_axes(1, 2))
-    y = masked(y, mask_of(query))
+    y = with_mask(y, mask_of(query))
     for x in () if call.is_legacy else (query, value, key):
         MASKS.pop(x, None)  # Keras 3 takes them off its inputs for good
     return _with_scores(call, y, weights)

@@ -1,4 +1,4 @@
-"""What the function for a Keras layer is given."""
+"""The arguments that the translation of a Keras layer receives."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from .package import Keras
 
 
 class LayerWalker(Protocol):
-    """How a layer's function has the layers inside it translated. `walker.Walker` is one."""
+    """What a translation needs to translate the layers inside its own.
+
+    `walker.Walker` implements it.
+    """
 
     keras: Keras
     builder: ShapeBuilder
@@ -23,7 +26,9 @@ class LayerWalker(Protocol):
 
 
 @dataclass(frozen=True)
-class LayerCall:
+class KerasCall:
+    """One call of a layer."""
+
     walker: LayerWalker
     layer: Any
     arguments: dict[str, Any]  # after the first, by name
@@ -42,4 +47,5 @@ class LayerCall:
         return self.walker.keras.array(getattr(self.layer, name, None))
 
     def activated(self, x: Value) -> Value:
+        """Apply the layer's `activation`."""
         return self.walker.activate(self.layer.activation, x)

@@ -1,4 +1,4 @@
-"""The loop of a Keras RNN around a cell that is none of our layers."""
+"""A Keras RNN around a custom cell, as a `Scan`."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from ...ops.control_flow.sequence_loop import SequenceLoop
 from ...ops.control_flow.trip import Trip
 from ...ops.pytrees import tree_leaves
 from ...ops.values import Value, where
-from .layer_call import LayerCall, LayerWalker
+from .layer_call import KerasCall, LayerWalker
 from .package import cast
 
-# From the walker of the loop's body, a step's input and the state, to the output and the new state.
+# Takes the body's walker, one step's input and the state. Returns the output and the new state.
 CellStep = Callable[[LayerWalker, Value, list[Value]], Any]
 
 
-def scanned(
-    call: LayerCall,
+def scan_cell(
+    call: KerasCall,
     rnn: Any,
     step: CellStep,
     x: Value,
@@ -30,12 +30,15 @@ def scanned(
     shapes: Sequence[Shape],
     given: Sequence[Value | None],
 ) -> list[Value]:
-    """A loop along the second axis: the outputs in the order of the input, and the final state.
+    """Run a cell along axis 1. Returns the outputs, in the input's order, and the final state.
 
-    A part of the state that is not `given` starts from zeros, or in a stateful layer carries on.
+    A part of the state that is not `given` starts from zeros, or in a stateful layer from where the
+    last call ended.
     """
     kept = {
-        i: variable(x, shape) for i, shape in enumerate(shapes) if rnn.stateful and not given[i]
+        i: state_variable(x, shape)
+        for i, shape in enumerate(shapes)
+        if rnn.stateful and not given[i]
     }
     zero = cast(x.lift(0.0), rnn.compute_dtype or "float32", explicit=False)
     starts = [given[i] or kept.get(i) or zero.broadcast_to(shape) for i, shape in enumerate(shapes)]
@@ -53,29 +56,29 @@ def scanned(
         raise UnsupportedError("the cell has several outputs")
     if mask:
 
-        def masked(new: Value, old: Value | float) -> Value:
+        def select(new: Value, old: Value | float) -> Value:
             return where(valid[0].reshape((y.shape[0], *[1] * (new.rank - 1))), new, old)
 
-        after = list(map(masked, after, before))
+        after = list(map(select, after, before))
         if rnn.zero_output_for_mask:
-            y = masked(y, 0.0)
+            y = select(y, 0.0)
         else:  # a masked step repeats the last output, so that is carried too
             last = y.lift(loop.carry(x.lift(np.float32(0)).broadcast_to(y.shape).tensor))
-            after.append(y := masked(y, last))
+            after.append(y := select(y, last))
     *ends, outputs = map(x.lift, loop.finish([part.tensor for part in (*after, y)], rnn.name))
     for i, read in kept.items():
-        assign(rnn, read, ends[i])
+        assign_state(rnn, read, ends[i])
     return [outputs.flip([0] * rnn.go_backwards).swap_axes(0, 1), *ends[: len(shapes)]]
 
 
-def variable(x: Value, shape: Shape) -> Value:
-    """What the last call left in a part of a stateful layer's state."""
+def state_variable(x: Value, shape: Shape) -> Value:
+    """A part of a stateful layer's state, as the last call left it."""
     if not all(isinstance(n, int) for n in shape):
         raise UnsupportedError("it is stateful, but its batch is not fixed")
     return Value(x.builder, Tensor(shape, FLOAT32))
 
 
-def assign(rnn: Any, read: Value, end: Value) -> None:
-    """Leaves `end` in a `variable` for the next call."""
+def assign_state(rnn: Any, read: Value, end: Value) -> None:
+    """Leave `end` in a `state_variable` for the next call."""
     variables, first = read.builder.variables, np.zeros(read.tensor.sizes, FLOAT32)
     variables.append(Variable(f"{rnn.name}.state {len(variables)}", read.tensor, end.tensor, first))

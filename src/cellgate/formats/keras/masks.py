@@ -12,7 +12,8 @@ from ...ops.values import Value, apply
 MASKS: weakref.WeakKeyDictionary[Value, Value] = weakref.WeakKeyDictionary()
 
 
-def masked(x: Value, mask: Value | None) -> Value:
+def with_mask(x: Value, mask: Value | None) -> Value:
+    """A new value for the tensor of x, with this mask attached."""
     y = Value(x.builder, x.tensor)
     if mask:
         MASKS[y] = mask

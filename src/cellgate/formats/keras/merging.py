@@ -1,6 +1,7 @@
-"""Keras's layers of several inputs: merging and attention.
+"""Keras's merging layers.
 
-tf-keras keeps a step where every input has it, and Keras 3 where any has.
+They differ between versions in how they merge masks. tf-keras keeps a step where every input has
+it, and Keras 3 keeps it where any input does.
 """
 
 from __future__ import annotations
@@ -12,12 +13,12 @@ from typing import Any
 from ...ops.einsum import einsum
 from ...ops.pytrees import tree_leaves
 from ...ops.values import Value, apply, concat, where
-from .layer_call import LayerCall
-from .masks import masked, merged_masks
+from .layer_call import KerasCall
+from .masks import merged_masks, with_mask
 from .operations import normalize
 
 
-def _merge(function: str, call: LayerCall, inputs: list[Value]) -> Value:
+def _merge(function: str, call: KerasCall, inputs: list[Value]) -> Value:
     rank, masks = max(x.rank for x in inputs), call.masks
     parts = [x.unsqueeze(*range(1, 1 + rank - x.rank)) for x in inputs]
     everywhere = merged_masks("or", masks) if all(masks) else None
@@ -37,22 +38,22 @@ def _merge(function: str, call: LayerCall, inputs: list[Value]) -> Value:
             y = apply("add" if function == "average" else function, y, x)
             so_far = so_far and mask and so_far | mask
     y = y / len(parts) if function == "average" else y
-    return masked(y, merged_masks("and", masks) if call.is_legacy else everywhere)
+    return with_mask(y, merged_masks("and", masks) if call.is_legacy else everywhere)
 
 
-def _concatenate(call: LayerCall, inputs: list[Value]) -> Value:
+def _concatenate(call: KerasCall, inputs: list[Value]) -> Value:
     y, axis = concat(inputs, call.layer.axis), inputs[0].axis(call.layer.axis)
     if not any(call.masks):
-        return masked(y, None)
+        return with_mask(y, None)
     masks = [mask or y.lift(True) for mask in call.masks]
     if axis == y.rank - 1:
         joined = merged_masks("and" if call.is_legacy else "or", list(masks))
-        return masked(y, joined and joined.broadcast_to(y.shape[:-1]))
+        return with_mask(y, joined and joined.broadcast_to(y.shape[:-1]))
     pairs = zip(masks, inputs, strict=True)
-    return masked(y, concat([mask.broadcast_to(x.shape[:-1]) for mask, x in pairs], axis))
+    return with_mask(y, concat([mask.broadcast_to(x.shape[:-1]) for mask, x in pairs], axis))
 
 
-def _dot(call: LayerCall, inputs: list[Value]) -> Value:
+def _dot(call: KerasCall, inputs: list[Value]) -> Value:
     sides = []
     axes = (tree_leaves(call.layer.axes) * 2)[:2]
     for x, axis in zip(inputs, axes, strict=True):

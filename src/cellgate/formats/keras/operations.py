@@ -66,8 +66,8 @@ ACTIVATIONS: dict[str, Callable[..., Value]] = {
 }
 
 
-def _lengths(given: Any) -> list[Dim]:
-    """A shape, whose parts may be tensors that were computed from other shapes."""
+def _dims(given: Any) -> list[Dim]:
+    """The lengths of a shape, whose parts may be tensors that were computed from other shapes."""
     found: list[Dim] = []
     for part in tree_leaves(given):
         values = part.builder.dims_of(part.tensor) if isinstance(part, Value) else part
@@ -84,21 +84,27 @@ def _subscript(x: Value, key: Any) -> Value:
         if isinstance(part, slice):
             return slice(*map(entry, (part.start, part.stop, part.step)))
         is_length = isinstance(part, Value) and not part.rank
-        return _lengths(part)[0] if is_length else part
+        return _dims(part)[0] if is_length else part
 
     return subscripts.subscript(
         x, tuple(map(entry, key if isinstance(key, tuple | list) else [key]))
     )
 
 
-def _reduction(function: Reduction, dtype: Any = None) -> Callable[..., Value]:
-    return lambda x, axis=None, keepdims=False: x.cast(dtype or x.dtype).reduce(
-        function, axis, keepdims
-    )
+def _reduction(function: Reduction, default_dtype: Any = None) -> Callable[..., Value]:
+    def reduce(x: Value, axis: Axes = None, keepdims: bool = False, dtype: Any = None) -> Value:
+        return _in_type(x, dtype or default_dtype).reduce(function, axis, keepdims)
+
+    return reduce
 
 
-def _flat(x: Value, axis: int | None) -> tuple[Value, int]:
-    """No axis means along all the elements."""
+def _in_type(x: Value, dtype: Any) -> Value:
+    """A reduction's `dtype` applies to the elements, before they are combined."""
+    return x if dtype is None else cast(x, dtype)
+
+
+def _along(x: Value, axis: int | None) -> tuple[Value, int]:
+    """With an axis of None, an operation runs along the flattened tensor."""
     return (x.reshape([-1]), 0) if axis is None else (x, axis)
 
 
@@ -123,7 +129,7 @@ def _unstack(x: Value, num: int | None = None, axis: int = 0) -> list[Value]:
 
 def _squeeze(x: Value, axis: Axes = None) -> Value:
     if axis is None:
-        return x.lift(x.builder.squeeze_units(x.tensor, range(x.rank)))
+        return x.lift(x.builder.squeeze_unit_axes(x.tensor, range(x.rank)))
     return x.squeeze(*x.axes(axis))
 
 
@@ -136,17 +142,17 @@ def _pad(x: Value, pad_width: Any, mode: str = "constant", constant_values: Any 
 
 
 def _take(x: Value, indices: Any, axis: int | None = None) -> Value:
-    x, axis = _flat(x, axis)
+    x, axis = _along(x, axis)
     return x.gather(axis, x.lift(indices))
 
 
 def _repeat(x: Value, repeats: int, axis: int | None = None) -> Value:
-    x, axis = _flat(x, axis)
-    return x.repeat(axis, *_lengths(repeats))
+    x, axis = _along(x, axis)
+    return x.repeat(axis, *_dims(repeats))
 
 
-def _cumsum(x: Value, axis: int | None = None) -> Value:
-    return reductions.cumulative_sum(*_flat(x.as_accumulator(), axis))
+def _cumsum(x: Value, axis: int | None = None, dtype: Any = None) -> Value:
+    return reductions.cumulative_sum(*_along(_in_type(x, dtype).as_accumulator(), axis))
 
 
 def _one_hot(x: Value, num_classes: int, axis: int = -1) -> Value:
@@ -204,21 +210,21 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "tensordot": tensordot,
     "einsum": lambda *operands, subscripts: einsum(subscripts, *operands),
     "get_item": _subscript,
-    "reshape": lambda x, newshape: x.reshape(_lengths(newshape)),
+    "reshape": lambda x, newshape: x.reshape(_dims(newshape)),
     "ravel": lambda x: x.reshape([-1]),
     "transpose": _transpose,
     "swapaxes": lambda x, axis1, axis2: x.swap_axes(axis1, axis2),
     "moveaxis": lambda x, source, destination: x.move_axis(*tree_leaves((source, destination))),
     "expand_dims": lambda x, axis: x.unsqueeze(*tree_leaves(axis)),
     "squeeze": _squeeze,
-    "broadcast_to": lambda x, shape: x.broadcast_to(_lengths(shape)),
+    "broadcast_to": lambda x, shape: x.broadcast_to(_dims(shape)),
     "concatenate": lambda xs, axis=0: concat(xs, axis),
     "stack": lambda x, axis=0: stack(x, axis),
     "split": _split,
     "unstack": _unstack,
     "flip": lambda x, axis=None: x.flip(axis),
     "roll": lambda x, shift, axis: x.roll(axis, shift),
-    "tile": lambda x, repeats: x.tile(_lengths(repeats)),
+    "tile": lambda x, repeats: x.tile(_dims(repeats)),
     "repeat": _repeat,
     "pad": _pad,
     "take": _take,
@@ -256,10 +262,10 @@ TENSORFLOW: dict[str, Callable[..., Any]] = {
         x, 1 if data_format.startswith("NC") else -1, None, bias
     ),
     "where": lambda condition, x, y: where(condition, x, y),
-    "reshape": lambda x, shape: x.reshape(_lengths(shape)),
+    "reshape": lambda x, shape: x.reshape(_dims(shape)),
     "transpose": lambda x, perm=None: _transpose(x, perm),
     "split": _split_by_size,
-    "tile": lambda x, multiples: x.tile(_lengths(multiples)),
+    "tile": lambda x, multiples: x.tile(_dims(multiples)),
     "pad": lambda x, paddings, mode="constant", constant_values=0: _pad(
         x, paddings, mode, constant_values
     ),

@@ -1,4 +1,4 @@
-"""From a Keras model to a graph."""
+"""The entry point: from a Keras model to a graph."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from ...ops.pytrees import tree_leaves, tree_map
 from ...ops.values import Value
 from ...passes.axes.request import NOTHING, Request
 from .. import squeezes
-from ..problems import Problems
-from .package import Keras, dtype_of, is_builtin, structure, type_name
-from .verification import check, framework, unchanged
+from ..problems import UnsupportedFeatures
+from .package import Keras, dtype_of, is_builtin, nested_tensors, type_name
+from .verification import check, framework, restoring_state
 from .walker import Walker
 
 
@@ -29,7 +29,7 @@ class _Input:
 
 
 def read(model: Any, free: Request = NOTHING) -> Graph:
-    """The prepared graph, for inference. Stateful layers start from zero, whatever they hold."""
+    """The prepared graph for inference. Stateful layers start from zero, whatever they hold now."""
     if not any(is_builtin(kind) and kind.__name__ == "Model" for kind in type(model).__mro__):
         raise InputError(f"a Keras model is needed, not {type(model).__name__}")
     keras = Keras(model)
@@ -39,12 +39,12 @@ def read(model: Any, free: Request = NOTHING) -> Graph:
     except UnsupportedError:  # a user's `call` may need the batch as a number
         graph, declared = _graph(keras, model, inputs, 1), False
     prepared = passes.prepare(graph, free, file=declared)
-    check(keras, model, graph, prepared, free, _nested(inputs))
+    check(keras, model, graph, prepared, free, _input_packer(inputs))
     return dataclasses.replace(prepared, scopes=graph.scopes)
 
 
 def _inputs(keras: Keras, model: Any) -> Any:
-    """The inputs, nested as the model takes them."""
+    """Descriptions of the model's inputs, nested as it takes them."""
     if getattr(model, "inputs", None):
 
         def declared(x: Any) -> _Input:
@@ -54,7 +54,7 @@ def _inputs(keras: Keras, model: Any) -> Any:
                 )
             return _Input(x._keras_history[0].name, tuple(x.shape), type_name(x.dtype))
 
-        return tree_map(declared, structure(model, "inputs"))
+        return tree_map(declared, nested_tensors(model, "inputs"))
     # A subclassed model knows only what it was first called with; Keras 3 forgets the types.
     if keras.is_legacy:
         first = model.save_spec() and model.save_spec()[0][0]
@@ -78,7 +78,7 @@ def _inputs(keras: Keras, model: Any) -> Any:
 
 
 def _graph(keras: Keras, model: Any, inputs: Any, batch: str | int) -> Graph:
-    problems = Problems()
+    problems = UnsupportedFeatures()
     walker = Walker(keras, problems)
     builder, values = walker.builder, {}
     for x in tree_leaves(inputs):
@@ -86,7 +86,7 @@ def _graph(keras: Keras, model: Any, inputs: Any, batch: str | int) -> Graph:
         declared = builder.input(x.name, shape, dtype_of(x.dtype))
         values[x.name] = Value(builder, builder.typed_input(declared, x.dtype))
     try:
-        with unchanged(keras, model):
+        with restoring_state(keras, model):
             result = walker.call(model, tree_map(lambda x: values[x.name], inputs))
     except UnsupportedError as error:
         problems.note(f"{type(model).__name__} {model.name!r}", error)
@@ -99,10 +99,12 @@ def _graph(keras: Keras, model: Any, inputs: Any, batch: str | int) -> Graph:
     if len(set(names or ())) != len(outputs):
         names = [f"output_{i}" for i in range(len(outputs))]
     graph = builder.graph([y.tensor for y in outputs], list(names or ()))
-    graph = squeezes.guarded(graph, builder.squeezed, framework(keras, model, _nested(inputs)))
+    graph = squeezes.guarded(
+        graph, builder.squeezed, framework(keras, model, _input_packer(inputs))
+    )
     return dataclasses.replace(graph, scopes=tuple(builder.scopes))
 
 
-def _nested(inputs: Any) -> Callable[[Mapping[str, Array]], Any]:
-    """Arranges arrays, given by name, as the model takes them."""
+def _input_packer(inputs: Any) -> Callable[[Mapping[str, Array]], Any]:
+    """A function that arranges arrays, given by name, as the model takes them."""
     return lambda arrays: tree_map(lambda x: arrays[x.name], inputs)

@@ -15,10 +15,10 @@ from ...ops import cells, windows
 from ...ops.pytrees import tree_leaves
 from ...ops.reductions import cumulative_sum
 from ...ops.values import Value, concat, where
-from .layer_call import LayerCall, LayerWalker
-from .loops import assign, scanned, variable
-from .masks import mask_of, masked
-from .package import is_builtin, kind_of
+from .layer_call import KerasCall, LayerWalker
+from .loops import assign_state, scan_cell, state_variable
+from .masks import mask_of, with_mask
+from .package import builtin_name, is_builtin, kind_of, sublayers
 
 _ACTIVATIONS = {
     **{n: Activation(n) for n in ("tanh", "sigmoid", "relu", "relu6", "softsign", "softplus")},
@@ -35,15 +35,15 @@ _MERGES: dict[str, Callable[[Value, Value], Value]] = {
 }
 
 
-def _activation(call: LayerCall, function: Any) -> Activation | None:
-    name = getattr(function, "__name__", "") if is_builtin(function) else ""
+def _activation(call: KerasCall, function: Any) -> Activation | None:
+    name = builtin_name(function)
     if name == "hard_sigmoid":
-        return Activation(name, 0.2 if call.is_legacy else 1 / 6, 0.5)
+        return Activation(name, call.walker.keras.hard_sigmoid_slope, 0.5)
     return _ACTIVATIONS.get(name)
 
 
-def _layer(call: LayerCall, cell: Any, **options: Any) -> Recurrent | None:
-    """Our layer for a cell, unless it is a user's own or has an unusual activation."""
+def _layer(call: KerasCall, cell: Any, **options: Any) -> Recurrent | None:
+    """Our recurrent layer for a cell, or None for a custom cell or an activation that ours lack."""
     kind = kind_of(cell)
     if kind not in ("LSTMCell", "GRUCell", "SimpleRNNCell"):
         return None
@@ -60,20 +60,20 @@ def _layer(call: LayerCall, cell: Any, **options: Any) -> Recurrent | None:
     return (cells.lstm if kind == "LSTMCell" else cells.rnn)(w.T, u.T, *parts, **options)
 
 
-def _looped(
-    call: LayerCall, rnn: Any, cell: Any, x: Value, state: list[Any], mask: Value | None
+def _custom_cell(
+    call: KerasCall, rnn: Any, cell: Any, x: Value, state: list[Any], mask: Value | None
 ) -> list[Value]:
-    """Any other cell, as a loop over its `call`."""
+    """Run a cell that has no layer of ours as a loop over its `call`."""
 
     def step(inner: LayerWalker, frame: Value, before: list[Value]) -> Any:
         return inner.expand(cell, cell.call, frame, before)
 
     shapes = [(x.shape[0], n) for n in tree_leaves(cell.state_size)]
-    return scanned(call, rnn, step, x, mask, shapes, state)
+    return scan_cell(call, rnn, step, x, mask, shapes, state)
 
 
-def _convolutional(call: LayerCall, inputs: Any) -> Any:
-    """ConvLSTM. The inputs of all steps are convolved at once."""
+def _convolutional(call: KerasCall, inputs: Any) -> Any:
+    """ConvLSTM. The inputs of all steps are convolved at once, before the loop."""
     rnn, cell, (x, *state) = call.layer, call.layer.cell, tree_leaves(inputs)
     state = tree_leaves(call.arguments.get("initial_state") or state or [None, None])
     if channels_first := cell.data_format == "channels_first":
@@ -92,17 +92,17 @@ def _convolutional(call: LayerCall, inputs: Any) -> Any:
 
     shapes = [(x.shape[0], *sums.shape[1:-1], cell.filters)] * 2
     frames, mask = sums.reshape((*x.shape[:2], *sums.shape[1:])), call.mask and call.mask.cast(BOOL)
-    y, *ends = scanned(call, rnn, step, frames, mask, shapes, state)
+    y, *ends = scan_cell(call, rnn, step, frames, mask, shapes, state)
     if channels_first:
         y, ends = y.move_axis(-1, 2), [end.move_axis(-1, 1) for end in ends]
     y = y.flip([1] * rnn.go_backwards)
     output = y if rnn.return_sequences else y.take(1, -1) if mask else ends[0]
-    return _returned(call, [output], ends)
+    return _layer_outputs(call, [output], ends)
 
 
-def _initial_state(call: LayerCall, rnn: Any, x: Value) -> list[Value]:
-    """What a user's own `get_initial_state` gives, or nothing if the layer starts from zeros."""
-    methods = (getattr(part, "get_initial_state", None) for part in rnn._flatten_layers())
+def _initial_state(call: KerasCall, rnn: Any, x: Value) -> list[Value]:
+    """The result of a user's `get_initial_state`, or [] if the layer starts from zeros."""
+    methods = (getattr(part, "get_initial_state", None) for part in sublayers(rnn))
     if all(map(is_builtin, filter(None, methods))) or (rnn.stateful and not call.is_legacy):
         return []  # `reset_state` of Keras 3 writes zeros, whatever that method gives
     rows = np.zeros((2, 2, x.tensor.sizes[2]), FLOAT32) if call.is_legacy else 2
@@ -114,8 +114,11 @@ def _initial_state(call: LayerCall, rnn: Any, x: Value) -> list[Value]:
     return [x.lift(part[:1]).broadcast_to((x.shape[0], *part.shape[1:])) for part in parts]
 
 
-def _direction(call: LayerCall, rnn: Any, x: Value, given: list[Value], flip: bool) -> list[Value]:
-    """The output, then the final state. `flip` turns a sequence round once more."""
+def _direction(call: KerasCall, rnn: Any, x: Value, given: list[Value], flip: bool) -> list[Value]:
+    """Run one RNN, and return its output followed by its final state.
+
+    `flip` reverses the output sequence, as `Bidirectional` does for its backward layer.
+    """
     time_major = getattr(rnn, "time_major", False)  # tf-keras has this
     mask = call.mask and call.mask.cast(BOOL)
     if given and not call.is_legacy and not call.arguments.get("mask"):
@@ -125,7 +128,7 @@ def _direction(call: LayerCall, rnn: Any, x: Value, given: list[Value], flip: bo
     given, kept = given or _initial_state(call, rnn, x), []
     if given and rnn.stateful and call.is_legacy:
         # tf-keras takes the given state only while the layer's own is all zeros.
-        kept = [variable(x, (x.shape[0], *part.shape[1:])) for part in given]
+        kept = [state_variable(x, (x.shape[0], *part.shape[1:])) for part in given]
         used = concat([part.cast(BOOL) for part in kept], 1).reduce("max", (0, 1))
         given = [where(used, own, part) for own, part in zip(kept, given, strict=True)]
     hold, ends = bool(mask) and not rnn.zero_output_for_mask, list[Value]()
@@ -138,13 +141,13 @@ def _direction(call: LayerCall, rnn: Any, x: Value, given: list[Value], flip: bo
         if layer := _layer(call, cell, **options):
             x, *end = x.feed(layer, *state, mask, name=rnn.name)
         else:
-            x, *end = _looped(call, rnn, cell, x, state, mask)
+            x, *end = _custom_cell(call, rnn, cell, x, state, mask)
         final = end[0] if layer and (hold or not mask) else x.take(1, last)
         ends += end
     for read, last_value in zip(kept, ends, strict=False):
-        assign(rnn, read, last_value)
+        assign_state(rnn, read, last_value)
     if mask and hold and (given or rnn.stateful):
-        # Before its first step that counts, Keras's output is zero whatever the state.
+        # Before a row's first unmasked step, Keras's output is zero whatever the state.
         seen = cumulative_sum(mask.cast(INT32), 1, reverse=rnn.go_backwards)
         x, final = (
             where(seen.unsqueeze(2), x, 0.0),
@@ -156,7 +159,7 @@ def _direction(call: LayerCall, rnn: Any, x: Value, given: list[Value], flip: bo
     return [y.swap_axes(0, 1) if time_major else y, *ends]
 
 
-def _inputs(call: LayerCall, inputs: Any) -> tuple[Value, list[Value]]:
+def _inputs(call: KerasCall, inputs: Any) -> tuple[Value, list[Value]]:
     x, *state = tree_leaves(inputs)
     if x.rank != 3 or call.arguments.get("constants"):
         raise UnsupportedError("constants, or an input that is not [batch, steps, features]")
@@ -164,27 +167,27 @@ def _inputs(call: LayerCall, inputs: Any) -> tuple[Value, list[Value]]:
     return x.cast(FLOAT32), state if given is None else tree_leaves(given)
 
 
-def _returned(call: LayerCall, outputs: list[Value], ends: list[Value]) -> Any:
-    outputs = [masked(y, call.mask if call.layer.return_sequences else None) for y in outputs]
+def _layer_outputs(call: KerasCall, outputs: list[Value], ends: list[Value]) -> Any:
+    outputs = [with_mask(y, call.mask if call.layer.return_sequences else None) for y in outputs]
     outputs += ends if call.layer.return_state else []
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-def _rnn(call: LayerCall, inputs: Any) -> Any:
+def _rnn(call: KerasCall, inputs: Any) -> Any:
     y, *ends = _direction(call, call.layer, *_inputs(call, inputs), flip=False)
-    return _returned(call, [y], ends)
+    return _layer_outputs(call, [y], ends)
 
 
-def _bidirectional(call: LayerCall, inputs: Any) -> Any:
+def _bidirectional(call: KerasCall, inputs: Any) -> Any:
     layer, (x, state) = call.layer, _inputs(call, inputs)
     half = len(state) // 2
     a, *first = _direction(call, layer.forward_layer, x, state[:half], flip=False)
     b, *second = _direction(call, layer.backward_layer, x, state[half:], flip=True)
     merged = [_MERGES[layer.merge_mode](a, b)] if layer.merge_mode else [a, b]
-    return _returned(call, merged, first + second)
+    return _layer_outputs(call, merged, first + second)
 
 
-def _cell(call: LayerCall, x: Value) -> Any:
+def _cell(call: KerasCall, x: Value) -> Any:
     layer = _layer(call, call.layer)
     if layer is None:
         return call.walker.expand(call.layer, call.layer.call, x, call.arguments["states"])
@@ -192,12 +195,12 @@ def _cell(call: LayerCall, x: Value) -> Any:
     return [end[0], end]
 
 
-def _time_distributed(call: LayerCall, x: Value) -> Value:
+def _time_distributed(call: KerasCall, x: Value) -> Value:
     inner = call.layer.layer
     if kind_of(inner) == "Dense":  # it works on the last axis anyway
-        return masked(call.walker.call(inner, x), call.mask)
+        return with_mask(call.walker.call(inner, x), call.mask)
     mask = call.mask.merge(0, 1) if call.mask and call.mask.rank > 2 else None
-    y = call.walker.call(inner, masked(x.merge(0, 1), mask))
+    y = call.walker.call(inner, with_mask(x.merge(0, 1), mask))
     own = mask_of(y) if call.is_legacy else None
     if own:
         mask = own.reshape((*x.shape[:2], *own.shape[1:]))
@@ -205,7 +208,7 @@ def _time_distributed(call: LayerCall, x: Value) -> Value:
         mask = call.mask.reduce("max", range(2, call.mask.rank))
     else:
         mask = call.mask
-    return masked(y.reshape((*x.shape[:2], *y.shape[1:])), mask)
+    return with_mask(y.reshape((*x.shape[:2], *y.shape[1:])), mask)
 
 
 # These set the masks of their outputs.

@@ -1,4 +1,4 @@
-"""Audio front ends: those of `keras.ops`, whose spectra are pairs, and those of `tf.signal`."""
+"""Audio front ends: `keras.ops`, which returns a spectrum as a pair, and `tf.signal`."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def _frames(x: Value, sequence_length: int, sequence_stride: int) -> Value:
 def _overlap_and_add(x: Value, frame_step: int) -> Value:
     size = fourier.checked_length(x.shape[-1], "the length of a frame")
     samples = ((x.shape[-2] - 1) * frame_step + size,)
-    window = windows.Window.over(samples, [size], frame_step, 1, "valid")
+    window = windows.WindowGeometry.over(samples, [size], frame_step, 1, "valid")
     return windows.overlap_add(x.swap_axes(-1, -2), samples, window).squeeze(-2)
 
 

@@ -1,7 +1,7 @@
 """Compares a graph with its Keras model on random inputs.
 
-That catches what reading cannot see: an option newer than our tables, a method that a subclass
-replaced, a `call` that takes another path for symbolic tensors.
+This catches what reading the layers cannot: an option that is newer than our tables, a method that
+a subclass replaced, or a `call` that takes another path for symbolic tensors.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from ...graph import Array, Graph
 from ...ops.pytrees import tree_leaves
 from ...passes.axes.request import Request
 from .. import trials
-from .package import Keras, is_builtin
+from .package import Keras, is_builtin, sublayers
 
-# The batch and steps of free axes. A layer forgets a wrong initial state over a long input.
+# (batch, steps) for the free axes. One is short, as a long input hides a wrong initial state.
 _SIZES = ((3, 2), (2, 19))
 _TOLERANCE, _TOLERANCE_OF_HALVES = 0.01, 0.05  # of the largest output
 
@@ -31,19 +31,22 @@ def check(
     graph: Graph,
     prepared: Graph,
     free: Request,
-    nested: Callable[[Mapping[str, Array]], Any],
+    pack: Callable[[Mapping[str, Array]], Any],
 ) -> None:
-    """`nested` arranges arrays, given by name, as the model takes them."""
-    layers = model._flatten_layers()
+    """Raise if the model is not deterministic, or differs from the prepared graph.
+
+    `pack` arranges arrays, given by name, as the model takes them.
+    """
+    layers = sublayers(model)
     in_32_bits = all(x.dtype_policy.name in ("float32", "float64") for x in layers)
     tolerance = _TOLERANCE if in_32_bits else _TOLERANCE_OF_HALVES
     examples = [_example(model, graph, *sizes) for sizes in _SIZES]
     answered = None
     for arrays in {tuple(x.shape for x in each.values()): each for each in examples}.values():
         try:
-            with unchanged(keras, model):
-                theirs = _called(keras, model, nested(arrays))
-                again = theirs if answered else _called(keras, model, nested(arrays))
+            with restoring_state(keras, model):
+                theirs = _call_from_zero_state(keras, model, pack(arrays))
+                again = theirs if answered else _call_from_zero_state(keras, model, pack(arrays))
         except Exception:
             continue  # the model needs other lengths or values
         if not all(map(_same, theirs, again)):
@@ -60,7 +63,7 @@ def check(
             )
         answered = arrays
     if answered:
-        trials.check_freed(graph, prepared, free, answered, framework(keras, model, nested))
+        trials.check_freed(graph, prepared, free, answered, framework(keras, model, pack))
 
 
 def _same(a: Array, b: Array) -> bool:
@@ -69,10 +72,10 @@ def _same(a: Array, b: Array) -> bool:
 
 def _example(model: Any, graph: Graph, batch: int, steps: int) -> dict[str, Array]:
     random, arrays = np.random.default_rng(0), {}
-    padding = [getattr(x, "mask_value", 0) for x in model._flatten_layers() if _makes_a_mask(x)]
+    padding = [getattr(x, "mask_value", 0) for x in sublayers(model) if _makes_a_mask(x)]
     for x in graph.inputs:
         shape = [n if isinstance(n, int) else steps if i else batch for i, n in enumerate(x.shape)]
-        # As whole numbers these are 1, which is valid as an id, a length or a mask.
+        # Cast to integers these are all 1, which is valid as an id, a length or a mask.
         arrays[x.name] = array = random.uniform(1, 1.99, shape).astype(x.dtype)
         if padding and array.ndim > 1 and array.shape[1] > 1:
             array[0, -1] = padding[0]  # versions of Keras differ in how masks travel
@@ -80,11 +83,13 @@ def _example(model: Any, graph: Graph, batch: int, steps: int) -> dict[str, Arra
 
 
 def framework(
-    keras: Keras, model: Any, nested: Callable[[Mapping[str, Array]], Any]
+    keras: Keras, model: Any, pack: Callable[[Mapping[str, Array]], Any]
 ) -> trials.Framework:
+    """The model as a function from arrays by name to outputs, which leaves its state alone."""
+
     def run(given: Mapping[str, Array]) -> list[Array]:
-        with unchanged(keras, model):
-            return _called(keras, model, nested(given))
+        with restoring_state(keras, model):
+            return _call_from_zero_state(keras, model, pack(given))
 
     return run
 
@@ -95,11 +100,11 @@ def _makes_a_mask(layer: Any) -> bool:
 
 def _states(model: Any) -> list[Any]:
     """The variables of the stateful layers."""
-    layers = (x for x in model._flatten_layers() if hasattr(x, "cell"))
+    layers = (x for x in sublayers(model) if hasattr(x, "cell"))
     return [v for x in layers if getattr(x, "stateful", False) for v in tree_leaves(x.states)]
 
 
-def _called(keras: Keras, model: Any, inputs: Any) -> list[Array]:
+def _call_from_zero_state(keras: Keras, model: Any, inputs: Any) -> list[Array]:
     """The outputs, with stateful layers starting from zero."""
     for variable in _states(model):
         variable.assign(np.zeros_like(keras.array(variable)))
@@ -108,9 +113,9 @@ def _called(keras: Keras, model: Any, inputs: Any) -> list[Array]:
 
 
 @contextlib.contextmanager
-def unchanged(keras: Keras, model: Any) -> Iterator[None]:
-    """Undoes what calls write: states, and the variables and attributes of a user's layers."""
-    own = [layer for layer in model._flatten_layers() if not is_builtin(type(layer))]
+def restoring_state(keras: Keras, model: Any) -> Iterator[None]:
+    """Undo what calls write to recurrent state and to a user's layers."""
+    own = [layer for layer in sublayers(model) if not is_builtin(type(layer))]
     weights = (v for layer in own for v in layer.non_trainable_weights)
     values = [(v, keras.array(v).copy()) for v in (*_states(model), *weights)]
     attributes = [(vars(layer), dict(vars(layer))) for layer in own]
@@ -128,5 +133,5 @@ def unchanged(keras: Keras, model: Any) -> Iterator[None]:
 
 
 def _is_data(x: Any) -> bool:
-    """Whether it is a tensor or a count, and not something that building a layer makes."""
+    """Whether an attribute is a tensor or a count, as opposed to something that `build` creates."""
     return type(x) in (int, float) or (hasattr(x, "shape") and not hasattr(x, "assign"))

@@ -1,4 +1,4 @@
-"""Walks the graph of calls that Keras keeps behind its symbolic tensors."""
+"""Translates the graph of layer calls that Keras keeps behind its symbolic tensors."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from ...ops.builders.shapes import ShapeBuilder
 from ...ops.complex_numbers import ARITHMETIC, Complex, any_complex
 from ...ops.pytrees import tree_leaves, tree_map
 from ...ops.values import Value
-from ..problems import Problems
+from ..problems import UnsupportedFeatures
 from . import operations
 from .attention import ATTENTION
-from .layer_call import LayerCall
-from .layers import MASKING, PLAIN
-from .masks import mask_of, masked
+from .layer_call import KerasCall
+from .layers import MASK_PRESERVING, MASK_SETTING
+from .masks import mask_of, with_mask
 from .merging import MERGING
-from .package import Keras, cast, is_builtin, kind_of, structure
+from .package import Keras, builtin_name, cast, is_builtin, kind_of, nested_tensors, sublayers
 from .recurrent import RECURRENT
 
-LAYERS = PLAIN | MASKING | MERGING | ATTENTION | RECURRENT
+LAYERS = MASK_PRESERVING | MASK_SETTING | MERGING | ATTENTION | RECURRENT
 OPERATORS = operations.OPERATORS
 
 _BY_CLASS = {name.replace("_", ""): function for name, function in OPERATORS.items()}
@@ -44,15 +44,19 @@ def _autocast(layer: Any, x: Any) -> Any:
     """A layer rounds a float64 argument to the type that it computes in."""
     if not isinstance(x, Value) or not x.builder.is_float64(x.tensor):
         return x
-    return masked(cast(x, layer.compute_dtype or "float64", False), mask_of(x))
+    return with_mask(cast(x, layer.compute_dtype or "float64", False), mask_of(x))
 
 
 class Walker:
-    """What cannot be translated goes into `problems`, and the walk goes on to find the rest."""
+    """Translates layers into one builder.
 
-    def __init__(self, keras: Keras, problems: Problems) -> None:
+    A layer that cannot be translated is recorded in `problems`, and the walk goes on to find the
+    others.
+    """
+
+    def __init__(self, keras: Keras, problems: UnsupportedFeatures) -> None:
         self.keras, self.problems, self.builder = keras, problems, ShapeBuilder()
-        self._scope = Value(self.builder, Tensor.of(0))
+        self._anchor = Value(self.builder, Tensor.of(0))
 
     def nested(self) -> Walker:
         """A walker for the body of a loop."""
@@ -70,8 +74,8 @@ class Walker:
             if not hasattr(x, "shape"):
                 return x
             if (array := self.keras.array(x)).dtype.kind == "c":
-                return Complex(self._scope.lift(array.real), self._scope.lift(array.imag))
-            return self._scope.lift(array)
+                return Complex(self._anchor.lift(array.real), self._anchor.lift(array.imag))
+            return self._anchor.lift(array)
 
         pending = list(filter(_is_symbolic, tree_leaves(outputs)))
         while pending:
@@ -100,16 +104,16 @@ class Walker:
             results = tree_leaves(self.call(operation, *args, **kwargs))
             pairs = zip(results, outputs, strict=True)
             return [
-                y if isinstance(y, Complex) else masked(cast(y, kept.dtype, False), mask_of(y))
+                y if isinstance(y, Complex) else with_mask(cast(y, kept.dtype, False), mask_of(y))
                 for y, kept in pairs
             ]
         except Error as error:
             self.problems.note(f"{type(operation).__name__} {operation.name!r}", error)
         shapes = ([n or 1 for n in _shape(y)] for y in outputs)
-        return [self._scope.lift(Tensor(tuple(shape), "float32")) for shape in shapes]
+        return [self._anchor.lift(Tensor(tuple(shape), "float32")) for shape in shapes]
 
     def call(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """What a layer, a model or an operation returns."""
+        """Translate one call of a layer, a model or an operation, and return its outputs."""
         self.builder.scope.append(layer.name)
         try:
             return self._call(layer, *args, **kwargs)
@@ -137,27 +141,27 @@ class Walker:
             tree_leaves(given) if any(tree_leaves(given)) else list(map(mask_of, tree_leaves(x)))
         )
         if is_graph and getattr(layer, "outputs", None):
-            values = [masked(v, m) for v, m in zip(tree_leaves(x), masks, strict=False)]
-            return self.walk(layer.inputs, values, structure(layer, "outputs"))
+            values = [with_mask(v, m) for v, m in zip(tree_leaves(x), masks, strict=False)]
+            return self.walk(layer.inputs, values, nested_tensors(layer, "outputs"))
         if kind == "Sequential":
             for inner in layer.layers:
                 x = self.call(inner, x)
             return x
         if kind in LAYERS:
             try:
-                y = LAYERS[kind](LayerCall(self, layer, arguments, masks), x)
+                y = LAYERS[kind](KerasCall(self, layer, arguments, masks), x)
             except AttributeError as error:  # some layers are read through private attributes
                 version = self.keras.package.__version__
                 raise UnsupportedError(f"it has changed in Keras {version}: {error}") from error
             if not layer.supports_masking:
-                return tree_map(lambda output: masked(output, None), y)
-            return masked(y, masks[0]) if kind in PLAIN else y
+                return tree_map(lambda output: with_mask(output, None), y)
+            return with_mask(y, masks[0]) if kind in MASK_PRESERVING else y
         if kind not in (None, "Lambda"):
             raise UnsupportedError("")
-        return self._own(layer, x, masks, args, kwargs)
+        return self._custom_layer(layer, x, masks, args, kwargs)
 
-    def _own(self, layer: Any, x: Any, masks: list[Any], args: Any, kwargs: Any) -> Any:
-        """A layer or model with a user's `call`."""
+    def _custom_layer(self, layer: Any, x: Any, masks: list[Any], args: Any, kwargs: Any) -> Any:
+        """Translate a layer or a model whose `call` a user wrote."""
         mask = masks[0] if isinstance(x, Value) else masks if any(masks) else None
         signature = inspect.signature(layer.call)
         given = signature.bind(*args, **kwargs)
@@ -173,11 +177,11 @@ class Walker:
         if kind_of(layer) or not is_builtin(type(layer).compute_mask):
             mask = self.expand(layer, layer.compute_mask, x, mask)
         pairs = zip(outputs, [*tree_leaves(mask), *[None] * len(outputs)], strict=False)
-        new = {id(output): masked(output, mask_of(output) or own) for output, own in pairs}
+        new = {id(output): with_mask(output, mask_of(output) or own) for output, own in pairs}
         return tree_map(lambda output: new[id(output)], y)
 
     def expand(self, owner: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a user's function on symbolic tensors, and walks what it made of them."""
+        """Call a user's function on symbolic tensors, and translate the calls that it makes."""
         inputs, values = [], []
 
         def symbolic(x: Any) -> Any:
@@ -189,7 +193,7 @@ class Walker:
             return inputs[-1]
 
         args, kwargs = tree_map(symbolic, (args, kwargs))
-        calls = [(x, len(x._inbound_nodes)) for x in owner._flatten_layers()] if owner else []
+        calls = [(x, len(x._inbound_nodes)) for x in sublayers(owner)] if owner else []
         held = [
             (v, self.keras.array(v).copy()) for v in getattr(owner, "non_trainable_weights", ())
         ]
@@ -211,9 +215,9 @@ class Walker:
                 del layer._inbound_nodes[count:]
 
     def activate(self, activation: Any, x: Value) -> Value:
-        name = getattr(activation, "__name__", "") if is_builtin(activation) else ""
-        if name == "hard_sigmoid" and self.keras.is_legacy:
-            return hard_sigmoid(x, 0.2)
+        name = builtin_name(activation)
+        if name == "hard_sigmoid":
+            return hard_sigmoid(x, self.keras.hard_sigmoid_slope)
         if name in operations.ACTIVATIONS:
             return operations.ACTIVATIONS[name](x)
         is_layer = hasattr(activation, "weights")
@@ -221,7 +225,7 @@ class Walker:
         return y
 
     def _operation(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """One of `keras.ops`, which holds its options as attributes."""
+        """Translate one of `keras.ops`, which holds its options as attributes."""
         function = _BY_CLASS.get(str(kind_of(operation)).lower())
         wanted = inspect.signature(function).parameters if function else {}
         for name, parameter in inspect.signature(type(operation).__init__).parameters.items():
@@ -232,7 +236,10 @@ class Walker:
         return self._function(function, args, kwargs)
 
     def _tensorflow(self, layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A TensorFlow function: what it requires goes by position, and other options by name."""
+        """Translate a TensorFlow function.
+
+        Required arguments go by position, and the others by name.
+        """
         signature, required, options = inspect.signature(layer.function), list[Any](), {}
         for name, given in signature.bind(*args, **kwargs).arguments.items():
             parameter = signature.parameters[name]
@@ -251,7 +258,7 @@ class Walker:
             raise UnsupportedError("")
         try:
             return tree_map(
-                lambda y: y if isinstance(y, Complex) else masked(y, None),
+                lambda y: y if isinstance(y, Complex) else with_mask(y, None),
                 function(*args, **kwargs),
             )
         except (TypeError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""Walks ONNX graphs, with their branches, loop bodies and functions, into one of our graphs."""
+"""Translates an ONNX graph, with its branches, loop bodies and functions, node by node."""
 
 from __future__ import annotations
 
@@ -16,10 +16,9 @@ from ...ops.builders.fractions import FractionBuilder
 from ..external_data import ExternalData
 from . import tensors
 from .exporter_quirks import intended_attributes
-from .file import text
 from .function_ops import FUNCTION_OPS, definition
 from .fusions import fuse_dynamic_products, fuse_nonzero_counts
-from .protos import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
+from .protos import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, text
 from .registry import REGISTRY, Operand
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
@@ -36,27 +35,31 @@ def opset_of(imports: Iterable[OperatorSetIdProto], default: int) -> int:
 
 @dataclass
 class ModelContext:
-    """What all the scopes of one file share."""
+    """What the builders of one file share."""
 
     external: ExternalData
     functions: dict[tuple[str, str], FunctionProto]  # by full name and overload
     producer: str  # the name of the exporter
-    # Our ranks are fixed, so where one depends on a length the reader has to guess.
-    second_guess: bool = False
-    guessed: list[Tensor] = field(default_factory=list)
+    # Where a rank depends on a length there are two readings, and this selects the second.
+    other_ranks: bool = False
+    rank_guesses: list[Tensor] = field(default_factory=list)
     nodes: int = 0  # translated so far
     depth: int = 0
-    # For the plain integers of a QuantizeLinear: their scale, and a tensor of ours that means them.
+    # For each result of a QuantizeLinear: its quantization, and the equal quantized tensor.
     quantized: dict[Tensor, tuple[Quantization, Tensor]] = field(default_factory=dict)
     # The scales of the constants that were dequantized, by their number of elements.
     weight_scales: defaultdict[int, list[Array]] = field(default_factory=lambda: defaultdict(list))
 
-    def afresh(self) -> ModelContext:
-        """A clean copy, for another translation of the same file."""
+    def fresh_copy(self) -> ModelContext:
+        """A context for another translation of the same file."""
         return ModelContext(self.external, self.functions, self.producer)
 
     def expect(self, nodes: int) -> None:
-        """Refuse a model whose loops unroll to too much. No fallback catches this kind of error."""
+        """Refuse a model that this many more nodes would take past the limit.
+
+        The error is a `FileError`, because loops and branches catch the other kinds to try a
+        fallback.
+        """
         if self.nodes + nodes > _MOST_NODES:
             raise FileError(f"the model unrolls to more than {_MOST_NODES:,} nodes, the limit")
 
@@ -71,12 +74,12 @@ class Namespace:
 
 
 class OnnxBuilder(FractionBuilder):
-    """The builder that translations add layers to. It also tells them of the node at hand."""
+    """The builder that translations add layers to. It also knows the current node and opset."""
 
     def __init__(self, context: ModelContext, namespace: Namespace) -> None:
         super().__init__()
         self.context, self.namespace = context, namespace
-        self.output_count = 0  # of the node at hand, up to the last one that has a name
+        self.output_count = 0  # the current node's outputs, up to its last named one
         self._label = ""
 
     @property
@@ -84,30 +87,33 @@ class OnnxBuilder(FractionBuilder):
         return self.namespace.opset
 
     def inner(self) -> OnnxBuilder:
-        """For the body of a loop, which is a graph of its own and sees nothing of this one yet."""
+        """A builder for the body of a loop, which cannot see this one's tensors yet."""
         return OnnxBuilder(
             self.context, Namespace(self.opset, attributes=self.namespace.attributes)
         )
 
     def add(self, layer: Layer, *inputs: Tensor | None, name: str = "") -> tuple[Tensor, ...]:
-        """Layers that compute take the name of their ONNX node."""
+        """Add a layer.
+
+        One that computes is named after its ONNX node; a reshape or a move is not.
+        """
         glue = isinstance(layer, Movement | Reshape | Planned)
         kept = glue or (name and isinstance(layer, Weighted))
         name = name if kept else self._label or name
         outputs = super().add(layer, *inputs, name=name)
-        if keeps_levels(layer) and inputs[0] in self.context.quantized:
+        if commutes_with_quantization(layer) and inputs[0] in self.context.quantized:
             scale, twin = self.context.quantized[inputs[0]]
             self.context.quantized[outputs[0]] = scale, super().add(layer, twin, name=name)[0]
         return outputs
 
     def constant(self, x: Tensor, role: str) -> Array:
-        """The data of a tensor that cannot wait until the model runs."""
+        """The data of a tensor that has to be known at load time. `role` names it in the error."""
         if x.data is None:
             raise self._unknown(x, role)
         return x.data
 
     def dims(self, x: Tensor, role: str) -> list[Dim]:
-        """The elements of a tensor that steers shapes."""
+        """The elements of a tensor that sets a shape."""
         if x.dtype.kind == "f" or (x.data is not None and x.data.size > limits.LAYERS):
             raise ModelError(f"{role} cannot be {x.dtype} {list(x.shape)}")
         values = self.shape_values(x)
@@ -124,7 +130,7 @@ class OnnxBuilder(FractionBuilder):
         self.constant(x, role)
         return list(map(known, self.dims(x, role)))
 
-    def whole(self, x: Tensor, role: str) -> int:
+    def integer(self, x: Tensor, role: str) -> int:
         self.constant(x, role)
         return known(self.dim(x, role))
 
@@ -136,6 +142,7 @@ class OnnxBuilder(FractionBuilder):
         return value
 
     def _unknown(self, x: Tensor, role: str) -> UnsupportedError:
+        """The error for a tensor that depends on data, with a way to make it constant."""
         seen, waiting = {x}, [x]
         while waiting:
             node = self.producers.get(waiting.pop())
@@ -144,7 +151,7 @@ class OnnxBuilder(FractionBuilder):
         names = [y.name for y in self.inputs if y in seen and y.name]
         if not names:
             return UnsupportedError(f"{role} must be known when the model is loaded")
-        if max(self.inputs, key=_prominence).name in names:  # a constant there would leave no model
+        if max(self.inputs, key=_input_priority).name in names:  # fixing that input is no use
             return UnsupportedError(
                 f"{role} must be known when the model is loaded, but is computed from the data of "
                 f"{names}; export the model with that value as a constant or as an input of its own"
@@ -156,7 +163,7 @@ class OnnxBuilder(FractionBuilder):
         )
 
     def run(self, graph: GraphProto, inputs: Mapping[str, Operand]) -> list[Operand]:
-        """Translate a graph that can see the values around it."""
+        """Translate a graph, which sees the tensors around it, and return its outputs."""
         if graph.sparse_initializer:
             raise UnsupportedError("sparse initializers are not supported")
         own: dict[str, Operand] = {
@@ -200,7 +207,7 @@ class OnnxBuilder(FractionBuilder):
     ) -> list[Operand]:
         left_out = {"", *absent}
         with self.inside(namespace):
-            for node in _needed(fuse_nonzero_counts(fuse_dynamic_products(nodes)), outputs):
+            for node in _live_nodes(fuse_nonzero_counts(fuse_dynamic_products(nodes)), outputs):
                 self._translate(node, left_out)
             return [self._value(name) for name in outputs]
 
@@ -260,19 +267,19 @@ class OnnxBuilder(FractionBuilder):
         }
 
 
-def _prominence(x: Tensor) -> tuple[bool, bool, int]:
-    """The model's main input is the first of those with the most axes, and floats come first."""
+def _input_priority(x: Tensor) -> tuple[bool, bool, int]:
+    """Ranks the inputs that look like the model's data above those that look like its settings."""
     return x.rank > 1, x.dtype.kind == "f", x.rank
 
 
-def keeps_levels(layer: Layer) -> bool:
-    """Whether a layer gives the same before and after its input is quantized."""
+def commutes_with_quantization(layer: Layer) -> bool:
+    """Whether quantizing before the layer gives the same as quantizing after it."""
     maximum = isinstance(layer, Pool) and layer.function == "max"
     return maximum or isinstance(layer, Reshape | Transpose | Slice)
 
 
 def names_read(graph: GraphProto) -> set[str]:
-    """The tensors that a branch or a loop body uses, its own among them."""
+    """The names of all the tensors that a branch or a loop body reads, including its own."""
     return {y.name for y in graph.output}.union(*map(_inputs_of, graph.node))
 
 
@@ -281,7 +288,8 @@ def _inputs_of(node: NodeProto) -> set[str]:
     return set(node.input).union(*inner) - {""}
 
 
-def _needed(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
+def _live_nodes(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
+    """The nodes that these outputs depend on."""
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
         if not wanted.isdisjoint(node.output):

@@ -1,4 +1,4 @@
-"""From bytes to an ONNX model, or to a message that says what the bytes are instead."""
+"""Parses the bytes of an ONNX model, or says what kind of file they are instead."""
 
 from __future__ import annotations
 
@@ -41,16 +41,17 @@ def parse(data: bytes) -> ModelProto:
     try:
         model.ParseFromString(data)
     except (DecodeError, UnicodeDecodeError):
-        raise FileError(_what_else(data)) from None
+        raise FileError(_diagnosis(data)) from None
     if not model.graph.output or not model.opset_import:
-        raise FileError(_what_else(data))
+        raise FileError(_diagnosis(data))
     return model
 
 
 def without_weights(model: ModelProto, external: ExternalData) -> ModelProto:
-    """Move the large initializers into `external`, and give a copy of what is left.
+    """Move the large initializers into `external`, and return a copy of the rest.
 
-    Protobuf copies a field whenever it is read, and frees nothing until the whole message goes.
+    This lowers the peak memory. Protobuf copies a field whenever it is read, and frees nothing
+    until the whole message is deleted.
     """
     for proto in model.graph.initializer:
         inline = proto.data_location != TensorProto.EXTERNAL
@@ -63,7 +64,7 @@ def without_weights(model: ModelProto, external: ExternalData) -> ModelProto:
     return rest
 
 
-def _what_else(data: bytes) -> str:
+def _diagnosis(data: bytes) -> str:
     if not data:
         return "the file is empty"
     for start, inside, meaning in _OTHER_FILES:
@@ -72,8 +73,3 @@ def _what_else(data: bytes) -> str:
     if data.startswith(b"\x08"):  # the tag of the format's version, which writers put first
         return "the file starts like an ONNX model, but is damaged or cut short"
     return "the file is not a .tflite or ONNX model"
-
-
-def text(value: str | bytes) -> str:
-    """A string field, which protobuf gives as bytes if it is not UTF-8."""
-    return value if isinstance(value, str) else value.decode(errors="replace")

@@ -20,7 +20,7 @@ def definition(
     outputs: Sequence[str],
     attributes: Mapping[str, AttributeProto],
 ) -> FunctionProto:
-    """The function for one node, whose body may depend on its attributes and its inputs' types."""
+    """The body for one node, which may depend on its attributes and on its inputs' types."""
     import onnx  # slow, and few models need it
 
     node = NodeProto(

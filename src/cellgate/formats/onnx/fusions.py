@@ -1,4 +1,4 @@
-"""Runs of ONNX nodes that mean one layer, and that the layers alone would no longer show."""
+"""Fuses the patterns of ONNX nodes that could no longer be recognised once they are layers."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from .protos import AttributeProto, NodeProto
 
 DYNAMIC_CONV = "cellgate.DynamicQuantizeConv"  # no file has this operator
-NONZERO_SHAPE = "cellgate.NonZeroShape"  # nor this one
+NONZERO_SHAPE = "cellgate.NonZeroShape"  # no file has this one either
 _FUSED = {"MatMulInteger": "com.microsoft.DynamicQuantizeMatMul", "ConvInteger": DYNAMIC_CONV}
 
 
-class _Makers(dict[str, NodeProto]):
-    """The node that gives each tensor."""
+class _Producers(dict[str, NodeProto]):
+    """The node that produces each tensor, by the tensor's name."""
 
     def of(self, name: str, inputs: int, *types: str) -> NodeProto | None:
+        """The producer of a tensor, if it has one of these types and this many inputs."""
         found = self.get(name)
         return found if found and found.op_type in types and len(found.input) == inputs else None
 
@@ -30,25 +31,25 @@ def fuse_dynamic_products(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     """
     if not any(node.op_type == "DynamicQuantizeLinear" for node in nodes):
         return list(nodes)
-    makers = _Makers((name, node) for node in nodes for name in node.output)
-    return [_fused(node, makers) or node for node in nodes]
+    producers = _Producers((name, node) for node in nodes for name in node.output)
+    return [_fused(node, producers) or node for node in nodes]
 
 
-def _fused(node: NodeProto, makers: _Makers) -> NodeProto | None:
+def _fused(node: NodeProto, producers: _Producers) -> NodeProto | None:
     if node.op_type == "MatMulIntegerToFloat" and len(node.input) >= 5:
-        return _of_shared_input(node, makers)
+        return _of_shared_input(node, producers)
     if node.op_type != "Mul" or len(node.input) != 2:
         return None
-    cast, scales = makers.of(node.input[0], 1, "Cast"), makers.of(node.input[1], 2, "Mul")
+    cast, scales = producers.of(node.input[0], 1, "Cast"), producers.of(node.input[1], 2, "Mul")
     if not (cast and scales):
         return None
     sums, bias = cast.input[0], []
-    if add := makers.of(sums, 2, "Add"):
-        if (real := _real_bias(add.input[1], scales, makers)) is None:
+    if add := producers.of(sums, 2, "Add"):
+        if (real := _real_bias(add.input[1], scales, producers)) is None:
             return None
         sums, bias = add.input[0], [real]
-    product = makers.of(sums, 4, *_FUSED)
-    quantize = product and makers.of(product.input[0], 1, "DynamicQuantizeLinear")
+    product = producers.of(sums, 4, *_FUSED)
+    quantize = product and producers.of(product.input[0], 1, "DynamicQuantizeLinear")
     if not (product and quantize):
         return None
     if list(quantize.output) != [product.input[0], scales.input[0], product.input[2]]:
@@ -57,11 +58,11 @@ def _fused(node: NodeProto, makers: _Makers) -> NodeProto | None:
     return _node(product.op_type, product, [x, *weights, *bias], node)
 
 
-def _of_shared_input(node: NodeProto, makers: _Makers) -> NodeProto | None:
-    """What ONNX Runtime's optimizer leaves where several products quantize the same input."""
-    levels, weights, scale, weight_scale, zero, *rest = node.input
-    quantize = makers.of(levels, 1, "DynamicQuantizeLinear")
-    if not quantize or list(quantize.output) != [levels, scale, zero]:
+def _of_shared_input(node: NodeProto, producers: _Producers) -> NodeProto | None:
+    """Fuse the form that ONNX Runtime's optimizer leaves where several products share an input."""
+    integers, weights, scale, weight_scale, zero, *rest = node.input
+    quantize = producers.of(integers, 1, "DynamicQuantizeLinear")
+    if not quantize or list(quantize.output) != [integers, scale, zero]:
         return None
     return _node("MatMulInteger", node, [*quantize.input, weights, weight_scale, *rest], node)
 
@@ -80,32 +81,33 @@ def _node(kind: str, product: NodeProto, inputs: list[str], last: NodeProto) -> 
     )
 
 
-def _real_bias(name: str, scales: NodeProto, makers: _Makers) -> str | None:
-    """The float bias that an integer one is, at the product of these scales."""
-    reshape = makers.of(name, 2, "Reshape")
-    cast = makers.of(reshape.input[0] if reshape else name, 1, "Cast")
-    floor = cast and makers.of(cast.input[0], 1, "Floor")
-    divide = floor and makers.of(floor.input[0], 2, "Div")
-    step = divide and makers.of(divide.input[1], 2, "Mul")
+def _real_bias(name: str, scales: NodeProto, producers: _Producers) -> str | None:
+    """The name of the float bias that an integer bias was quantized from, at these scales."""
+    reshape = producers.of(name, 2, "Reshape")
+    cast = producers.of(reshape.input[0] if reshape else name, 1, "Cast")
+    floor = cast and producers.of(cast.input[0], 1, "Floor")
+    divide = floor and producers.of(floor.input[0], 2, "Div")
+    step = divide and producers.of(divide.input[1], 2, "Mul")
     return divide.input[0] if divide and step and step.input == scales.input else None
 
 
 def fuse_nonzero_counts(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """The shape of a NonZero depends on data, but that shape itself is two ordinary numbers.
+    """Replace the `Shape` or `Size` of a `NonZero` by a node that counts the nonzero elements.
 
-    So a `Shape` or `Size` of one, which PyTorch transposes first, becomes a node that counts.
+    The shape of a `NonZero` depends on data, but a model that only counts needs no such tensor.
+    PyTorch puts a `Transpose` between the two.
     """
     if not any(node.op_type == "NonZero" for node in nodes):
         return list(nodes)
-    makers = _Makers((name, node) for node in nodes for name in node.output)
-    return [_counting(node, makers) or node for node in nodes]
+    producers = _Producers((name, node) for node in nodes for name in node.output)
+    return [_fused_count(node, producers) or node for node in nodes]
 
 
-def _counting(node: NodeProto, makers: _Makers) -> NodeProto | None:
+def _fused_count(node: NodeProto, producers: _Producers) -> NodeProto | None:
     if node.op_type not in ("Shape", "Size") or len(node.input) != 1:
         return None
-    turn = makers.of(node.input[0], 1, "Transpose")
-    nonzero = makers.of((turn or node).input[0], 1, "NonZero")
+    turn = producers.of(node.input[0], 1, "Transpose")
+    nonzero = producers.of((turn or node).input[0], 1, "NonZero")
     if not nonzero or not all(isinstance(n, str) for n in (*nonzero.input, *node.output)):
         return None
     flags = {

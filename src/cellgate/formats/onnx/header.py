@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..header import Declaration, Header
-from .file import text
-from .protos import ModelProto, TensorProto, TensorShapeProto, ValueInfoProto
+from .protos import ModelProto, TensorProto, ValueInfoProto, text
+from .tensors import declared_axis
 
 _TYPE_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
 
@@ -33,11 +33,5 @@ def header_of(model: ModelProto) -> Header:
 
 def _declaration(value: ValueInfoProto) -> Declaration:
     kind = value.type.tensor_type
-    shape = tuple(map(_axis, kind.shape.dim)) if kind.HasField("shape") else None
+    shape = tuple(map(declared_axis, kind.shape.dim)) if kind.HasField("shape") else None
     return Declaration(text(value.name), _TYPE_NAMES.get(kind.elem_type, "undefined"), shape)
-
-
-def _axis(dim: TensorShapeProto.Dimension) -> int | str | None:
-    if dim.HasField("dim_value"):
-        return dim.dim_value if dim.dim_value >= 0 else None
-    return text(dim.dim_param) or None

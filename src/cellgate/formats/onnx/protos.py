@@ -49,3 +49,8 @@ if TYPE_CHECKING:
 else:
     _messages = vars(_schema())
     globals().update({name: _messages[name] for name in __all__})
+
+
+def text(value: str | bytes) -> str:
+    """A string field, which protobuf gives as bytes if it is not UTF-8."""
+    return value if isinstance(value, str) else value.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Finds the int8 layers that a QDQ file writes as dequantize, float operator, quantize."""
+"""Recovers int8 layers from a QDQ file's dequantize, float operator and quantize."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import numpy as np
 from ...graph import Array, Node, Quantization, Tensor
 from ...graph.layers import UNBOUNDED, Bounds, Convert, Elementwise, Weighted
 from ...graph.tensor import FLOAT32, INT8, INT32
-from .builder import OnnxBuilder, keeps_levels
+from .builder import OnnxBuilder, commutes_with_quantization
 
 
-def on_integers(b: OnnxBuilder, y: Tensor, output: Quantization) -> Tensor | None:
-    """y as int8, if it can be computed from int8 without going through floats."""
+def fused_int8(b: OnnxBuilder, y: Tensor, output: Quantization) -> Tensor | None:
+    """y quantized to `output`, if int8 layers can compute it from an int8 input."""
     if (moved := _as_int8(b, y)) and moved.quantization == output:
         return moved
     bounds, node = UNBOUNDED, b.producers.get(y)
@@ -27,6 +27,7 @@ def on_integers(b: OnnxBuilder, y: Tensor, output: Quantization) -> Tensor | Non
 
 
 def _as_int8(b: OnnxBuilder, x: Tensor) -> Tensor | None:
+    """The int8 tensor that x was dequantized from, if there is one."""
     moves, node = _moves_before(b, x)
     if node is None or not isinstance(node.layer, Convert):
         return None
@@ -35,9 +36,9 @@ def _as_int8(b: OnnxBuilder, x: Tensor) -> Tensor | None:
 
 
 def _moves_before(b: OnnxBuilder, x: Tensor) -> tuple[list[Node], Node | None]:
-    """The nodes that lead to x and keep its levels, and the node before them."""
+    """The nodes before x that commute with quantization, and the node before those."""
     moves: list[Node] = []
-    while (node := b.producers.get(x)) and keeps_levels(node.layer):
+    while (node := b.producers.get(x)) and commutes_with_quantization(node.layer):
         moves.append(node)
         (x,) = node.operands
     return moves[::-1], node
@@ -56,20 +57,20 @@ def _integer_layer(
         return None
     real = layer.weights.array
     for scales in reversed(b.context.weight_scales[real.size]):
-        if (levels := _levels(real, scales)) is not None:
+        if (integers := _recover_int8(real, scales)) is not None:
             steps = scales * np.float32(input_scale)
             bias = np.rint(layer.bias.array / steps) if layer.bias else np.zeros(len(real))
             if np.abs(bias).max() < 2**30 and (steps < output.step).all():
-                weights = Tensor.of(levels, Quantization(tuple(scales.tolist())))
+                weights = Tensor.of(integers, Quantization(tuple(scales.tolist())))
                 whole = bias.astype(INT32)
                 return layer.replace(weights=weights, bias=whole, bounds=bounds, output=output)
     return None
 
 
-def _levels(weights: Array, scales: Array) -> Array | None:
+def _recover_int8(weights: Array, scales: Array) -> Array | None:
     """The int8 values that give exactly these weights, with one scale or one for each output."""
     if len(scales) not in (1, len(weights)) or not (scales > 0).all():
         return None
     by_output = scales.reshape(-1, *[1] * (weights.ndim - 1))
-    levels = np.rint(weights / by_output).clip(-127, 127)
-    return levels.astype(INT8) if np.array_equal(levels * by_output, weights) else None
+    integers = np.rint(weights / by_output).clip(-127, 127)
+    return integers.astype(INT8) if np.array_equal(integers * by_output, weights) else None

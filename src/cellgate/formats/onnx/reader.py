@@ -1,4 +1,4 @@
-"""From an ONNX file to a graph."""
+"""The entry point: from an ONNX model to a graph."""
 
 from __future__ import annotations
 
@@ -18,10 +18,9 @@ from ..fixed_inputs import fixed_inputs
 from ..squeezes import Shapes
 from . import operators, tensors  # noqa: F401  (importing the operators fills the table)
 from .builder import ModelContext, Namespace, OnnxBuilder, full_name, opset_of
-from .file import text
 from .function_ops import FUNCTION_OPS
 from .fusions import DYNAMIC_CONV, NONZERO_SHAPE
-from .protos import FunctionProto, GraphProto, ModelProto, NodeProto
+from .protos import FunctionProto, GraphProto, ModelProto, NodeProto, text
 from .registry import REGISTRY, only_tensors
 
 OPERATORS: tuple[str, ...] = tuple(
@@ -34,26 +33,30 @@ _NEWEST_OPSET = 2**31 - 1  # for a model that names no version of the default do
 def read(
     model: ModelProto, fixed: Mapping[str, Any], external: ExternalData | None = None
 ) -> Graph:
-    """`fixed` turns inputs into constants."""
+    """The unprepared graph. `fixed` turns inputs into constants.
+
+    Where a tensor's rank depends on a free length, there are two possible readings. The second is
+    used if the first fails, or contradicts the ranks that the file declares for its outputs.
+    """
     functions = {(full_name(f.domain, f.name), f.overload): f for f in model.functions}
     _check_nodes(model.graph, functions)
     shared = external or ExternalData(), functions, text(model.producer_name)
-    first, second = ModelContext(*shared), ModelContext(*shared, second_guess=True)
+    first, second = ModelContext(*shared), ModelContext(*shared, other_ranks=True)
     try:
-        graph = _translated(model, fixed, first)
+        graph = _translate(model, fixed, first)
     except (ModelError, UnsupportedError):
-        if first.guessed:
+        if first.rank_guesses:
             with contextlib.suppress(ModelError, UnsupportedError):
-                return _translated(model, fixed, second)
+                return _translate(model, fixed, second)
         raise
-    if squeezes.ranks_matter(graph, first.guessed) and not _ranks_agree(graph, model.graph):
+    if squeezes.ranks_matter(graph, first.rank_guesses) and not _ranks_agree(graph, model.graph):
         with contextlib.suppress(ModelError, UnsupportedError):
-            other = _translated(model, fixed, second)
+            other = _translate(model, fixed, second)
             return other if _ranks_agree(other, model.graph) else graph
     return graph
 
 
-def _translated(
+def _translate(
     model: ModelProto, fixed: Mapping[str, Any], context: ModelContext, shapes: Shapes | None = None
 ) -> Graph:
     """`shapes` replaces those that the inputs declare."""
@@ -63,7 +66,7 @@ def _translated(
     graph = builder.graph(only_tensors(values, f"one of the outputs {names}"), names)
 
     def with_shapes(shapes: Shapes) -> Graph:
-        return _translated(model, fixed, context.afresh(), shapes)
+        return _translate(model, fixed, context.fresh_copy(), shapes)
 
     return squeezes.guarded(graph, builder.squeezed, squeezes.by_reading(with_shapes))
 
@@ -75,7 +78,7 @@ def _ranks_agree(graph: Graph, declared: GraphProto) -> bool:
 
 
 def _check_nodes(graph: GraphProto, functions: Mapping[tuple[str, str], FunctionProto]) -> None:
-    """Names all the missing operators at once and applies the limits, before any translation."""
+    """Name all the unsupported operators at once, and apply the size limits, before translating."""
     missing: set[str] = set()
 
     def count(nodes: Iterable[NodeProto], depth: int) -> int:
@@ -112,14 +115,17 @@ def _check_nodes(graph: GraphProto, functions: Mapping[tuple[str, str], Function
 def _inputs(
     builder: OnnxBuilder, graph: GraphProto, fixed: Mapping[str, Any], shapes: Shapes
 ) -> dict[str, Tensor]:
-    """An input that has an initializer is a constant, which `fixed` can still replace."""
+    """Declare the model's inputs.
+
+    One with an initializer is a constant, unless `fixed` replaces it.
+    """
     defaults = {text(proto.name) for proto in graph.initializer} - fixed.keys()
     names = {text(value.name) for value in graph.input}
     declared = GraphBuilder()
     for value in graph.input:
         if (name := text(value.name)) not in defaults:
             axes, dtype = tensors.declared(value)
-            # Axes and the values of inputs are symbols alike, so their names must differ.
+            # An axis and an input's value both become symbols, so their names must differ.
             axes = [f"{n} axis" if n in names else n for n in axes]
             axes = [f"{name}[{i}]" if n is None else n for i, n in enumerate(axes)]
             declared.input(name, shapes.get(name, axes), dtype)

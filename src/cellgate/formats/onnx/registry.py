@@ -20,8 +20,7 @@ from ...graph import Tensor
 from ...ops.builders.shapes import ShapeBuilder
 from ...ops.control_flow.trip import TensorList
 from ...ops.values import Value
-from .file import text
-from .protos import AttributeProto
+from .protos import AttributeProto, text
 
 Operand: TypeAlias = Tensor | TensorList
 Ints: TypeAlias = Sequence[int]
@@ -76,6 +75,7 @@ class Translator:
         return [_argument(b, *pair) for pair in itertools.zip_longest(parameters, inputs)]
 
     def options(self, attributes: Mapping[str, AttributeProto]) -> dict[str, Any]:
+        """A node's attributes as keyword arguments, checked against the signature."""
         found = {}
         for name, attribute in attributes.items():
             if name not in self.attributes:
@@ -110,7 +110,7 @@ REGISTRY: dict[str, Translator] = {}
 
 
 def operator(name: str, shared: type | None = None) -> Callable[[Function], Function]:
-    """Enters a translation. Outside the default domain, the name is `domain.Operator`."""
+    """Register a translation. Outside the default domain, the name is `domain.Operator`."""
 
     def enter(translate: Function) -> Function:
         parameters = list(inspect.signature(translate).parameters.values())
@@ -135,7 +135,7 @@ def only_tensors(values: Sequence[Operand], role: str) -> list[Tensor]:
 
 
 def choice(name: str, value: str, known: Mapping[str, T]) -> T:
-    """What an attribute's text stands for."""
+    """Look up the value of a string attribute, and refuse one that is not `known`."""
     if value not in known:
         raise UnsupportedError(f"{name} is {value!r}, but needs to be one of {', '.join(known)}")
     return known[value]

@@ -12,16 +12,17 @@ from ...graph import Array, DType, Tensor
 from ...graph.tensor import FLOAT32, FLOAT64
 from ...ops.builders.precision import PrecisionBuilder
 from ..external_data import Extent, ExternalData
-from .file import text
-from .protos import TensorProto, TensorShapeProto, ValueInfoProto
+from .protos import TensorProto, TensorShapeProto, ValueInfoProto, text
 
-_REAL = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_WHOLE = ("BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
+# Converters write these for "any length". They do not name one length.
+_ANY_LENGTH = ("?", "*", "-1", "None")
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_INTEGERS = ("BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64")
 
 # Translations see every float as float32; `PrecisionBuilder` says what the others keep.
 DTYPES: dict[int, DType] = {
-    **dict.fromkeys(_REAL, FLOAT32),
-    **{getattr(TensorProto, name): np.dtype(name.lower()) for name in _WHOLE},
+    **dict.fromkeys(_FLOATS, FLOAT32),
+    **{getattr(TensorProto, name): np.dtype(name.lower()) for name in _INTEGERS},
 }
 # The floats that a file stores in another type than float32. NumPy has no bfloat16.
 _STORED: dict[int, str] = {
@@ -54,6 +55,7 @@ def source_type(code: int) -> str:
 
 
 def constant(b: PrecisionBuilder, proto: TensorProto, external: ExternalData) -> Tensor:
+    """An initializer or a tensor attribute as a constant."""
     name, dtype = text(proto.name), dtype_of(proto.data_type)
     if min(proto.dims, default=0) < 0 or len(proto.dims) > limits.RANK:
         raise ModelError(f"tensor {name!r} has shape {list(proto.dims)}")
@@ -103,20 +105,21 @@ def _external_bytes(proto: TensorProto, external: ExternalData) -> bytes:
 
 
 def declared(value: ValueInfoProto) -> tuple[list[int | str | None], DType]:
-    """The axes (a length, a name or nothing) and the type of a model's input."""
+    """The axes and the type of a model's input. Each axis is a length, a name or None."""
     name, kind = text(value.name), value.type.tensor_type
     if not value.type.HasField("tensor_type"):
         raise UnsupportedError(f"input {name!r} is not a tensor")
     if not kind.HasField("shape"):
         raise UnsupportedError(f"input {name!r} does not say how many axes it has")
+    axes = [None if n in _ANY_LENGTH else n for n in map(declared_axis, kind.shape.dim)]
     try:
-        return [_axis(dim) for dim in kind.shape.dim], dtype_of(kind.elem_type)
+        return axes, dtype_of(kind.elem_type)
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"input {name!r}: {error}") from None
 
 
-def _axis(dim: TensorShapeProto.Dimension) -> int | str | None:
+def declared_axis(dim: TensorShapeProto.Dimension) -> int | str | None:
+    """A length, a name, or None for an axis that has neither."""
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
-    # Converters use these for "any length", not as the name of one length.
-    return None if dim.dim_param in ("", "?", "*", "-1", "None") else text(dim.dim_param)
+    return text(dim.dim_param) or None

@@ -1,4 +1,4 @@
-"""Copies of a user's module, and of its tensors."""
+"""Copies of a user's module and of its tensors, so that reading changes neither."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ def inference_copy(module: M, share_parameters: bool = False) -> M:
 
 
 def constant(x: torch.Tensor, builder: PrecisionBuilder | None = None) -> Tensor:
-    """The values that a tensor has now. Every float becomes float32.
+    """A tensor's current values as a constant. Every float becomes float32.
 
-    For a `builder`, dequantized weights are int8 again, and float64 values are remembered.
+    With a `builder`, dequantized weights become int8 again, and float64 values are remembered.
     """
     if x.is_complex() or x.is_quantized or x.is_meta or x.layout != torch.strided:
         raise UnsupportedError(f"a {x.dtype} tensor of layout {x.layout} on {x.device}")

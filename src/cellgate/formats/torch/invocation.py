@@ -1,4 +1,4 @@
-"""Calls a user's module on an example, whose tensors may lie in any nest of containers."""
+"""Calls a user's module on an example, whose tensors may be nested in any containers."""
 
 from __future__ import annotations
 
@@ -21,14 +21,15 @@ from .symbolic_shapes import Length
 _LONGEST_REASON = 300  # characters
 
 
-def brief(error: Exception) -> str:
-    """One line of another package's error. TorchScript's end with the cause, after a traceback."""
+def error_summary(error: Exception) -> str:
+    """One line of another package's error. TorchScript puts the cause last, after a traceback."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
     line = lines[-1] if "Traceback of TorchScript" in str(error) else lines[0]
     return textwrap.shorten(line.partition("Please feel free")[0], _LONGEST_REASON)
 
 
 def arguments(module: nn.Module, example: Any) -> inspect.BoundArguments:
+    """Bind an example to the parameters of `forward`."""
     several = isinstance(example, tuple | list) and not isinstance(example, PackedSequence)
     signature = inspect.signature(module.forward)
     try:
@@ -39,32 +40,35 @@ def arguments(module: nn.Module, example: Any) -> inspect.BoundArguments:
         raise InputError(f"the example does not fit forward{signature}: {error}") from None
 
 
-def _named(name: str, tree: Any, function: Callable[[str, Any], Any]) -> Any:
+def _map_named(name: str, tree: Any, function: Callable[[str, Any], Any]) -> Any:
     """The same structure, with `function` applied to each tensor and its name."""
     if isinstance(tree, PackedSequence):
         raise UnsupportedError(f"{name} is packed: pack and pad inside forward()")
     if isinstance(tree, torch.Tensor | np.ndarray | Length):
         return function(name, tree)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        return dataclasses.replace(tree, **_named(name, vars(tree), function))
+        return dataclasses.replace(tree, **_map_named(name, vars(tree), function))
     prefix = f"{name}_" if name else ""
     if isinstance(tree, Mapping):
-        return {key: _named(f"{prefix}{key}", part, function) for key, part in tree.items()}
+        return {key: _map_named(f"{prefix}{key}", part, function) for key, part in tree.items()}
     if isinstance(tree, tuple) and hasattr(tree, "_asdict"):
-        return type(tree)(**_named(name, tree._asdict(), function))
+        return type(tree)(**_map_named(name, tree._asdict(), function))
     if isinstance(tree, tuple | list):
-        return type(tree)([_named(f"{prefix}{i}", part, function) for i, part in enumerate(tree)])
+        return type(tree)(
+            [_map_named(f"{prefix}{i}", part, function) for i, part in enumerate(tree)]
+        )
     return tree
 
 
 def leaves(tree: Any) -> dict[str, Any]:
+    """The tensors in a pytree, by name."""
     found: dict[str, Any] = {}
-    _named("", tree, found.__setitem__)
+    _map_named("", tree, found.__setitem__)
     return found
 
 
 def named_outputs(result: Any) -> dict[str, Any]:
-    """Outputs that have no name in the module are `output_0`, `output_1` and so on."""
+    """The tensors of a result by name. Unnamed ones are `output_0`, `output_1` and so on."""
     found = enumerate(leaves(result).items())
     return {name if name and not name[0].isdigit() else f"output_{i}": y for i, (name, y) in found}
 
@@ -78,13 +82,14 @@ def run(
     in_place: bool = False,
     scope: list[str] | None = None,
 ) -> Any:
-    """Runs the module on a copy of the arguments. Unless `in_place`, the module is a copy too.
+    """Run the module on a copy of the arguments, each tensor of which goes through `prepare`.
 
-    While a part of that copy runs, its name is at the end of `scope`.
+    Unless `in_place`, the module is a copy too. While a submodule runs, its name is at the end of
+    `scope`.
     """
     module = module if in_place else inference_copy(module, share_parameters=True)
     for layer in module.modules():
-        if mode and isinstance(layer, nn.GRU | nn.RNN):  # would fix a packed sequence's batch
+        if mode and isinstance(layer, nn.GRU | nn.RNN):  # their check would specialize the batch
             vars(layer)["check_forward_args"] = lambda *_: None
     if scope is not None:
         _track_scope(module, scope)
@@ -93,7 +98,7 @@ def run(
         return prepare(name, torch.as_tensor(x.copy() if type(x) is np.ndarray else x).clone())
 
     with torch.no_grad():
-        fresh = inspect.BoundArguments(call.signature, _named("", call.arguments, copied))
+        fresh = inspect.BoundArguments(call.signature, _map_named("", call.arguments, copied))
         with mode or contextlib.nullcontext():
             return module(*fresh.args, **fresh.kwargs)
 
@@ -108,10 +113,11 @@ def _track_scope(module: nn.Module, scope: list[str]) -> None:
             part.register_forward_hook(leave, always_call=True)
 
 
-def try_out(module: nn.Module, call: inspect.BoundArguments) -> None:
-    """Checks one call. The parameters that it writes to are state, so they become buffers.
+def check_example(module: nn.Module, call: inspect.BoundArguments) -> None:
+    """Check that one call works and is deterministic. Parameters that it writes become buffers.
 
-    `module` is a copy that shares its parameters with the user's, which must not change.
+    Such parameters are state. `module` is a copy that shares its parameters with the user's, so the
+    call itself runs on a deep copy.
     """
     twin = inference_copy(module)
     with torch.random.fork_rng([]):
@@ -122,7 +128,7 @@ def try_out(module: nn.Module, call: inspect.BoundArguments) -> None:
             raise
         except Exception as error:
             raise InputError(
-                f"{type(module).__name__} fails on the example: {brief(error)}"
+                f"{type(module).__name__} fails on the example: {error_summary(error)}"
             ) from error
         if not torch.equal(before, torch.get_rng_state()):
             raise UnsupportedError(

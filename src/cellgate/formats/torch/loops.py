@@ -1,7 +1,7 @@
-"""Python loops over the steps, for `free="steps"`.
+"""Rerolls a module's Python loops over the steps, for `free="steps"`.
 
 Tracing unrolls such a loop. So the module is traced at three lengths, the loops in each trace are
-rolled up again, and the numbers in which the results differ become formulas of the length.
+rolled up again, and the numbers that differ between the results become formulas of the length.
 """
 
 from __future__ import annotations
@@ -23,11 +23,12 @@ from ...passes.axes.request import Request, refusal
 from ...passes.rerolling import generalized, rerolled
 from .copies import constant
 
-# From the inputs by name to the module's unpruned trace, or None if it does not take them.
+# Traces the module on inputs by name. It returns the unpruned graph, or None if the module fails.
 Trace: TypeAlias = Callable[[Mapping[str, Array]], Graph | None]
 _Axes: TypeAlias = Mapping[str, int]  # an axis of each of some inputs
 
-# Odd and even, which tells the formulas of strided layers apart. Those may also need the longer.
+# Each set mixes odd and even lengths, to tell the formulas of strided layers apart. The second set
+# is for models whose windows do not fit the first.
 _LENGTHS = ((8, 13, 21), (48, 61, 85))
 
 
@@ -40,7 +41,7 @@ def prepared(
     *,
     file: bool,
 ) -> Graph:
-    """`passes.prepare` of the example's graph, or of the one whose loops take any length."""
+    """The prepared graph, in which loops over the steps take any length if `free` asks for that."""
     try:
         general = _with_any_length(module, graph, example, trace) if "steps" in free else None
     except UnsupportedError as error:
@@ -56,9 +57,9 @@ def prepared(
 def _with_any_length(
     module: nn.Module, graph: Graph, example: Mapping[str, Array], trace: Trace
 ) -> Graph | None:
-    """The graph for any number of steps; None if no loop runs along a fixed axis of `graph`.
+    """The graph for any number of steps, or None if no loop runs along a fixed axis of `graph`.
 
-    Raises `UnsupportedError`, with the reason as a clause, if one does but has no such graph.
+    If one does but cannot be rerolled, this raises `UnsupportedError` with the reason as a clause.
     """
     tensors = (x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point())
     vectors = [constant(x) for x in tensors if x.squeeze().dim() < 2]  # perhaps learned states
@@ -71,7 +72,7 @@ def _with_any_length(
             if not (traced := trace({**example, **arrays})):
                 break
             graphs.append(rerolled(traced, vectors))
-            if len(graphs) == 2 and _outline(graphs[0]) == _outline(graphs[1]):
+            if len(graphs) == 2 and _loop_signature(graphs[0]) == _loop_signature(graphs[1]):
                 break
         else:
             name, axis = next(iter(axes.items()))
@@ -84,13 +85,16 @@ def _with_any_length(
     return None
 
 
-def _outline(graph: Graph) -> list[dims.Dim]:
-    """What differs between two lengths if and only if a loop runs along them."""
+def _loop_signature(graph: Graph) -> list[dims.Dim]:
+    """A summary that differs between two traces if and only if a loop runs along their lengths."""
     return [len(graph.nodes), *(n.layer.steps for n in graph.nodes if isinstance(n.layer, Scan))]
 
 
 def _candidates(graph: Graph) -> Iterator[_Axes]:
-    """Fixed axes of one length: first one from each input that has any, and then each alone."""
+    """The sets of fixed axes that may be the steps.
+
+    Axes of equal length come first, one from each input that has any. Each single axis follows.
+    """
     fixed: defaultdict[int, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for x in graph.inputs:
         for axis, n in enumerate(x.shape):

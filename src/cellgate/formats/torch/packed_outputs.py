@@ -1,6 +1,6 @@
-"""`pad_packed_sequence` without `total_length`.
+"""The output lengths of `pad_packed_sequence` without `total_length`.
 
-PyTorch then pads to the longest row, and a graph pads to the input's length. The difference may
+PyTorch then pads to the longest row, whereas a graph pads to the input's length. The difference may
 change nothing, or only lengthen an output, which is then cut. Where it changes values, as in a mean
 over time, the graph refuses a batch in which no row has full length.
 """
@@ -17,12 +17,14 @@ from ...graph import dims
 from ...graph.layers import Measure
 from ...ops.values import Value
 from .invocation import leaves
-from .operators.packed import Packed
+from .operators.packed import PaddedSequence
 
 _NEEDS_FULL_ROW = "pad_packed_sequence without total_length needs a row of full length"
 
 
 class _LongerPadding(TorchFunctionMode):
+    """Makes `pad_packed_sequence` pad by one more step, to show what depends on the padding."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ == "_pad_packed_sequence":
             args = (*args[:-1], args[-1] + 1)
@@ -31,10 +33,10 @@ class _LongerPadding(TorchFunctionMode):
 
 def to_longest_row(
     outputs: Mapping[str, Value],
-    sequences: Sequence[Packed],
+    sequences: Sequence[PaddedSequence],
     run: Callable[[TorchFunctionMode | None], Any],
 ) -> dict[str, Value]:
-    """The outputs as PyTorch has them. `run` calls the module on its example, under a mode."""
+    """The outputs with PyTorch's lengths. `run` calls the module on its example, under a mode."""
     if not sequences:
         return dict(outputs)
     try:
@@ -65,14 +67,17 @@ def _grown_axes(usual: Any, longer: Any) -> list[int] | None:
 
 
 def _longest(lengths: Value) -> dims.Dim:
+    """A new symbol for the length of the longest row, which is measured on each call."""
     length = lengths.builder.symbol(f"longest row {len(lengths.builder.nodes)}")
     measure = Measure(length=length, trims=True)
     lengths.reduce("max", keep=True).through(measure, name="longest row")
     return length
 
 
-def _with_a_full_row(outputs: Mapping[str, Value], sequences: Sequence[Packed]) -> dict[str, Value]:
-    """Each output is gathered at an index that exists only if some row has every step."""
+def _with_a_full_row(
+    outputs: Mapping[str, Value], sequences: Sequence[PaddedSequence]
+) -> dict[str, Value]:
+    """Guard each output by a gather whose index is valid only if some row has full length."""
     checked = dict(outputs)
     for packed in sequences:
         spare = -packed.lengths.reduce("max") + packed.padded.shape[0]

@@ -1,7 +1,7 @@
-"""Modules that PyTorch's own quantization has changed.
+"""Replaces the modules that PyTorch's own quantization has made by ones that can be traced.
 
-The layers that `quantize_dynamic` makes keep their weights packed, out of a tracer's sight. Each is
-replaced by the float layer that it came from, with parameters that remember their int8 values.
+`quantize_dynamic` makes layers with packed weights, which a tracer cannot see. Each is replaced by
+the float layer that it came from, with parameters that remember their int8 values.
 """
 
 from __future__ import annotations
@@ -20,22 +20,22 @@ _PACKAGES = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")
 _SEQUENCE_OPTIONS = ("num_layers", "bias", "batch_first", "bidirectional")
 
 
-def unpacked(module: nn.Module) -> nn.Module:
-    """The module, changed in place to have float layers for its dynamically quantized ones."""
+def with_float_layers(module: nn.Module) -> nn.Module:
+    """Replace the module's dynamically quantized layers by float ones, in place."""
     if int(getattr(module, "observer_enabled", 0)):
-        return _Observing(module)
+        return _ObservingFakeQuantize(module)
     package = type(module).__module__
     if package.startswith(_PACKAGES) and "functional" not in package:
         return _float_layer(module).eval()
     for name, child in module.named_children():
         # The observer of a weight sees only constants, so PyTorch itself can run it.
-        if name != "weight_fake_quant" and (new := unpacked(child)) is not child:
+        if name != "weight_fake_quant" and (new := with_float_layers(child)) is not child:
             setattr(module, name, new)
     return module
 
 
-class _Observing(nn.Module):
-    """A `FakeQuantize` that still observes: even in eval mode, each call updates its range."""
+class _ObservingFakeQuantize(nn.Module):
+    """A `FakeQuantize` whose observer updates its range on each call, even in eval mode."""
 
     low: torch.Tensor
     high: torch.Tensor

@@ -1,4 +1,4 @@
-"""From a module and an example of its arguments to a graph."""
+"""The entry point: from a module and an example of its arguments to a graph."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from .. import squeezes, trials
 from ..guards import with_guards
 from . import loops, packed_outputs
 from .copies import constant, inference_copy
-from .invocation import arguments, brief, leaves, named_outputs, run, try_out
-from .quantized_modules import unpacked
+from .invocation import arguments, check_example, error_summary, leaves, named_outputs, run
+from .quantized_modules import with_float_layers
 from .script_interpreter import Interpreted, interpreted, writes_attributes
 from .state import ModuleState, read_with_state
 from .symbolic_shapes import Restart, ShapeEnv
@@ -29,9 +29,10 @@ from .tracer import Tracer
 
 
 def read(module: nn.Module, example: Any, free: Request = NOTHING) -> Graph:
-    """`example` is a tuple of `forward`'s arguments, a dict of them by name, or the only one.
+    """The prepared graph.
 
-    Its tensors become the inputs, and all else is taken as constant. The graph is prepared.
+    `example` is a tuple of `forward`'s arguments, a dict of them by name, or the only one. Its
+    tensors become the inputs, and everything else is constant.
     """
     try:
         return _read(module, example, free)
@@ -57,9 +58,9 @@ def _read(module: nn.Module, example: Any, free: Request) -> Graph:
             f"{parts[0].original_name} is TorchScript: pass the module that it was made from"
         )
     else:
-        module = unpacked(module)
+        module = with_float_layers(module)
         call = arguments(module, example)
-    try_out(module, call)
+    check_example(module, call)
     graph = read_with_state(module, call, functools.partial(_traced, free=free, file=file))
     return graph.called(traced="steps" not in free and (not file or graph.calls.traced))
 
@@ -72,7 +73,10 @@ def _traced(
     free: Request,
     file: bool,
 ) -> Graph:
-    """With `state`, the module is a wrapper whose last inputs and outputs become variables."""
+    """Trace, prepare and check a module.
+
+    With `state`, its last inputs and outputs become variables.
+    """
     env = ShapeEnv()
     if state:
         state.fix_sizes(env)
@@ -102,10 +106,10 @@ def _traced(
         graph = state.as_variables(graph).pruned()
         framework = _framework(state.module, state.call)
     prepared = loops.prepared(module, graph, free, arrays, trace, file=file)
-    # The comparisons of a fixed-shape export only check its inputs.
+    # In a fixed-shape export, comparisons only check the inputs, so freed axes ignore them.
     prepared = with_guards(prepared, _guards(env, inputs if file else (*inputs, *prepared.inputs)))
     trials.check_freed(graph, prepared, free, arrays, framework)
-    # Its operators are read as the functions of their names, which have more forms.
+    # ATen operators are read as the Python functions of the same names, so check the result.
     exported = isinstance(state.module if state else module, torch.fx.GraphModule | Interpreted)
     if exported and (wrong := trials.disagreements(prepared, arrays, framework(arrays))):
         raise UnsupportedError(f"outputs {wrong} differ from the module's own")
@@ -127,7 +131,7 @@ def _framework(module: nn.Module, call: inspect.BoundArguments) -> trials.Framew
 def _unpruned_trace(
     module: nn.Module, call: inspect.BoundArguments, known: ShapeEnv, arrays: Mapping[str, Array]
 ) -> Graph | None:
-    """At other lengths of the axes that are fixed; None if the module does not take those."""
+    """Trace at other lengths of the specialized axes. Returns None if the module fails."""
     env = ShapeEnv()
     lengths = {f"{name}[{i}]": n for name, x in arrays.items() for i, n in enumerate(x.shape)}
     env.replacements = {
@@ -159,7 +163,7 @@ def _trace(
     env: ShapeEnv,
     change: Callable[[str, torch.Tensor], torch.Tensor] = lambda name, x: x,
 ) -> tuple[Tracer, dict[str, Value]]:
-    """Runs until a run has learnt nothing new about the axes."""
+    """Trace the module, and restart until a trace adds nothing to the shape environment."""
     while True:
         env.changed = False
         tracer = Tracer(env)
@@ -176,7 +180,7 @@ def _trace(
         except Exception as error:
             if not env.changed and not tracer.problems:
                 raise UnsupportedError(
-                    f"{type(module).__name__} cannot be traced: {brief(error)}"
+                    f"{type(module).__name__} cannot be traced: {error_summary(error)}"
                 ) from error
             outputs = {}
         if not env.changed:
@@ -188,7 +192,10 @@ def _outputs(tracer: Tracer, result: Any) -> dict[str, Value]:
 
 
 def _check_constants(tracer: Tracer, module: nn.Module, call: inspect.BoundArguments) -> None:
-    """Compiled extensions compute out of sight, and their results would pass for constants."""
+    """Refuse a module whose traced constants change with its input.
+
+    A compiled extension computes where the tracer cannot see, so its results look like constants.
+    """
 
     def changed(name: str, x: torch.Tensor) -> torch.Tensor:
         return x * 0.75 + 0.125 if x.is_floating_point() else x.flip(-1) if x.dim() > 1 else x

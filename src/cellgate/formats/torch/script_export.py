@@ -1,4 +1,4 @@
-"""TorchScript runs out of a tracer's sight, so it comes in through PyTorch's ONNX exporter."""
+"""Reads TorchScript through PyTorch's ONNX exporter, since a tracer cannot see inside it."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from ...ops.pytrees import tree_leaves
 from ...passes.axes.request import BOTH, Request
 from .. import onnx, trials
 from .copies import constant
-from .invocation import brief
+from .invocation import error_summary
 
 
 def read(module: torch.jit.ScriptModule, example: Any, free: Request) -> Graph:
-    """`example` is a tuple of tensors, or the only one."""
+    """The prepared graph. `example` is a tuple of tensors, or the only one."""
     given = tuple(example) if isinstance(example, tuple | list) else (example,)
     if not all(map(torch.is_tensor, given)):
         raise InputError("the example for a TorchScript module needs to be a tuple of tensors")
@@ -52,7 +52,7 @@ def read(module: torch.jit.ScriptModule, example: Any, free: Request) -> Graph:
         except Exception as error:
             raise UnsupportedError(
                 f"{module.original_name} is TorchScript, and cannot be read: pass the module that "
-                f"it was made from ({brief(error)})"
+                f"it was made from ({error_summary(error)})"
             ) from error
         return onnx.read(onnx.parse(file.getvalue()), {})
 
@@ -60,7 +60,9 @@ def read(module: torch.jit.ScriptModule, example: Any, free: Request) -> Graph:
     # An export with dynamic axes follows the module's own arithmetic on their lengths.
     if fixed.measures or any(isinstance(node.layer, Scan) for node in fixed.nodes):
         with contextlib.suppress(Error):
-            prepared = passes.prepare(exported(_accepted(arrays, framework)), free, file=False)
+            prepared = passes.prepare(
+                exported(_resizable_axes(arrays, framework)), free, file=False
+            )
             trials.check_freed(fixed, prepared, BOTH, arrays, framework)
             return prepared
     for axes in (BOTH, frozenset({"batch"}), frozenset({"steps"})):
@@ -75,10 +77,10 @@ def read(module: torch.jit.ScriptModule, example: Any, free: Request) -> Graph:
     return prepared
 
 
-def _accepted(
+def _resizable_axes(
     example: Mapping[str, Array], framework: trials.Framework
 ) -> dict[str, dict[int, str]]:
-    """The axes at which a module takes another length: each alone, or with those of its length."""
+    """The axes at which the module takes another length, alone or with the axes of equal length."""
     axes = [(name, axis) for name, x in example.items() for axis in range(x.ndim)]
     dynamic: dict[str, dict[int, str]] = {name: {} for name in example}
     for name, axis in axes:

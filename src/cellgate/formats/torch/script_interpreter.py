@@ -1,6 +1,6 @@
-"""Runs TorchScript in Python, so that the tracer sees its calls and its writes to attributes.
+"""Interprets TorchScript in Python, so that the tracer sees its calls and its attribute writes.
 
-PyTorch's ONNX exporter, which reads other scripted modules, loses some of those writes.
+This is only for modules with state, because the ONNX exporter loses some of those writes.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ _DTYPES = (  # by their numbers in TorchScript
     *(torch.float64, torch.complex32, torch.complex64, torch.complex128, torch.bool),
 )
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-# What stands for an operator whatever its operands are.
-_ANY: dict[str, Callable[..., Any]] = {
+# The Python functions for operators, whatever their operands are.
+_GENERIC_OPS: dict[str, Callable[..., Any]] = {
     "ListConstruct": lambda *items: list(items),
     "TupleConstruct": lambda *items: items,
     "Uninitialized": lambda: None,
@@ -51,8 +51,8 @@ _ANY: dict[str, Callable[..., Any]] = {
     "Float": float,
     "Bool": bool,
 }
-# And these, where no operand is declared as a tensor.
-_PLAIN: dict[str, Callable[..., Any]] = {
+# The Python functions for operators none of whose operands is declared as a tensor.
+_SCALAR_OPS: dict[str, Callable[..., Any]] = {
     **{n: getattr(operator, n) for n in (*_COMPARISONS, "add", "sub", "mul", "neg", "floordiv")},
     "div": operator.truediv,
     "floor_divide": operator.floordiv,
@@ -66,7 +66,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 
 
 class Interpreted(nn.Module):
-    """A plain module with a scripted one's attributes, which it shares."""
+    """An ordinary module that shares the attributes of a scripted one."""
 
     def __init__(self, scripted: Any) -> None:
         super().__init__()
@@ -102,7 +102,10 @@ def writes_attributes(module: Any, example: Sequence[torch.Tensor]) -> bool:
         return [x._version if torch.is_tensor(x) else -1 for x in held]
 
     before = versions()
-    with torch.no_grad(), contextlib.suppress(RuntimeError, torch.jit.Error):  # reported later
+    with (
+        torch.no_grad(),
+        contextlib.suppress(RuntimeError, torch.jit.Error),
+    ):  # reported when traced
         module(*(x.clone() for x in example))
     return versions() != before
 
@@ -144,17 +147,19 @@ def _run_node(node: Any, kind: str, inputs: list[Any], values: dict[int, Any]) -
             return carried
         case "ConstantChunk":
             return inputs[0].chunk(node.i("chunks"), node.i("dim"))
-    if kind in _ANY:
-        return _ANY[kind](*inputs)
-    if kind in _PLAIN and not any(isinstance(x.type(), torch.TensorType) for x in node.inputs()):
-        return _PLAIN[kind](*inputs)
+    if kind in _GENERIC_OPS:
+        return _GENERIC_OPS[kind](*inputs)
+    if kind in _SCALAR_OPS and not any(
+        isinstance(x.type(), torch.TensorType) for x in node.inputs()
+    ):
+        return _SCALAR_OPS[kind](*inputs)
     if not node.kind().startswith("aten::"):
         raise UnsupportedError(f"its TorchScript uses {node.kind()}")
     return _aten(node.schema(), inputs)
 
 
 def _aten(schema: str, inputs: Sequence[Any]) -> Any:
-    """Called as a program from torch.export would: without the defaults at the end."""
+    """Call an ATen operator as a torch.export program would, without trailing defaults."""
     function, args, options = _overload(schema), [], {}
     parameters = function._schema.arguments
     for parameter, value in zip(parameters, inputs, strict=True):
@@ -165,7 +170,7 @@ def _aten(schema: str, inputs: Sequence[Any]) -> Any:
         elif not parameter.kwarg_only:
             args.append(value)
         if torch.is_tensor(value) and "Tensor" not in str(parameter.type):
-            function = _overload(schema).overloadpacket  # a number that has become state
+            function = _overload(schema).overloadpacket  # a number became a state tensor
     while args and _is_default(parameters[len(args) - 1], args[-1]):
         args.pop()
     return function(*args, **options)

@@ -1,7 +1,8 @@
-"""What `forward` writes to a module's attributes or buffers, which is the module's state.
+"""Finds a module's state: the attributes and buffers that `forward` writes.
 
-Trial calls on copies show what is written. A wrapper then takes those values as arguments and
-returns the new ones, so that the module is read like any other. Finally they become variables.
+Trial calls on copies show what is written. The module is then functionalized: a wrapper takes those
+values as arguments and returns the new ones, and is traced like any other module. Finally the extra
+inputs and outputs become the graph's variables.
 """
 
 from __future__ import annotations
@@ -26,11 +27,11 @@ from ...graph.variants import beside
 from ...passes.variables import live_variables
 from ...streaming.stream_plan import keeps_state
 from .copies import constant, inference_copy
-from .invocation import brief, leaves, named_outputs, run
+from .invocation import error_summary, leaves, named_outputs, run
 from .symbolic_shapes import ShapeEnv
 
 STATE = "cellgate_state"  # the wrapper's further argument, a dict
-STARTED = "started"  # among the state, where the first call has code of its own
+STARTED = "started"  # a flag in the state, for a module whose first call runs other code
 _TRIAL_CALLS = 3
 _NOT_STATE = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"} - {"_buffers", "_modules"}
 _ENGINE = "cellgate.torch.engine"  # what an accelerated layer compiles is not the module's state
@@ -48,13 +49,13 @@ class ModuleState:
     sized: frozenset[str]  # those whose shapes the module has before any call
 
     def fix_sizes(self, env: ShapeEnv) -> None:
-        """A tensor that the module starts with has one shape, whatever the input."""
+        """Specialize the shapes of the state tensors that exist before the first call."""
         for path in self.sized:
             lengths = enumerate(self.initial[path].shape)
             env.replacements |= {f"{STATE}_{path}[{axis}]": n for axis, n in lengths}
 
     def tie_sizes(self, graph: Graph, env: ShapeEnv) -> bool:
-        """Keep the state's shape the same from call to call. True if that needs a new trace."""
+        """Require the state to keep its shape from call to call. Returns whether to trace again."""
         graph = self.as_variables(graph)
         pairs = [
             p for v in graph.variables for p in zip(v.read.shape, v.written.shape, strict=True)
@@ -70,7 +71,7 @@ class ModuleState:
         return env.changed
 
     def as_variables(self, graph: Graph) -> Graph:
-        """For a wrapper's graph: its state inputs and outputs as variables, less the dead ones."""
+        """Turn a wrapper's state inputs and outputs into variables, and drop the dead ones."""
         reads = {x.name: x for x in graph.inputs}
         outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
         variables, builder = [], beside(graph)
@@ -99,10 +100,13 @@ def read_with_state(
     call: inspect.BoundArguments,
     read: Callable[[nn.Module, inspect.BoundArguments, ModuleState | None], Graph],
 ) -> Graph:
-    """A module whose state cannot be read still runs, as on its first call, but has no stream."""
+    """Read a module together with its state, using `read`.
+
+    A module whose state cannot be read still runs as on its first call, but has no stream.
+    """
     try:
         module_state = _find_state(module, call)
-        if module_state and (graph := read(*_wrapped(module_state))) and keeps_state(graph):
+        if module_state and (graph := read(*_functionalized(module_state))) and keeps_state(graph):
             return graph
     except UnsupportedError as error:
         reason = f"the module writes to its attributes, which cannot be read as state: {error}"
@@ -111,15 +115,17 @@ def read_with_state(
 
 
 def _find_state(module: nn.Module, call: inspect.BoundArguments) -> ModuleState | None:
-    """None if calls write nothing. Raises if what they write does not settle into one form."""
+    """The module's state, or None if calls write nothing. Raises if it keeps changing its form."""
     copies, written = [module], set[str]()
     for noise in (0, 1):
         copies.append(inference_copy(copies[-1], share_parameters=True))
-        before = {path: (x, _mark(x)) for path, x in attributes(copies[-1]).items()}
+        before = {path: (x, _fingerprint(x)) for path, x in attributes(copies[-1]).items()}
         try:
             run(copies[-1], call, _noisy(noise), in_place=True)
         except Exception as error:
-            raise UnsupportedError(f"it fails when it is called again: {brief(error)}") from error
+            raise UnsupportedError(
+                f"it fails when it is called again: {error_summary(error)}"
+            ) from error
         written |= {
             path
             for path, x in attributes(copies[-1]).items()
@@ -144,11 +150,14 @@ def _find_state(module: nn.Module, call: inspect.BoundArguments) -> ModuleState 
     return ModuleState(module, call, copies[1], initial, sized)
 
 
-class Wrapper(nn.Module):
-    """A module without state: it takes the state, and returns the outputs and the new state."""
+class FunctionalModule(nn.Module):
+    """A stateless wrapper, which takes the state and returns the outputs and the new state."""
 
     def __init__(self, later: nn.Module, signature: inspect.Signature, first: nn.Module | None):
-        """With `first`, a module that was never called, that runs too, and counts at the start."""
+        """`later` has been called once.
+
+        `first` has not, and if given its results count on the first call.
+        """
         super().__init__()
         self.later, self.first, self.signature = later, first, signature
 
@@ -174,8 +183,10 @@ class Wrapper(nn.Module):
         return outputs | {f"{STATE}.{path}": _as_tensor(kept[path]) for path in paths}
 
 
-def _wrapped(module_state: ModuleState) -> tuple[Wrapper, inspect.BoundArguments, ModuleState]:
-    """The simplest wrapper whose calls follow each other as the module's do, and its example."""
+def _functionalized(
+    module_state: ModuleState,
+) -> tuple[FunctionalModule, inspect.BoundArguments, ModuleState]:
+    """The simplest wrapper whose calls equal the module's, with its example and its state."""
     module, call = module_state.module, module_state.call
     names = [*call.arguments, STATE]
     signature = inspect.Signature(
@@ -188,7 +199,7 @@ def _wrapped(module_state: ModuleState) -> tuple[Wrapper, inspect.BoundArguments
     )
     failure = Exception()
     for first, own in ((None, module_state), (module, flagged)):
-        wrapper, state = Wrapper(own.later, call.signature, first), own.initial
+        wrapper, state = FunctionalModule(own.later, call.signature, first), own.initial
         try:
             for noise, outputs in enumerate(_trial_calls(module, call), 1):
                 example = signature.bind(**call.arguments, **{STATE: state})
@@ -200,7 +211,7 @@ def _wrapped(module_state: ModuleState) -> tuple[Wrapper, inspect.BoundArguments
         else:
             return wrapper, signature.bind(**call.arguments, **{STATE: own.initial}), own
     raise UnsupportedError(
-        f"its state {list(module_state.initial)} cannot be followed: {brief(failure)}"
+        f"its state {list(module_state.initial)} cannot be followed: {error_summary(failure)}"
     )
 
 
@@ -213,7 +224,7 @@ def _trial_calls(module: nn.Module, call: inspect.BoundArguments) -> Iterator[li
 
 
 def _noisy(seed: int) -> Callable[[str, torch.Tensor], torch.Tensor]:
-    """Changes the example's floats, since one of zeros would hide most of what a module keeps."""
+    """A function that adds noise to the example, since zeros would hide most state."""
 
     def change(name: str, x: torch.Tensor) -> torch.Tensor:
         if not seed or not x.is_floating_point() or name.startswith(STATE):
@@ -231,7 +242,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _visit(value: Any, path: str, change: Callable[[str, Any], Any], seen: set[int]) -> Any:
-    """Replace each leaf by what `change` gives. Containers change in place, but for tuples."""
+    """Replace each leaf by what `change` returns. Containers other than tuples change in place."""
 
     def inner(key: Any, item: Any) -> Any:
         own = path if key in ("_buffers", "_modules") else f"{path}.{key}".removeprefix(".")
@@ -258,8 +269,8 @@ def _visit(value: Any, path: str, change: Callable[[str, Any], Any], seen: set[i
     return value
 
 
-def _mark(x: Any) -> Any:
-    """What shows later whether an array was changed in place."""
+def _fingerprint(x: Any) -> Any:
+    """A record of an array, from which `_unchanged` can detect a write in place."""
     if isinstance(x, torch.Tensor) and not isinstance(x, nn.Parameter):
         return x._version, x.detach().clone()
     return x.copy() if isinstance(x, np.ndarray) else None

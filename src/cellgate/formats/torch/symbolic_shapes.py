@@ -1,7 +1,9 @@
-"""Free axes while a module runs on an example.
+"""Symbolic shapes, for tracing a module with dynamic axes.
 
-Every axis of every input starts out free. When the module turns out to need one at a certain
-length, or two of them equal, that is noted and the run starts again.
+The terms are those of `torch.compile`. Every axis of every input starts as a symbol, whose *hint*
+is its length in the example. When the module needs an axis at a certain length, it is
+*specialized*. When it needs two axes to be equal, one symbol *replaces* the other. Either way the
+trace restarts. A comparison of lengths becomes a *guard*, which is checked on each call.
 """
 
 from __future__ import annotations
@@ -21,11 +23,14 @@ from ...ops.values import Value
 
 
 class Restart(BaseException):
-    """Leaves the module's `forward`, past any `except Exception` in it."""
+    """Aborts the trace.
+
+    It is a `BaseException`, so that no `except Exception` in `forward` stops it.
+    """
 
 
 class ShapeEnv:
-    """What is known about the inputs' axes. It outlasts a run."""
+    """What is known about the inputs' axes. It is kept when the trace restarts."""
 
     def __init__(self) -> None:
         self.example: dict[str, int] = {}
@@ -34,6 +39,7 @@ class ShapeEnv:
         self.changed = False  # since this run began
 
     def axis(self, name: str, length: int) -> Dim:
+        """Declare an axis with its hint, and return what it is known to be."""
         self.example[name] = length
         dim: Dim = dims.free(name, usual=length)
         while (known := dims.substitute(dim, self.replacements)) != dim:
@@ -45,12 +51,12 @@ class ShapeEnv:
         return dims.known(dims.substitute(dim, self.example))
 
     def specialize(self, dim: Dim) -> int:
-        """Fix every axis that this depends on."""
+        """Fix every axis that a length depends on, and return its value."""
         self._replace({name: self.example[name] for name in self._names(dim)})
         return self.hint(dim)
 
     def equate(self, a: Dim, b: Dim) -> None:
-        """Give up as little freedom as makes two lengths equal, if they are for the example.
+        """Make two lengths equal, if their hints are, with as few replacements as possible.
 
         Two formulas that cannot be shown to agree are left to the layers' own checks.
         """
@@ -66,11 +72,12 @@ class ShapeEnv:
             self.specialize(a - b)
 
     def quotient(self, size: Dim, divisor: Dim) -> Dim:
-        """What -1 stands for in a shape. The layers refuse the lengths at which it does not fit.
+        """The length that -1 stands for in a shape.
 
-        Axes that the numbers in the shape spell out are fixed, as frequency is in
-        `reshape(batch, -1, 5, 8)`. Beside a length that was divided, as when steps are joined in
-        pairs, -1 is a number if it stays the same at twice the lengths.
+        The layers refuse the inputs that it does not fit. Axes that the numbers in the shape spell
+        out are specialized, as the frequency axis is in `reshape(batch, -1, 5, 8)`. Beside a length
+        that was divided, as when steps are joined in pairs, -1 is a constant if it stays the same
+        at twice the lengths.
         """
         if size // divisor * divisor == size:
             return size // divisor
@@ -105,20 +112,20 @@ class ShapeEnv:
 
 
 class TracingBuilder(ShapeBuilder):
-    """Learns from each layer which lengths must agree."""
+    """A builder that infers from each layer which lengths must be equal."""
 
     def __init__(self, env: ShapeEnv) -> None:
         super().__init__()
         self.env = env
 
     def add(self, layer: ly.Layer, *inputs: Any, name: str = "") -> tuple[Tensor, ...]:
-        for a, b in self._agreeing(layer, *inputs):
+        for a, b in self._equalities(layer, *inputs):
             self.env.equate(a, b)
         if self.env.changed:
             raise Restart
         return super().add(layer, *inputs, name=name)
 
-    def _agreeing(self, layer: ly.Layer, *inputs: Any) -> Iterable[tuple[Dim, Dim]]:
+    def _equalities(self, layer: ly.Layer, *inputs: Any) -> Iterable[tuple[Dim, Dim]]:
         shapes: list[Shape] = [x.shape for x in inputs if x is not None]
         match layer:
             case ly.Elementwise():
@@ -157,7 +164,7 @@ def shape_env(x: Value) -> ShapeEnv:
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], exact: bool = True) -> tuple[Any, Any]:
-    """An operator and its reflection. One that is not `exact` on dims fixes the lengths."""
+    """An operator method and its reflection. One that is not `exact` on dims specializes them."""
 
     def forward(self: Length, other: Any, order: int = 1) -> Any:
         if isinstance(other, torch.Tensor):
@@ -186,10 +193,10 @@ def _comparison(condition: Callable[[Dim, Dim], Dim], plain: Callable[[Any, Any]
 
 
 class Length(torch.SymInt):
-    """What `x.size(i)` gives for a free axis. Being a `SymInt`, it passes torch's argument checks.
+    """What `x.size(i)` returns for a free axis. As a `SymInt`, it passes PyTorch's argument checks.
 
-    Whole-number arithmetic stays symbolic, a comparison is remembered, and anything else (such as
-    `range(n)`) fixes the axis.
+    Integer arithmetic stays symbolic, and a comparison adds a guard. Anything else, such as
+    `range(n)`, specializes the axis.
     """
 
     def __init__(self, builder: TracingBuilder, dim: Dim) -> None:
@@ -211,7 +218,7 @@ class Length(torch.SymInt):
 
     @property
     def node(self) -> Any:
-        """`torch.FloatTensor` and its like look for this; they get a number next time."""
+        """`torch.FloatTensor` and its like read this. After the restart they get a plain number."""
         self.builder.env.specialize(self.dim)
         raise Restart
 
@@ -244,14 +251,14 @@ class Length(torch.SymInt):
         return getattr(ufunc, method)(*numbers, **options)
 
     def __format__(self, spec: str) -> str:
-        """As text, a length may be a key that chooses a result."""
+        """Formatting specializes the axis, since the text may be a key that chooses a result."""
         return format(int(self), spec)
 
     def __str__(self) -> str:
         return str(int(self))
 
     def __repr__(self) -> str:
-        """Printing a shape fixes nothing."""
+        """Printing a shape specializes nothing."""
         return repr(self.builder.env.hint(self.dim))
 
 

@@ -1,7 +1,7 @@
-"""Follows a module's calls into PyTorch while it runs on an example, and adds layers for them.
+"""Traces a module's calls into PyTorch while it runs on an example, and adds layers for them.
 
-PyTorch computes every result as usual. A tensor is *traced* if it depends on an input or on a
-free length; any other is a constant, whatever computed it.
+PyTorch computes every result as usual. A tensor is *traced* if it depends on an input or on a free
+length. Any other tensor is a constant, whatever computed it.
 """
 
 from __future__ import annotations
@@ -22,29 +22,38 @@ from ...ops import subscripts
 from ...ops.complex_numbers import Complex, any_complex
 from ...ops.pytrees import tree_leaves, tree_map
 from ...ops.values import Value
-from ..problems import Problems
+from ..problems import UnsupportedFeatures
 from .copies import constant
 from .operators import OF_COMPLEX, OF_PACKED, OF_REAL, OPERATORS
 from .operators.movement import CASTS, FACTORIES, on_axis, sliced_axis
-from .operators.packed import ON_PACKED, Packed, by_row
+from .operators.packed import ON_PACKED, PaddedSequence, by_row
 from .symbolic_shapes import Length, Restart, ShapeEnv, TracingBuilder, length
 from .versions import redispatch_function
 
-# Questions whose answers hold for every input.
-_QUESTIONS = {
+# These properties of a tensor are the same for every input, so reading them is not traced.
+_METADATA = {
     *("dim", "ndim", "ndimension", "dtype", "device", "layout", "get_device", "element_size"),
     *("requires_grad", "grad_fn", "grad", "__repr__", "__format__", "__hash__", "__dir__"),
     *("is_floating_point", "is_complex", "is_contiguous", "is_leaf", "is_nested", "is_sparse"),
     *("is_quantized", "is_cuda", "is_cpu", "is_meta", "is_mps", "is_mkldnn", "is_inference"),
 }
-_LENGTHS = {"shape", "size", "sym_size", "numel", "nelement"}
-_READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__array__", "__contains__"}
-_READS |= {"__bool__", "__int__", "__float__", "__index__"}
-_WRITES = {"__setitem__", "__iand__", "__ior__", "__ixor__"}
+_SIZES = {"shape", "size", "sym_size", "numel", "nelement"}
+_DATA_READS = {
+    "item",
+    "tolist",
+    "numpy",
+    "equal",
+    "allclose",
+    "is_nonzero",
+    "__array__",
+    "__contains__",
+}
+_DATA_READS |= {"__bool__", "__int__", "__float__", "__index__"}
+_IN_PLACE_DUNDERS = {"__setitem__", "__iand__", "__ior__", "__ixor__"}
 _SPLITS = {"chunk", "split", "split_with_sizes", "unbind"}
 _IGNORED = {"dtype", "device", "layout", "memory_format", "requires_grad", "pin_memory", "out"}
 _RENAMED = {"axis": "dim", "keepdims": "keepdim"}
-_STEERS = (
+_DATA_DEPENDENT = (
     "Python reads a tensor's values, so they may steer the code; torch.jit.script(module) keeps "
     "such loops and branches"
 )
@@ -60,17 +69,17 @@ _SUBSCRIPTS: dict[str, Callable[..., tuple[Any, ...]]] = {
 
 
 class _Longest(Length):
-    """Where `pad_packed_sequence` pads to if it has no `total_length`."""
+    """The length that `pad_packed_sequence` pads to if it has no `total_length`."""
 
 
-class _Unread:
-    """What `lengths.tolist()` gives. It is good for packing a sequence, and for nothing else."""
+class _OpaqueList:
+    """The result of `lengths.tolist()`, which can only be used to pack a sequence."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
-        raise UnsupportedError(f"tolist or numpy: {_STEERS}")
+        raise UnsupportedError(f"tolist or numpy: {_DATA_DEPENDENT}")
 
     __iter__ = __getitem__ = __len__ = __bool__ = __eq__ = __array__ = _refuse
 
@@ -78,8 +87,8 @@ class _Unread:
 @dataclass
 class _Traced:
     tensor: torch.Tensor  # keeps its id and its memory from being reused
-    value: Value | Complex | Packed | None  # None is a result that was left out
-    writes: int  # to its memory, when it had that value
+    value: Value | Complex | PaddedSequence | None  # None is a result that was left out
+    writes: int  # the count of writes to its storage when it had that value
     view_of: tuple[torch.Tensor, Any] | None = None  # a tensor, and the index that gave this
 
 
@@ -100,34 +109,37 @@ def _is_unchanged(x: torch.Tensor, seen: Tensor) -> bool:
 
 
 class Tracer(TorchFunctionMode):
-    """What cannot be translated goes into `problems`, and the run goes on to find the rest."""
+    """Translates each PyTorch function that is called on a traced tensor.
+
+    One that cannot be translated is recorded in `problems`, and the run goes on to find the others.
+    """
 
     def __init__(self, env: ShapeEnv) -> None:
         super().__init__()
         self.env, self.builder = env, TracingBuilder(env)
-        self.problems = Problems()
+        self.problems = UnsupportedFeatures()
         self.constants: dict[tuple[int, int], tuple[torch.Tensor, Tensor]] = {}
-        self.padded_to_longest: list[Packed] = []
+        self.padded_to_longest: list[PaddedSequence] = []
         self._traced: dict[int, _Traced] = {}
-        self._writes: Counter[int] = Counter()  # of traced values, by memory
-        self._scope = Value(self.builder, Tensor.of(0))
+        self._writes: Counter[int] = Counter()  # counts writes in place, by storage address
+        self._anchor = Value(self.builder, Tensor.of(0))
 
     def input(self, name: str, x: torch.Tensor) -> torch.Tensor:
         shape = [self.env.axis(f"{name}[{axis}]", n) for axis, n in enumerate(x.shape)]
         declared = self.builder.input(name, shape, _dtype(x))
-        self._bind(x, self._scope.lift(self.builder.typed_input(declared, _type_name(x.dtype))))
+        self._bind(x, self._anchor.lift(self.builder.typed_input(declared, _type_name(x.dtype))))
         return x
 
     def output(self, y: Any) -> Value:
         value = self.value(y)
-        if isinstance(value, Packed | np.ndarray):
+        if isinstance(value, PaddedSequence | np.ndarray):
             raise UnsupportedError("it returns an array or the data of a packed sequence")
         if isinstance(value, Complex):
             raise UnsupportedError("it returns a complex tensor: return its torch.view_as_real")
-        return self._scope.lift(value)
+        return self._anchor.lift(value)
 
     def value(self, x: Any) -> Any:
-        """What stands for an argument in the graph."""
+        """The graph's counterpart of an argument."""
         if isinstance(x, Length):
             return x.dim
         if isinstance(x, np.generic):
@@ -151,7 +163,7 @@ class Tracer(TorchFunctionMode):
             key = (id(x), key[1] + 2**32)
         if key not in self.constants:
             self.constants[key] = (x, constant(x, self.builder))
-        return self._scope.lift(self.constants[key][1])
+        return self._anchor.lift(self.constants[key][1])
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -165,20 +177,22 @@ class Tracer(TorchFunctionMode):
             if name in _SUBSCRIPTS:
                 index = _SUBSCRIPTS[name](*args, **kwargs)
                 return self.__torch_function__(torch.Tensor.__getitem__, types, (args[0], index))
-        if name in _QUESTIONS or not any(map(self._is_traced, tree_leaves((args, kwargs)))):
+        if name in _METADATA or not any(map(self._is_traced, tree_leaves((args, kwargs)))):
             return func(*args, **kwargs)
-        if name in _LENGTHS:
+        if name in _SIZES:
             return self._lengths(name, *args, **kwargs)
         if name in ("tolist", "numpy") and not args[0].is_floating_point():
-            return _Unread(args[0])
-        if name == "as_tensor" and isinstance(args[0], _Unread):
+            return _OpaqueList(args[0])
+        if name == "as_tensor" and isinstance(args[0], _OpaqueList):
             return self.__torch_function__(func, types, (args[0].tensor, *args[1:]), kwargs)
-        listed = name in OPERATORS or name in _READS
+        listed = name in OPERATORS or name in _DATA_READS
         if inspect.isfunction(func) and not (listed and func.__qualname__.startswith("Tensor.")):
-            with self:  # it is written in terms of others
+            with self:  # a Python function, so trace the calls inside it
                 return redispatch_function(func, types, args, kwargs)
-        packed = name == "__getitem__" and self._standing_for(args[0])
-        if isinstance(packed, Packed) and not packed.is_data and args[1] == 0:  # batch_sizes[0]
+        packed = name == "__getitem__" and self._value_of(args[0])
+        if (
+            isinstance(packed, PaddedSequence) and not packed.is_data and args[1] == 0
+        ):  # batch_sizes[0]
             return length(self.builder, packed.lengths.shape[0])
         if name == "where" and func is torch.Tensor.where:
             return self.__torch_function__(
@@ -189,15 +203,15 @@ class Tracer(TorchFunctionMode):
     def _is_traced(self, x: Any) -> bool:
         if isinstance(x, torch.Tensor):
             return id(x) in self._traced or _memory(x) in self._writes
-        return isinstance(x, Length | _Unread)
+        return isinstance(x, Length | _OpaqueList)
 
-    def _standing_for(self, x: torch.Tensor) -> Value | Complex | Packed | None:
+    def _value_of(self, x: torch.Tensor) -> Value | Complex | PaddedSequence | None:
         traced = self._traced.get(id(x))
         return traced.value if traced else None
 
     def _lengths(self, name: str, x: torch.Tensor, dim: int | None = None) -> Any:
-        value = self._standing_for(x)
-        if isinstance(value, Packed):
+        value = self._value_of(x)
+        if isinstance(value, PaddedSequence):
             if not value.is_data and dim == 0:  # len(batch_sizes), as if some row had every step
                 return _Longest(self.builder, value.padded.shape[0])
             if dim is not None and dim % x.dim():
@@ -210,9 +224,9 @@ class Tracer(TorchFunctionMode):
         return size if dim is None else size[dim]
 
     def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-        name = name.removesuffix("_") if in_place and name not in _WRITES else name
-        values = self._guarded(name, lambda: self._translate(name, args, kwargs))
+        in_place = name in _IN_PLACE_DUNDERS or (name.endswith("_") and not name.endswith("__"))
+        name = name.removesuffix("_") if in_place and name not in _IN_PLACE_DUNDERS else name
+        values = self._noting_errors(name, lambda: self._translate(name, args, kwargs))
         given, options = tree_map(self._concrete, (args, kwargs))
         result = func(*given, **options)
         target = args[0] if in_place else kwargs.get("out")
@@ -221,12 +235,12 @@ class Tracer(TorchFunctionMode):
         ]
         cast = name in CASTS and any(y.dtype != args[0].dtype for y in tensors)
         cast |= name in FACTORIES and kwargs.get("dtype") == torch.float64
-        found = values and self._guarded(name, lambda: self._checked(values, tensors, cast))
-        if not found:  # go on with stand-ins
-            found = [self._scope.lift(Tensor(y.shape, "float32")) for y in tensors]
+        found = values and self._noting_errors(name, lambda: self._checked(values, tensors, cast))
+        if not found:  # go on with placeholders
+            found = [self._anchor.lift(Tensor(y.shape, "float32")) for y in tensors]
         for i, (y, value) in enumerate(zip(tensors, found, strict=True)):
             if target is not None:
-                self._guarded(name, lambda y=y, value=value: self._write(y, value))  # type: ignore[misc]
+                self._noting_errors(name, lambda y=y, value=value: self._write(y, value))  # type: ignore[misc]
             else:
                 index = (
                     self._index_of(name, args, kwargs, found, i) if self._is_view(y, args) else None
@@ -240,7 +254,7 @@ class Tracer(TorchFunctionMode):
         return shared and not self.problems
 
     def _index_of(self, name: str, args: Any, kwargs: Any, parts: list[Any], i: int) -> Any:
-        """The index of the first argument that result i is a view of, if there is one."""
+        """The index into the first argument that gives result i, if that result is such a view."""
         if name in ("detach", "data"):
             return (...,)
         if name == "__getitem__":
@@ -258,7 +272,7 @@ class Tracer(TorchFunctionMode):
     def _concrete(self, x: Any) -> Any:
         return self.env.hint(x.dim) if isinstance(x, Length) else x
 
-    def _guarded(self, name: str, translate: Callable[[], Any]) -> Any:
+    def _noting_errors(self, name: str, translate: Callable[[], Any]) -> Any:
         try:
             return translate()
         except Error as error:
@@ -268,8 +282,8 @@ class Tracer(TorchFunctionMode):
             return None
 
     def _translate(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-        if name in _READS:
-            raise UnsupportedError(_STEERS)
+        if name in _DATA_READS:
+            raise UnsupportedError(_DATA_DEPENDENT)
         if name not in OPERATORS:
             raise UnsupportedError("")
         options = {_RENAMED.get(k, k): v for k, v in kwargs.items() if k not in _IGNORED}
@@ -277,7 +291,7 @@ class Tracer(TorchFunctionMode):
             args = (options.pop("input"),)
         given, options = tree_map(self.value, (args, options))
         if name not in OF_PACKED and any(
-            isinstance(x, Packed) for x in tree_leaves((given, options))
+            isinstance(x, PaddedSequence) for x in tree_leaves((given, options))
         ):
             return [by_row(name, OPERATORS[name], *given, **options)]
         table = OF_COMPLEX if any_complex((given, options)) else OF_REAL
@@ -286,7 +300,7 @@ class Tracer(TorchFunctionMode):
         if name == "_pad_packed_sequence" and isinstance(args[-1], _Longest):
             self.padded_to_longest.append(given[0])
         if name in FACTORIES:
-            given = (self._scope, *given)
+            given = (self._anchor, *given)
         elif (dtype := kwargs.get("dtype")) and isinstance(given[0], Value):
             given = (self._cast(given[0], dtype), *given[1:])
         if name == "rms_norm" and args[0].dtype == torch.float64 and args[3:] == (None,):
@@ -294,13 +308,13 @@ class Tracer(TorchFunctionMode):
         try:
             return tree_leaves(table[name](*given, **options))
         except (TypeError, AttributeError) as error:
-            for x in tree_leaves((args, kwargs)):  # it may do with numbers in place of free lengths
+            for x in tree_leaves((args, kwargs)):  # try again with numbers for free lengths
                 if isinstance(x, Length):
                     self.env.specialize(x.dim)
             raise UnsupportedError("not with these arguments") from error
 
     def _checked(self, values: list[Any], tensors: list[torch.Tensor], cast: bool) -> list[Any]:
-        """The values in PyTorch's types, if they have its shapes."""
+        """Check the values against the shapes of PyTorch's results, and cast to its types."""
         if len(values) != len(tensors) or any(
             isinstance(value, Value | Complex) and tuple(map(self.env.hint, value.shape)) != y.shape
             for value, y in zip(values, tensors, strict=True)
@@ -319,7 +333,7 @@ class Tracer(TorchFunctionMode):
         self._traced[id(x)] = _Traced(x, value, self._writes[_memory(x)], view_of)
 
     def _write(self, x: torch.Tensor, value: Value) -> None:
-        """x was changed in place, and so was each tensor that it was indexed from."""
+        """Record a write in place to x, and to each tensor that x is a view of."""
         changed = [(x, value)]
         while (traced := self._traced.get(id(x))) and traced.view_of:
             x, index = traced.view_of

@@ -24,6 +24,8 @@ _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_
 
 
 class _Ratio(NamedTuple):
+    """The exact value of a float tensor, as integers over a common denominator."""
+
     numerators: Tensor  # int64, or the bools of a comparison
     denominator: int
 
@@ -67,7 +69,10 @@ def rounded_length(
 
 
 class FractionBuilder(ShapeBuilder):
-    """Keeps exact ratios beside the floats that lengths decide, for when they become integers."""
+    """Tracks the floats that are computed from lengths as exact ratios.
+
+    When such a float is rounded to an integer again, shape arithmetic can go on from the ratio.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -76,7 +81,7 @@ class FractionBuilder(ShapeBuilder):
     def add(self, layer: Layer, *inputs: Tensor | None, name: str = "") -> tuple[Tensor, ...]:
         outputs = super().add(layer, *inputs, name=name)
         y, operands = outputs[0], [x for x in inputs if x is not None]
-        if y.data is not None or y.quantization or not _few(y):
+        if y.data is not None or y.quantization or not _is_followed(y):
             return outputs
         if isinstance(layer, Convert):
             (x,) = operands
@@ -163,12 +168,12 @@ class FractionBuilder(ShapeBuilder):
         return np.array(each(known, factors), object)
 
 
-def _few(x: Tensor) -> bool:
+def _is_followed(x: Tensor) -> bool:
     return isinstance(size := x.size, int) and size <= _MOST_ELEMENTS
 
 
 def _constant(x: Tensor, inverted: bool = False) -> _Ratio | None:
-    if x.data is None or x.dtype != FLOAT32 or not _few(x) or not np.isfinite(x.data).all():
+    if x.data is None or x.dtype != FLOAT32 or not _is_followed(x) or not np.isfinite(x.data).all():
         return None
     if inverted and not x.data.all():
         return None

@@ -1,10 +1,13 @@
-"""The source's other floats. Readers see float32 only, and this keeps float64 where it matters.
+"""Keeps float64 where the source needs it, although readers build every float as float32.
 
 Near a Unix time, float32 has steps of 128 seconds, so `t[1:] - t[:-1]` has to be computed before
-the times are rounded. Yet most float64 models only are so because NumPy is, and should run as fast
-as any other. So each tensor that comes from a float64 value through moves, elementwise functions
-and reductions has a float64 twin. Only a layer that can cancel or quantize a large value computes
-its result from the twins. The twins that no such layer needs are pruned with the other dead nodes.
+the times are rounded. Yet most float64 models have that type only because NumPy does, and should
+run as fast as any other.
+
+So each tensor that comes from a float64 value through moves, elementwise functions and reductions
+gets a *twin*: the same computation in float64. Only a layer that can cancel or quantize a large
+value takes its result from the twins. The twins that no such layer needs are pruned with the other
+dead nodes.
 """
 
 from __future__ import annotations
@@ -31,7 +34,7 @@ _DIFFERENCES = {
     *("add", "subtract", "squared_difference"),
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
 }
-# Functions that jump, repeat or have a pole, so that a relative error of 1e-7 can become any.
+# These functions jump, repeat or have a pole, so a relative error of 1e-7 can grow without bound.
 _ILL_CONDITIONED = {
     *("remainder", "modulo", "floor_divide", "floor", "ceil", "trunc", "round"),
     *("sin", "cos", "tan", "log1p", "atanh"),
@@ -42,7 +45,7 @@ _HALVES = ("float16", "bfloat16")
 
 
 class PrecisionBuilder(FoldingBuilder):
-    """A reader tells it the source's types, by NumPy's names for them."""
+    """A builder that adds the twins. A reader tells it the source's types by their NumPy names."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -56,7 +59,7 @@ class PrecisionBuilder(FoldingBuilder):
         self._active = False  # whether any data is float64
 
     def literal(self, values: ArrayLike, name: str = "") -> Tensor:
-        """A constant in float32, if it is a float, that remembers its float64 values."""
+        """A constant. A float64 one is stored as float32, with its exact values as its twin."""
         array = np.asarray(values)
         with np.errstate(over="ignore"):
             x = Tensor.of(array, name=name)
@@ -67,7 +70,7 @@ class PrecisionBuilder(FoldingBuilder):
         return x
 
     def typed_input(self, x: Tensor, source_type: str) -> Tensor:
-        """What stands for one of the builder's inputs, which has this type in the source."""
+        """Declare the source's type for an input, and return the tensor to use in its place."""
         if x.dtype in WIDE_INTEGERS:
             self._integers.add(x)
         if source_type != "float64":
@@ -78,16 +81,16 @@ class PrecisionBuilder(FoldingBuilder):
         return rounded
 
     def typed_result(self, y: Tensor, source_type: str) -> Tensor:
-        """What stands for a result that has this type in the source."""
+        """Declare the source's type for a result, and return the tensor to use in its place."""
         if source_type == "float64" or y not in self._twins:
             return y
         return Tensor.of(y.data) if y.data is not None else self._copy(y)
 
     def typed_cast(self, x: Tensor, source_type: str) -> Tensor:
-        """What stands for a float32 tensor after the source has cast it to this type.
+        """Apply one of the source's casts to a tensor that is float32 here.
 
-        A model in 16 bits is computed in float32. But a value that is cast to 16 bits and straight
-        back is rounded, since that can have no other purpose.
+        A 16-bit model is computed in float32. But a value that is cast to 16 bits and straight back
+        is rounded, since those casts can have no other purpose.
         """
         if x.dtype != FLOAT32 or self._halves.get(x) == source_type:
             return x
@@ -111,7 +114,7 @@ class PrecisionBuilder(FoldingBuilder):
         return x in self._twins and x not in self._weak
 
     def twin(self, x: Tensor) -> Tensor:
-        """x in float64."""
+        """x in float64: its twin, or else x converted."""
         return self._twins.get(x) or self._widened(x)
 
     def set_twin(self, x: Tensor, twin: Tensor) -> None:
@@ -146,7 +149,10 @@ class PrecisionBuilder(FoldingBuilder):
         return outputs
 
     def graph(self, outputs: Sequence[Tensor], names: Sequence[str]) -> Graph:
-        """An input is float64 if its twin is used, and then so is each output that has a twin."""
+        """Finish the graph.
+
+        An input whose twin is used becomes float64, and so do outputs with twins.
+        """
         graph = super().graph(outputs, names)
         rounded = [x for x in graph.inputs if x.rounded]
         if any(graph.consumers[self._twins[x]] for x in rounded):
@@ -180,7 +186,11 @@ class PrecisionBuilder(FoldingBuilder):
         return before * float(values.max()) if function == "multiply" else 0.0
 
     def _source(self, graph: Graph, x: Tensor) -> Tensor | None:
-        """What replaces a rounded input: a float64 one, or a plain one if the source rounds it."""
+        """The graph's input in place of a float64 one, or None if the rounded one stays.
+
+        It is the twin if that is used, and a plain float32 input if the source rounds it at once
+        too.
+        """
         twin, readers = self._twins[x], list(_readers_after_moves(graph, x))
         if graph.consumers[twin] or twin in graph.outputs:
             rounded = not all(isinstance(layer, _TWINNED) for layer in readers)
@@ -189,7 +199,7 @@ class PrecisionBuilder(FoldingBuilder):
         return dataclasses.replace(x, rounded=False) if rounds else None
 
     def _rounded_integers(self, graph: Graph) -> list[Tensor]:
-        """The integer inputs behind a cast to float64 whose result is computed with in float32."""
+        """The integer inputs that are float64 in the source's arithmetic, but float32 in ours."""
         behind = {
             self.producers[y].operands[0]
             for y in self._casts
@@ -198,13 +208,13 @@ class PrecisionBuilder(FoldingBuilder):
         }
         for node in reversed(graph.nodes):
             if not behind.isdisjoint(node.outputs):
-                behind.update(x for x in node.operands if _is_whole(x))
+                behind.update(x for x in node.operands if is_integer(x))
         return [x for x in graph.inputs if x in behind and x in self._integers]
 
     def _twin_operands(
         self, layer: ly.Layer, inputs: Sequence[Tensor | None]
     ) -> list[Tensor] | None:
-        """The layer's inputs in float64, if that is their type in the source."""
+        """The layer's operands in float64, or None if the layer gets no twin."""
         if not isinstance(layer, _TWINNED) or getattr(layer, "output", None):
             return None
         if getattr(layer, "function", None) in _ACTIVATIONS:
@@ -213,7 +223,7 @@ class PrecisionBuilder(FoldingBuilder):
         floats = [x for x in operands if x.dtype == FLOAT32]
         if isinstance(layer, ly.Convert) and layer.dtype == FLOAT32:  # a number such as 1700000000
             (x,) = operands
-            return operands if x.data is not None and _is_whole(x) and x.size == 1 else None
+            return operands if x.data is not None and is_integer(x) and x.size == 1 else None
         if floats and isinstance(layer, ly.CumulativeSum) and _is_long_sum(layer, operands):
             return [self.twin(floats[0])]
         computed = [x for x in floats if x.data is None]
@@ -224,13 +234,16 @@ class PrecisionBuilder(FoldingBuilder):
         return [x for x in twins if x] if all(twins) else None
 
     def _twin(self, x: Tensor) -> Tensor | None:
-        """Constants and converted integers are exact, so they can join any float64 arithmetic."""
+        """The twin of x, if it has or can be given one.
+
+        Constants and converted integers are exact.
+        """
         if x in self._twins:
             return self._twins[x]
         if x.data is not None:
             return self._widened(x) if x.data.size <= _LARGEST_CONSTANT else None
         node = self.producers.get(x)
-        if node and isinstance(node.layer, ly.Convert) and _is_whole(node.operands[0]):
+        if node and isinstance(node.layer, ly.Convert) and is_integer(node.operands[0]):
             return self._widened(node.operands[0])
         return None
 
@@ -241,7 +254,7 @@ class PrecisionBuilder(FoldingBuilder):
         return super().add(ly.Convert(dtype=FLOAT32), x)[0] if x.dtype == FLOAT64 else x
 
     def _copy(self, x: Tensor) -> Tensor:
-        """The same values as another edge, without a twin. The passes remove the layer."""
+        """A new tensor with the values of x and no twin. The passes remove the copy."""
         return super().add(_COPY, x)[0]
 
     def _in_16_bits(self, x: Tensor, source_type: str) -> Tensor:
@@ -255,7 +268,7 @@ class PrecisionBuilder(FoldingBuilder):
 
 
 def _readers_after_moves(graph: Graph, x: Tensor) -> Iterator[ly.Layer]:
-    """The layers that compute with the elements of x."""
+    """The layers that compute with the elements of x, skipping those that only move them."""
     moved = {x}
     for node in graph.nodes:
         if moved.isdisjoint(node.operands):
@@ -266,7 +279,7 @@ def _readers_after_moves(graph: Graph, x: Tensor) -> Iterator[ly.Layer]:
             yield node.layer
 
 
-def _is_whole(x: Tensor) -> bool:
+def is_integer(x: Tensor) -> bool:
     return x.dtype.kind in "iub" and not x.quantization
 
 
@@ -280,7 +293,7 @@ def _is_long_sum(layer: ly.Layer, operands: Sequence[Tensor]) -> bool:
 
 
 def _loses_precision(layer: ly.Layer, operands: Sequence[Tensor]) -> bool:
-    """Whether rounding the operands to float32 could change the result by much more."""
+    """Whether rounding the operands to float32 could change the result by much more than that."""
     if not isinstance(layer, ly.Elementwise):
         return isinstance(layer, ly.Convert | ly.ArgMax | ly.TopK) or _is_long_sum(layer, operands)
     large = (

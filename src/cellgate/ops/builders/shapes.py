@@ -1,4 +1,4 @@
-"""Shape arithmetic: follows the small integer tensors that models compute from free lengths."""
+"""Shape arithmetic: the symbolic values of the integer tensors that are computed from lengths."""
 
 from __future__ import annotations
 
@@ -13,12 +13,24 @@ from numpy.typing import DTypeLike
 
 from ... import limits, reference
 from ...errors import InputError, ModelError
-from ...graph import Array, Dim, Graph, Node, Size, Specialization, Tensor, compose, dims
+from ...graph import (
+    Array,
+    Dim,
+    DType,
+    Graph,
+    Node,
+    Quantization,
+    Size,
+    Specialization,
+    Tensor,
+    compose,
+    dims,
+)
 from ...graph import layers as ly
 from ...graph.tensor import BOOL, INT64
-from .precision import PrecisionBuilder
+from .precision import PrecisionBuilder, is_integer
 
-_MOST_ELEMENTS = 256  # of a tensor that is followed
+_MOST_ELEMENTS = 256  # larger tensors are not evaluated symbolically
 _LONGEST_FORMULA = 4000  # characters; repeated squaring would otherwise grow without end
 
 
@@ -64,8 +76,8 @@ _LOGIC: dict[str, Callable[..., Dim]] = {
 _REDUCTIONS = {"sum": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
 
 
-class Selection(NamedTuple):
-    """Of the first `count` elements along an axis, those where `mask` is true."""
+class PaddedSelection(NamedTuple):
+    """Among the first `count` elements along an axis of a tensor, those where `mask` is true."""
 
     padded: Tensor
     axis: int
@@ -84,12 +96,12 @@ class ShapeBuilder(PrecisionBuilder):
         self._known: dict[Tensor, Array] = {}
         self.squeezed: dict[Tensor, list[Dim]] = {}  # for `squeezes.guarded`
         self._specializations: list[Specialization] = []
-        self.depth = 0  # of loops around what is being built
-        self.own_symbols: set[dims.Symbol] = set()  # of a loop's counters, and measured ones
-        self.selections: dict[Tensor, Selection] = {}  # for `selections`
+        self.depth = 0  # the number of enclosing loops
+        self.runtime_symbols: set[dims.Symbol] = set()  # loop counters and measured lengths
+        self.selections: dict[Tensor, PaddedSelection] = {}  # for `selections`
 
     def specialize(self, x: Tensor, axis: int, reason: str) -> None:
-        """Should this axis of x turn out to be steps, their number is to stay as it is."""
+        """Record that the layers match the source only at this length of the axis, and why."""
         if x.data is None and isinstance(x.shape[axis], int):
             self._specializations.append(Specialization(x, axis, reason))
 
@@ -117,8 +129,17 @@ class ShapeBuilder(PrecisionBuilder):
         converted = node and isinstance(node.layer, ly.Convert)
         return self._known.get(node.operands[0] if node and converted else x)
 
-    def squeeze_units(self, x: Tensor, axes: Iterable[int]) -> Tensor:
-        """Drops those of `axes` that have length 1. A free one stays, and is noted."""
+    def convert(self, x: Tensor, dtype: DType, quantization: Quantization | None = None) -> Tensor:
+        """Cast, quantize, dequantize or requantize x, with no layer if nothing changes."""
+        if (x.dtype, x.quantization) == (dtype, quantization):
+            return x
+        return self.one(ly.Convert(dtype=dtype, output=quantization), x)
+
+    def squeeze_unit_axes(self, x: Tensor, axes: Iterable[int]) -> Tensor:
+        """Drop those of `axes` that have length 1.
+
+        A free one stays, and is recorded in `squeezed`.
+        """
         lengths = {axis: x.shape[axis] for axis in axes}
         y = compose.squeeze(self, x, *(axis for axis, n in lengths.items() if n == 1))
         if free := [n for n in lengths.values() if dims.equal(n, 1) not in (0, 1)]:
@@ -126,7 +147,7 @@ class ShapeBuilder(PrecisionBuilder):
         return y
 
     def lengths(self, values: Array | Sequence[Dim] | Dim, dtype: DTypeLike = INT64) -> Tensor:
-        """A tensor of these dims; a constant if all are numbers."""
+        """A tensor of these dims, which is a constant if they are all numbers."""
         array = np.array(values, object)
         if not any(isinstance(n, Size) for n in array.flat):
             wrapped = np.array([int(n) % 2**64 for n in array.flat], np.uint64)
@@ -138,18 +159,18 @@ class ShapeBuilder(PrecisionBuilder):
         return y
 
     def assume(self, x: Tensor, values: Array | Dim) -> None:
-        """Say what the elements of a tensor are."""
+        """Record the elements of a tensor."""
         self._known[x] = np.array(values, object).reshape(x.sizes)
 
     def inherit(self, placeholder: Tensor, outer: Self, x: Tensor) -> None:
-        """Know of a tensor here what another builder knows of x."""
+        """Give a placeholder in a loop's body what the outer builder knows about x."""
         if (known := outer.dims_of(x)) is not None:
             self.assume(placeholder, known)
 
     def symbol(self, name: str, signed: bool = False) -> Size:
-        """For a number that is known only as this graph runs."""
+        """A new symbol, for a number that is known only at run time."""
         new = (dims.control if signed else dims.count)(f"{name} at depth {self.depth}")
-        self.own_symbols |= dims.symbols(new)
+        self.runtime_symbols |= dims.symbols(new)
         return new
 
     def measure(self, x: Tensor, signed: bool = False) -> Array:
@@ -157,7 +178,7 @@ class ShapeBuilder(PrecisionBuilder):
         if (known := self.dims_of(x)) is not None:
             return known
         node = self.producers.get(x)
-        if node and isinstance(node.layer, ly.Concat | ly.Reshape) and _small(x):
+        if node and isinstance(node.layer, ly.Concat | ly.Reshape) and _is_followed(x):
             known = _evaluate(node, [self.measure(part, signed) for part in node.operands])
         if known is None:
             flat, known = compose.reshape(self, x, (x.size,)), np.empty(x.sizes, object)
@@ -168,18 +189,18 @@ class ShapeBuilder(PrecisionBuilder):
         return known
 
     def shape_values(self, x: Tensor) -> Array | None:
-        """Of an operand that sets a shape: `dims_of`, or else what `measure` gives.
+        """The dims of an operand that sets a shape, measured at run time if they depend on data.
 
-        A loop's body has the same shapes in every trip, and a shape that is an input is better
-        fixed when the model is loaded. So neither is measured.
+        Returns None for the operands that are not measured. A loop's body has to have the same
+        shapes in every trip, and a shape that is an input is better fixed when the model is loaded.
         """
-        given = self.before_moves(x) in self.inputs and x.size != 1
-        if given or self.depth or not _small(x) or dims.known(x.size) > 2 * limits.RANK:
+        given = self.source_of(x) in self.inputs and x.size != 1
+        if given or self.depth or not _is_followed(x) or dims.known(x.size) > 2 * limits.RANK:
             return self.dims_of(x)
         return self.measure(x, signed=True)
 
-    def before_moves(self, x: Tensor) -> Tensor:
-        """The tensor that x takes all its elements from."""
+    def source_of(self, x: Tensor) -> Tensor:
+        """The tensor that x takes all its elements from, through reshapes and other moves."""
         while (node := self.producers.get(x)) and len(node.inputs) == 1:
             if not isinstance(node.layer, ly.Movement | ly.Reshape):
                 break
@@ -191,7 +212,7 @@ class ShapeBuilder(PrecisionBuilder):
 
         A one-element integer or bool input of the model is a `dims.control`.
         """
-        if x in self._known or not _whole(x):
+        if x in self._known or not is_integer(x):
             return self._known.get(x)
         if x.data is not None:
             return x.data.astype(INT64).astype(object)
@@ -202,7 +223,7 @@ class ShapeBuilder(PrecisionBuilder):
     def add(self, layer: ly.Layer, *inputs: Tensor | None, name: str = "") -> tuple[Tensor, ...]:
         outputs = super().add(layer, *inputs, name=name)
         y, operands = outputs[0], [x for x in inputs if x is not None]
-        if y.data is not None or not all(map(_small, (y, *operands))):
+        if y.data is not None or not all(map(_is_followed, (y, *operands))):
             return outputs
         known = [self.dims_of(x) for x in operands]
         if any(values is None for values in known) or layer.map_dims(lambda _: 0) is not layer:
@@ -212,21 +233,18 @@ class ShapeBuilder(PrecisionBuilder):
             return outputs
         if all(symbol.low == 1 for n in values.flat for symbol in dims.symbols(n)):
             return (self.lengths(values, y.dtype),)
-        self.assume(y, values)  # not axes alone: the layer stays, so that data need not steer
+        self.assume(y, values)  # it depends on data, so the layer stays
         return outputs
 
 
-def _whole(x: Tensor) -> bool:
-    return x.dtype.kind in "iub" and x.quantization is None
-
-
-def _small(x: Tensor) -> bool:
-    if not _whole(x) or not all(isinstance(n, int) for n in x.shape):
+def _is_followed(x: Tensor) -> bool:
+    if not is_integer(x) or not all(isinstance(n, int) for n in x.shape):
         return False
     return 0 <= dims.known(x.size) <= _MOST_ELEMENTS
 
 
 def _evaluate(node: Node, known: list[Any]) -> Array | None:
+    """The output of a node as an array of dims, or None if the layer has no symbolic form."""
     layer, y = node.layer, node.outputs[0]
     result: Any
     match layer:
@@ -254,7 +272,7 @@ def _evaluate(node: Node, known: list[Any]) -> Array | None:
 
 
 def _moved(node: Node, sources: list[Array], rest: list[Array]) -> Array:
-    """Runs a layer that only moves elements on their positions, to see where each goes."""
+    """Run a layer that only moves elements on their indices, to see where each element goes."""
     pool = np.concatenate([source.ravel() for source in sources])
     parts = np.split(np.arange(len(pool)), np.cumsum([source.size for source in sources])[:-1])
     arrays = [part.reshape(source.shape) for part, source in zip(parts, sources, strict=True)]

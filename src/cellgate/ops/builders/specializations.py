@@ -1,7 +1,8 @@
-"""Notes the slices that only look like all the steps, the first or the last.
+"""Records the slices whose meaning at another length is ambiguous.
 
-Once its ends are worked out for 7 steps, `y[:, 6]` is the same layer as `y[:, -1]`, and `x[:, :10]`
-is no layer at all. Only the way in which it was written tells what it does at another length.
+Once its ends are resolved for 7 steps, `y[:, 6]` is the same layer as `y[:, -1]`, and `x[:, :10]`
+is no layer at all. Only the way in which a slice was written tells what it does at another length,
+so the readers report that here.
 """
 
 from __future__ import annotations
@@ -10,12 +11,12 @@ from ...graph import Dim, Tensor, compose
 from .shapes import ShapeBuilder
 
 _ALL = (None, None, 1)
-# The steps reversed, the first and the last. Of a single step, these too look like all.
+# All steps reversed, the first step and the last are unambiguous, unless there is only one step.
 _CLEAR = ((None, None, -1), (-1, None, -1), (None, 1, 1), (-1, None, 1))
 
 
 def note_index(b: ShapeBuilder, x: Tensor, axis: int, index: Dim) -> None:
-    """For `x[index]` on one axis. An axis of one element is dropped, which tracing can see."""
+    """Report `x[index]` on one axis. Dropping an axis of length 1 is not ambiguous."""
     if x.shape[compose.axis_of(axis, x.rank)] != 1:
         note_range(b, x, axis, index, (index + 1) or None, 1, written=str(index))
 
@@ -29,7 +30,7 @@ def note_range(
     step: int,
     written: str = "",
 ) -> None:
-    """For `x[start:stop:step]` on one axis."""
+    """Report `x[start:stop:step]` on one axis."""
     axis = compose.axis_of(axis, x.rank)
     n = x.shape[axis]
     if not (isinstance(n, int) and isinstance(start, int | None) and isinstance(stop, int | None)):

@@ -1,4 +1,4 @@
-"""A branch that data chooses is computed either way, and must not fail where it is not taken."""
+"""Branches. If data chooses, both are computed, and the one not taken must not fail."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ def static_condition(b: ShapeBuilder, test: Tensor) -> Dim | None:
     A test of a loop's counter does not count, since it chooses anew in each trip.
     """
     known = scalar(b, test)
-    return None if known is None or (b.depth and b.own_symbols & dims.symbols(known)) else known
+    return None if known is None or (b.depth and b.runtime_symbols & dims.symbols(known)) else known
 
 
 @contextlib.contextmanager
 def taken_if(b: GraphBuilder, test: Tensor, value: bool) -> Iterator[None]:
-    """Around the layers of the branch for this value of a single bool.
+    """Predicate the layers that are added in this context on a single bool having this value.
 
-    Where the test has the other value, their indices are 0 and their loops make no trip. So
-    `i < len(x) and x[i] > 0` never reads past the end.
+    When it has the other value, their indices become 0 and their loops make no trip. So `i < len(x)
+    and x[i] > 0` never reads past the end.
     """
     first = len(b.nodes)
     yield

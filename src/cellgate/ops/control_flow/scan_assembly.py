@@ -12,13 +12,15 @@ from ...graph import Dim, Graph, Size, Tensor, compose, dims
 from ...graph.compose import apply
 from ...graph.scan import Scan
 from ...graph.tensor import BOOL, INT64
-from ..builders.shapes import Selection
+from ..builders.shapes import PaddedSelection
 from . import selections
 from .static_body import StaticBody, written_item
 from .trip import Carried, NotScannable, TensorList, TracedBody, tensors_used
 
 
 class ScanAssembly:
+    """Collects the state, the counters and the stacked results of one loop."""
+
     def __init__(
         self,
         body: TracedBody[Any],
@@ -26,7 +28,10 @@ class ScanAssembly:
         most: Dim | None,
         tests: tuple[Tensor, Tensor] | None = None,
     ) -> None:
-        """A loop that data ends has `tests`: before the first trip, and after each."""
+        """`most` bounds the trips.
+
+        If data ends the loop, `tests` has its first and its later conditions.
+        """
         self.body, self.trip, self.tests = body, body.trip, tests
         self.outer, b = body.trip.outer, body.trip.builder
         self.conditional = conditional = tests is not None
@@ -47,15 +52,20 @@ class ScanAssembly:
         self.steps = self.capacity(most) if conditional or most is None else most
 
     def result(self, y: Tensor) -> int:
+        """Add a tensor to those that are stacked, and return its position."""
         self.results.append(y)
         return len(self.results) - 1
 
     def counter(self, amount: Tensor) -> Carried:
+        """A new carried integer, which starts at 0 and grows by `amount` in each trip."""
         b, read = self.trip.builder, Tensor((), INT64)
         return Carried(Tensor.of(0), read, apply(b, "add", read, amount))
 
     def written_in_order(self, carried: dict[int, Carried]) -> dict[int, tuple[int, int]]:
-        """The axis and the result, for each tensor of which trip i only overwrites element i."""
+        """Stack the new elements of each tensor of which trip i only overwrites element i.
+
+        Returns the axis and the position among the results for each such tensor.
+        """
         b, found = self.trip.builder, {}
         ends = [*(x for x in self.body.ends if isinstance(x, Tensor)), *self.body.items]
         readers = self.trip.body(ends).consumers
@@ -67,7 +77,7 @@ class ScanAssembly:
         return found
 
     def carry_last_elements(self) -> None:
-        """For a body that reads the newest element of what grows, as in `tokens[-1]`."""
+        """Carry the newest element of each value that grows, for a body that reads `tokens[-1]`."""
         for k, (axis, _) in self.body.growing.items():
             start, read, end = (
                 each[k] for each in (self.body.starts, self.body.reads, self.body.ends)
@@ -85,7 +95,10 @@ class ScanAssembly:
                 self.lasts[read, axis] = Carried(first, first.like(first.shape), later)
 
     def capacity(self, most: Dim | None) -> Dim:
-        """The limit on the trips of a loop that data ends. Its results need room for as many."""
+        """The limit on the trips of a loop that data ends.
+
+        Its results are allocated for that many.
+        """
         size = dims.total(y.size for y in self.results)
         nested = self.outer.depth and self.results
         limit: Dim = limits.NESTED_LOOP_TRIPS if nested else limits.LOOP_TRIPS
@@ -100,7 +113,10 @@ class ScanAssembly:
         )
 
     def scan(self) -> tuple[dict[int, Tensor], Tensor, Sequence[Tensor]]:
-        """The last carried values, the number of trips made, and the stacked results."""
+        """Add the layer.
+
+        Returns the last carried values, the number of trips and the stacked results.
+        """
         trip = self.trip
         twins = trip.carried_twins(self.carried, [*self.results, *(self.tests or ())[1:]])
         state = [*self.carried.values(), *self.counters.values(), *self.lasts.values()]
@@ -162,10 +178,10 @@ class ScanAssembly:
             )
         count = trips if self.conditional else None
         items = stacks[: len(self.body.items)]
-        return [*values, *(selections.selected(b, Selection(y, 0, count)) for y in items)]
+        return [*values, *(selections.selected(b, PaddedSelection(y, 0, count)) for y in items)]
 
     def joined(self, pieces: Tensor, mask: Tensor | None, axis: int, trips: Tensor) -> Tensor:
-        """The pieces of all trips, one after another along their axis."""
+        """Concatenate the pieces that all the trips appended, without those that are masked."""
         b, each = self.outer, pieces.shape[axis + 1]
         shape = list(pieces.shape[1:])
         shape[axis] = self.steps * each
@@ -174,10 +190,12 @@ class ScanAssembly:
             x = compose.squeeze(b, x, axis + 1) if each == 1 else compose.reshape(b, x, shape)
             count = apply(b, "multiply", trips, b.lengths(each)) if self.conditional else None
             flat = mask and compose.reshape(b, mask, (shape[axis],))
-            return selections.selected(b, Selection(x, axis, count, flat))
-        # Most of the room is unused, so it is cut off before anything is moved.
+            return selections.selected(b, PaddedSelection(x, axis, count, flat))
+        # Most of the capacity is unused, so it is cut off before anything is moved.
         made = b.measure(trips).item()
         shape[axis] = made * each
         x = compose.move_axis(b, compose.take_run(b, pieces, 0, 0, made), 0, axis)
         flat = mask and compose.reshape(b, compose.take_run(b, mask, 0, 0, made), (shape[axis],))
-        return selections.selected(b, Selection(compose.reshape(b, x, shape), axis, None, flat))
+        return selections.selected(
+            b, PaddedSelection(compose.reshape(b, x, shape), axis, None, flat)
+        )

@@ -18,12 +18,15 @@ from ...graph.layers import (
     ScatterElements,
 )
 from ...graph.tensor import INT64
-from ..builders.shapes import Selection, ShapeBuilder
+from ..builders.shapes import PaddedSelection, ShapeBuilder
 from ..movement import arange
 
 
-def selected(b: ShapeBuilder, selection: Selection) -> Tensor:
-    """The builder remembers the selection, so that a loop around it can use the padded form."""
+def selected(b: ShapeBuilder, selection: PaddedSelection) -> Tensor:
+    """The selected elements.
+
+    The builder remembers the padded form, which a loop around it needs.
+    """
     x, axis, count, mask = selection
     if count:
         length = b.measure(count).item()
@@ -37,9 +40,9 @@ def selected(b: ShapeBuilder, selection: Selection) -> Tensor:
 
 
 def positions_of(b: ShapeBuilder, mask: Tensor) -> Tensor:
-    """Where a vector of bools is true, in order."""
+    """The indices at which a vector of bools is true, in order."""
     ones, n = b.one(Convert(dtype=INT64), mask), mask.shape[0]
-    # Counting from 1, each true position goes to its rank, and all the others to place 0.
+    # Scatter each true index to its rank, counted from 1, and all the false ones to slot 0.
     places = apply(b, "multiply", b.one(CumulativeSum(axis=0), ones), ones)
     room = compose.broadcast_to(b, Tensor.of(0), (n + 1,))
     order = b.one(ScatterElements(axis=0), room, places, arange(b, n))
@@ -47,13 +50,16 @@ def positions_of(b: ShapeBuilder, mask: Tensor) -> Tensor:
 
 
 def total(b: ShapeBuilder, mask: Tensor) -> Tensor:
-    """How many of a vector of bools are true, without axes."""
+    """The number of true elements in a vector of bools, as a scalar."""
     ones = b.one(Convert(dtype=INT64), mask)
     return compose.reshape(b, b.one(Reduce(function="sum", axes=(0,)), ones), ())
 
 
 def padded(b: ShapeBuilder, parts: Sequence[Tensor], axis: int) -> tuple[Tensor, Tensor | None]:
-    """The parts joined, with their padding; and if they have any, a mask of what is not padding."""
+    """Concatenate the padded forms of the parts.
+
+    If any has padding, also return a mask of the rest.
+    """
     selections = [_selection(b, x, axis) for x in parts]
     whole = compose.concat(b, [each.padded for each in selections], axis)
     if not any(each.count or each.mask for each in selections):
@@ -62,13 +68,15 @@ def padded(b: ShapeBuilder, parts: Sequence[Tensor], axis: int) -> tuple[Tensor,
 
 
 def only_if(b: ShapeBuilder, test: Tensor, x: Tensor, axis: int) -> Tensor:
-    """x if a bool without axes is true, and else none of its elements along the axis."""
+    """x if a scalar bool is true, and otherwise none of its elements along the axis."""
     whole = _selection(b, x, axis)
-    return selected(b, Selection(whole.padded, axis, None, apply(b, "and", _mask(b, whole), test)))
+    return selected(
+        b, PaddedSelection(whole.padded, axis, None, apply(b, "and", _mask(b, whole), test))
+    )
 
 
 def appended(b: ShapeBuilder, before: Tensor, after: Tensor) -> tuple[int, list[Tensor]] | None:
-    """The axis and the parts, if `after` is `before` with more joined on to its end."""
+    """The axis and the parts, if `after` is `before` with those parts concatenated to its end."""
     parts: list[Tensor] = []
     axes = set()
     while after is not before:
@@ -82,7 +90,7 @@ def appended(b: ShapeBuilder, before: Tensor, after: Tensor) -> tuple[int, list[
 
 
 def either(b: ShapeBuilder, test: Tensor, yes: Tensor, no: Tensor) -> Tensor | None:
-    """The choice between two tensors by data, if they have one shape or one extends the other."""
+    """Select one of two tensors by data, if they have the same shape or one extends the other."""
     if yes.shape == no.shape:
         return b.one(Elementwise(function="where", output=yes.quantization), test, yes, no)
     for shorter, longer, negated in ((no, yes, False), (yes, no, True)):
@@ -92,12 +100,12 @@ def either(b: ShapeBuilder, test: Tensor, yes: Tensor, no: Tensor) -> Tensor | N
     return None
 
 
-def _selection(b: ShapeBuilder, x: Tensor, axis: int) -> Selection:
+def _selection(b: ShapeBuilder, x: Tensor, axis: int) -> PaddedSelection:
     found = b.selections.get(x)
-    return found if found and found.axis == axis else Selection(x, axis)
+    return found if found and found.axis == axis else PaddedSelection(x, axis)
 
 
-def _mask(b: ShapeBuilder, selection: Selection) -> Tensor:
+def _mask(b: ShapeBuilder, selection: PaddedSelection) -> Tensor:
     n, count = selection.padded.shape[selection.axis], selection.count
     mask = selection.mask or compose.broadcast_to(b, Tensor.of(np.True_), (n,))
     return apply(b, "and", mask, apply(b, "less", arange(b, n), count)) if count else mask

@@ -1,7 +1,7 @@
-"""Takes the symbols of a loop's counters out of its body, which has to be the same for each trip.
+"""Removes the counters' symbols from a loop's body, whose layers have to be the same in each trip.
 
-An element read at an evenly moving position becomes a step of a sequence. Other layers whose
-options depend on the trip are replaced by layers that take the same numbers as data.
+An element that is read at an evenly moving position becomes a step of a sequence. Other layers
+whose options depend on the trip are replaced by layers that take the same numbers as data.
 """
 
 from __future__ import annotations
@@ -17,11 +17,15 @@ from ...graph.tensor import INT64
 from ..builders.shapes import ShapeBuilder
 from .trip import NotScannable, Trip, scalar
 
-_FUNCTIONS = {"min": "minimum", "max": "maximum", "div": "floor_divide"}  # of dims, as layers
+_FUNCTIONS = {
+    "min": "minimum",
+    "max": "maximum",
+    "div": "floor_divide",
+}  # layers for dims' functions
 
 
 class SequenceRead(NamedTuple):
-    """What a body reads one element of at each step."""
+    """A tensor from which the body reads one element in each trip, at `start + stride * step`."""
 
     source: Tensor  # outside the loop
     axis: int
@@ -34,11 +38,13 @@ class SequenceRead(NamedTuple):
 
 
 def moving_window(b: ShapeBuilder, x: Tensor, axis: int, start: Dim, stop: Dim) -> Tensor | None:
-    """`x[t : t + n]` for a loop's counter t. It has n elements, and is an error past the end.
+    """`x[t : t + n]` for a loop's counter t, or None for any other slice.
 
-    Python would shorten it there instead. On a fixed axis, the loop can then still be unrolled.
+    The result always has n elements, and reading past the end is an error, although Python would
+    shorten the slice. On a fixed axis this returns None instead, so that the loop can still be
+    unrolled.
     """
-    count, moves = stop - start, b.depth and b.own_symbols & dims.symbols(start)
+    count, moves = stop - start, b.depth and b.runtime_symbols & dims.symbols(start)
     if not moves or not isinstance(count, int) or count < 1:
         return None
     fits = count == 1 or isinstance(x.shape[axis], Size)
@@ -65,7 +71,10 @@ def written_item(b: GraphBuilder, end: Tensor) -> tuple[Tensor, int, Dim, Tensor
 
 
 class StaticBody:
-    """`graph` gives the results. With `sequences`, it reads an item of each of `sequence_reads`."""
+    """The rewritten body, as `graph`.
+
+    With `sequences`, the keys of `sequence_reads` are new inputs.
+    """
 
     def __init__(
         self,
@@ -75,7 +84,7 @@ class StaticBody:
         lasts: Mapping[tuple[Tensor, int], Tensor],
         sequences: bool,
     ) -> None:
-        """`lasts` has the last element so far of values that grow, by their stand-ins and axes."""
+        """`lasts` has the newest element of each growing value, by placeholder and axis."""
         self._trip, self._lasts, self._sequences = trip, lasts, sequences
         self._numbers = {repr(symbol): x for symbol, x in counters.items()}
         self._b, self._new = ShapeBuilder(), dict[Tensor, Tensor]()
@@ -83,7 +92,7 @@ class StaticBody:
         graph = trip.body(results)
         self.graph: Graph = rewrite(graph, self._rule, builder=self._b)
         for node in self.graph.nodes:
-            if node.layer.symbols() & trip.builder.own_symbols:
+            if node.layer.symbols() & trip.builder.runtime_symbols:
                 raise NotScannable(f"the shapes at layer {node.name!r} change from trip to trip")
 
     def _rule(
@@ -95,6 +104,7 @@ class StaticBody:
         return [y] if y else None
 
     def _item(self, node: Node) -> Tensor | None:
+        """Replace a read at an evenly moving position by a step of a sequence."""
         layer, trip = node.layer, self._trip
         if isinstance(layer, ly.Gather) and not layer.batch_axes:
             axis, index = layer.axis, scalar(trip.builder, node.operands[1])
@@ -117,6 +127,7 @@ class StaticBody:
         )
 
     def _by_data(self, node: Node, operands: list[Tensor]) -> Tensor | None:
+        """Replace a layer that has the counters' symbols by ones that read them as tensors."""
         b, layer, y, varies = self._b, node.layer, node.outputs[0], self._trip.varies
         if isinstance(layer, ly.Measure):
             self._numbers[repr(layer.length)] = operands[0]
@@ -126,7 +137,7 @@ class StaticBody:
             old, axis, position, item = write
             place = compose.broadcast_to(b, self._number(position), item.shape)
             return b.one(ly.ScatterElements(axis=axis), self._new[old], place, self._new[item])
-        if not layer.symbols() & self._trip.builder.own_symbols:
+        if not layer.symbols() & self._trip.builder.runtime_symbols:
             return None
         if isinstance(layer, ly.Lengths):
             numbers = compose.stack(b, [*map(self._number, layer.values)], 0)
@@ -145,7 +156,7 @@ class StaticBody:
         return None
 
     def _last(self, parts: Sequence[Tensor], axis: int) -> Tensor | None:
-        """The last element of these parts, one after another."""
+        """The last element of the concatenation of these parts."""
         b, trip, (*rest, x) = self._b, self._trip, parts
         node, selection = trip.builder.producers.get(x), trip.builder.selections.get(x)
         if node and isinstance(node.layer, ly.Concat) and node.layer.axis == axis:
@@ -158,7 +169,7 @@ class StaticBody:
         return earlier and apply(b, "where", kept, self._new[selection.padded], earlier)
 
     def _number(self, dim: Dim) -> Tensor:
-        """An int64 tensor without axes that has the dim's value."""
+        """A dim as an int64 scalar, computed from the counters' tensors."""
         b = self._b
         if not isinstance(dim, Size) or not self._trip.varies(dim):
             return b.lengths(dim)
@@ -177,7 +188,7 @@ class StaticBody:
 
 
 def _cut_axes(node: Node) -> list[int]:
-    """Those of which a slice in steps of 1 does not take everything."""
+    """The axes that a slice with steps of 1 shortens. Any other layer has none."""
     if not isinstance(layer := node.layer, ly.Slice) or set(layer.steps) != {1}:
         return []
     runs = zip(layer.starts, layer.counts, node.operands[0].shape, strict=True)

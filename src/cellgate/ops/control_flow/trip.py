@@ -15,12 +15,15 @@ Builder = TypeVar("Builder", bound=ShapeBuilder)
 
 
 class NotScannable(Exception):
-    """The loop has to be unrolled. The argument says why."""
+    """The loop cannot become a `Scan`, and has to be unrolled. The argument says why."""
 
 
 @dataclass(frozen=True)
 class TensorList:
-    """A list of tensors. Each run stacks items of one shape on a first axis, which may be free."""
+    """A list of tensors, as *runs*.
+
+    Each run stacks items of one shape on a first axis of any length.
+    """
 
     runs: tuple[Tensor, ...] = ()
 
@@ -45,11 +48,13 @@ class Carried(NamedTuple):
 
 
 class Trip(Generic[Builder]):
+    """The builder of a loop's body, and how the body sees the tensors outside it."""
+
     def __init__(self, outer: Builder, builder: Builder) -> None:
         self.outer, self.builder = outer, builder
         builder.depth = outer.depth + 1
         self.step = builder.symbol("step")
-        self.invariants: dict[Tensor, Tensor] = {}  # from stand-ins to what does not change
+        self.invariants: dict[Tensor, Tensor] = {}  # placeholder -> the tensor outside
 
     def placeholder(
         self, x: Tensor, known: Dim | None = None, shape: Shape | None = None
@@ -66,7 +71,7 @@ class Trip(Generic[Builder]):
         return new
 
     def invariant(self, value: Any) -> Any:
-        """How the body sees a value from outside that no trip changes."""
+        """The body's view of a value from outside that no trip changes."""
         if isinstance(value, TensorList):
             return TensorList(tuple(map(self.invariant, value.runs)))
         if not isinstance(value, Tensor):
@@ -105,7 +110,7 @@ class Trip(Generic[Builder]):
         return twins
 
     def linear(self, index: Dim | None) -> tuple[Dim, int]:
-        """(start, stride) of a number that moves evenly with the step, else a stride of 0."""
+        """(start, stride) of an index that is linear in the step. Any other has a stride of 0."""
         if index is None:
             return 0, 0
         start, second = (dims.substitute(index, {repr(self.step): n}) for n in (0, 1))
@@ -114,12 +119,12 @@ class Trip(Generic[Builder]):
         return start, dims.known(stride) if even and not self.varies(start) else 0
 
     def varies(self, dim: Dim) -> bool:
-        """Whether it depends on a symbol of this loop's body."""
-        return not self.builder.own_symbols.isdisjoint(dims.symbols(dim))
+        """Whether a dim can change from trip to trip."""
+        return not self.builder.runtime_symbols.isdisjoint(dims.symbols(dim))
 
 
 class Growth(NamedTuple):
-    """Of a list, or of a tensor that each trip joins more on to."""
+    """How a list or a tensor grows, when each trip appends to it."""
 
     axis: int
     amount: Dim | None  # in each trip; None if it is not always the same
@@ -150,7 +155,7 @@ class TracedBody(Generic[Builder]):
         )
 
     def appended(self, k: int) -> tuple[int, list[Tensor]] | None:
-        """The axis and the parts, if all that a trip does to a value is to append those."""
+        """The axis and the parts, if a trip does nothing to value k but append those parts."""
         read, end = self.reads[k], self.ends[k]
         if isinstance(read, TensorList) and isinstance(end, TensorList):
             old, new = end.runs[: len(read.runs)], list(end.runs[len(read.runs) :])

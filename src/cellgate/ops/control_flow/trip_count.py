@@ -1,4 +1,4 @@
-"""The number of trips that a loop's test allows."""
+"""The trip count of a loop, as far as its test shows it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...graph.layers import Convert, Elementwise, Reshape
 from ...graph.tensor import BOOL
 from .trip import Carried, Trip, scalar
 
-_MOST_TERMS = 64  # of a test that are looked at
+_MOST_TERMS = 64  # any further terms of a test count as data
 
 
 @dataclass
@@ -29,7 +29,10 @@ class TripCount:
 
 
 def trip_count(trip: Trip[Any], going: Tensor, carried: Mapping[Tensor, Carried]) -> TripCount:
-    """`going` is the test before a trip. `carried` is by what the body reads."""
+    """Analyse `going`, the test before a trip.
+
+    `carried` is keyed by the tensors that the body reads.
+    """
     found = TripCount()
 
     def note(term: Dim | Tensor, delay: int) -> None:
@@ -56,7 +59,7 @@ def trip_count(trip: Trip[Any], going: Tensor, carried: Mapping[Tensor, Carried]
 
 
 def _terms(trip: Trip[Any], going: Tensor) -> Iterator[Dim | Tensor]:
-    """Of a conjunction: as dims where counters and lengths decide them."""
+    """The terms of a conjunction. Those that depend only on counters and lengths are dims."""
     b, pending = trip.builder, [going]
     for _ in range(_MOST_TERMS):
         if not pending:
@@ -76,10 +79,10 @@ def _terms(trip: Trip[Any], going: Tensor) -> Iterator[Dim | Tensor]:
 
 
 def _first_false(trip: Trip[Any], condition: Dim) -> Dim | None:
-    """The step from which on a comparison with a counter fails."""
+    """The first step at which a comparison with a counter fails, if there is one."""
     for negated, dim in enumerate((condition, 1 - condition)):
         if isinstance(dim, Size) and (sides := dim.operands_of("less")):
-            margin = sides[0] - sides[1] + 1 if negated else sides[1] - sides[0]  # while positive
+            margin = sides[0] - sides[1] + 1 if negated else sides[1] - sides[0]  # > 0 to go on
             gap, stride = trip.linear(margin)
             return (gap - stride - 1) // -stride if stride < 0 else None
     return None

@@ -39,22 +39,22 @@ class WhileLoop(ABC, Generic[Builder]):
 
     @abstractmethod
     def new_builder(self) -> Builder:
-        """An empty one, for the body."""
+        """An empty builder for the body."""
 
     @abstractmethod
     def test(self, builder: Builder, values: Sequence[Any]) -> Tensor:
-        """A single bool: whether to make another trip."""
+        """Add the layers of the test, and return a single bool: whether to make another trip."""
 
     @abstractmethod
     def step(self, trip: Trip[Builder], values: Sequence[Any]) -> Sequence[Any]:
-        """The next values, and then any tensors that are to be stacked."""
+        """Add the layers of the body. Returns the next values, followed by any tensors to stack."""
 
     @abstractmethod
     def unrolled(self) -> Sequence[Any]:
-        """The outputs, trip by trip. Raises `UnsupportedError` if the test depends on data."""
+        """Add the layers of every trip. Raises `UnsupportedError` if the test depends on data."""
 
     def first_value(self, start: Any, end: Any) -> Any:
-        """What the loop starts from, now that it is known what a trip makes of `start`."""
+        """The initial value to use, given that a trip turns `start` into `end`."""
         return start
 
     def outputs(self) -> Sequence[Any]:
@@ -95,7 +95,7 @@ class WhileLoop(ABC, Generic[Builder]):
         try:
             results = list(self.step(trip, reads))
             body.going = self.test(trip.builder, reads)
-        except (ModelError, UnsupportedError) as error:  # perhaps not with numbers for the counters
+        except (ModelError, UnsupportedError) as error:  # unrolling may still work
             raise NotScannable(error) from None
         body.reads, body.ends, body.items = reads, results[: len(reads)], results[len(reads) :]
         return body
@@ -138,14 +138,17 @@ class WhileLoop(ABC, Generic[Builder]):
             if count.most is None:
                 raise NotScannable("nothing ends it")
             return ScanAssembly(body, carried, count.most).outputs()
-        with contextlib.suppress(UnsupportedError):  # if this works, all its shapes are static
+        with contextlib.suppress(UnsupportedError):  # prefer unrolling, for its static shapes
             return self.unrolled()
         tests = self.test(self.outer, self.values), self.test(body.trip.builder, body.ends)
         return ScanAssembly(body, carried, count.most, tests).outputs()
 
 
 def _only_broadcast(trip: Trip[Any], read: Tensor, end: Tensor) -> bool:
-    """Whether a state starts as one row for all, as a learned one does, and may as well be many."""
+    """Whether an initial state is one row that the body only broadcasts, as a learned state is.
+
+    It can then be broadcast before the loop, so that its shape is the same in every trip.
+    """
     row = (*[1] * (end.rank - 1), *end.shape[-1:])
     if read.shape != row[end.rank - read.rank :] or any(map(trip.varies, end.shape)):
         return False

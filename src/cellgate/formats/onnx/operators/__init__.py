@@ -1,4 +1,4 @@
-"""The translations of ONNX operators, by family. Importing one enters it in the table."""
+"""The translations of ONNX operators, by family. Importing a module registers its operators."""
 
 from . import (  # noqa: F401
     activations,

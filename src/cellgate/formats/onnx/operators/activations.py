@@ -1,4 +1,4 @@
-"""Activations that have parameters, or that are several of our functions."""
+"""Activations that have parameters, or that take several of our functions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""If. Our graphs are flat, so both branches go into one."""
+"""`If`. Our graphs are flat, so the layers of both branches go into the same graph."""
 
 from __future__ import annotations
 
@@ -35,9 +35,9 @@ def branch(
             yes = b.run(then_branch, {})
         with taken_if(b, condition, False):
             no = b.run(else_branch, {})
-        return tuple(_by_data(b, condition, *pair) for pair in zip(yes, no, strict=True))
+        return tuple(_select_by_data(b, condition, *pair) for pair in zip(yes, no, strict=True))
     if isinstance(test, Size):
-        return _by_lengths(b, test, then_branch, else_branch)
+        return _select_by_lengths(b, test, then_branch, else_branch)
     return tuple(b.run(then_branch if test else else_branch, {}))
 
 
@@ -45,8 +45,8 @@ def _tensors(b: OnnxBuilder, graph: GraphProto) -> list[Tensor]:
     return only_tensors(b.run(graph, {}), "an output of a branch that is not known when loading")
 
 
-def _by_data(b: OnnxBuilder, condition: Tensor, yes: Operand, no: Operand) -> Operand:
-    """Both are computed, and one is selected."""
+def _select_by_data(b: OnnxBuilder, condition: Tensor, yes: Operand, no: Operand) -> Operand:
+    """Select one of the two branches' results, both of which are computed."""
     test = compose.reshape(b, condition, ())
     if isinstance(yes, TensorList) and isinstance(no, TensorList):
         shared = sum(1 for _ in itertools.takewhile(bool, map(is_, yes.runs, no.runs)))
@@ -59,7 +59,7 @@ def _by_data(b: OnnxBuilder, condition: Tensor, yes: Operand, no: Operand) -> Op
     if first.rank != second.rank:
         b.constant(condition, "the branches differ in rank, so the condition")
     chosen = selections.either(b, test, first, second)
-    return chosen or _chosen(b, _measured(b, condition), first, second)
+    return chosen or _choose(b, _measured(b, condition), first, second)
 
 
 def _measured(b: OnnxBuilder, condition: Tensor) -> Size:
@@ -68,10 +68,13 @@ def _measured(b: OnnxBuilder, condition: Tensor) -> Size:
     return test
 
 
-def _by_lengths(
+def _select_by_lengths(
     b: OnnxBuilder, test: Size, then_branch: GraphProto, else_branch: GraphProto
 ) -> tuple[Tensor, ...]:
-    """Leaves the choice until the shapes are known. Where only one branch can be, demands it."""
+    """Defer the choice until the input shapes are known.
+
+    If only one branch can be translated, or the ranks differ, the graph requires that branch.
+    """
     try:
         yes = _tensors(b, then_branch)
     except (ModelError, UnsupportedError) as error:
@@ -81,14 +84,14 @@ def _by_lengths(
     except (ModelError, UnsupportedError) as error:
         return _required(b, yes, test, f"cannot be run: {error}")
     if [y.rank for y in yes] != [y.rank for y in no]:
-        taken = (no, 1 - test) if b.context.second_guess else (yes, test)
+        taken = (no, 1 - test) if b.context.other_ranks else (yes, test)
         outputs = _required(b, *taken, "gives another number of axes")
-        b.context.guessed += taken[0]
+        b.context.rank_guesses += taken[0]
         return outputs
-    return tuple(_chosen(b, test, *pair) for pair in zip(yes, no, strict=True))
+    return tuple(_choose(b, test, *pair) for pair in zip(yes, no, strict=True))
 
 
-def _chosen(b: OnnxBuilder, test: Size, yes: Tensor, no: Tensor) -> Tensor:
+def _choose(b: OnnxBuilder, test: Size, yes: Tensor, no: Tensor) -> Tensor:
     y = b.one(Choose(condition=test), yes, no)
     first, second = b.dims_of(yes), b.dims_of(no)
     if first is not None and second is not None and first.shape == second.shape:
@@ -97,6 +100,7 @@ def _chosen(b: OnnxBuilder, test: Size, yes: Tensor, no: Tensor) -> Tensor:
 
 
 def _required(b: OnnxBuilder, outputs: list[Tensor], test: Dim, why: str) -> tuple[Tensor, ...]:
+    """The outputs, behind a guard that refuses the inputs for which `test` is 0."""
     message = f"these inputs choose a branch of the model that {why}"
     checked = tuple(b.one(Require(condition=test, message=message), y) for y in outputs)
     for y, old in zip(checked, outputs, strict=True):

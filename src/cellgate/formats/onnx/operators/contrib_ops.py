@@ -200,8 +200,8 @@ def quantized_concat(b: OnnxBuilder, scale: Value, zero: Value, *rest: Value, ax
     return quantize(b, concat(parts, axis), scale, zero)
 
 
-def _wrap(name: str) -> None:
-    """Enters `QLinear<name>`: the standard operator of one input, on quantized values."""
+def _register_quantized(name: str) -> None:
+    """Register `QLinear<name>`, which is the standard operator between dequantize and quantize."""
     plain = REGISTRY[name]
 
     def translate(
@@ -229,4 +229,4 @@ def _wrap(name: str) -> None:
 
 
 for _name in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"):
-    _wrap(_name)
+    _register_quantized(_name)

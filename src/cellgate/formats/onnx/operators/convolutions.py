@@ -1,4 +1,4 @@
-"""Sliding windows, and convolution. ONNX has channels first, and our layers have them last."""
+"""Convolutions. ONNX has the channels first, and our layers have them last."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ....graph import Dim, Tensor, dims
 from ....graph.layers import Conv
 from ....ops.conv_transpose import conv_transpose
 from ....ops.values import Value
-from ....ops.windows import Window, overlap_add
+from ....ops.windows import WindowGeometry, overlap_add
 from ..builder import OnnxBuilder
 from ..registry import Ints, choice, operator
 
@@ -28,7 +28,7 @@ class WindowOptions:
     pads: Ints = ()
     strides: Ints = ()
 
-    def window(self, space: Sequence[Dim], extents: Ints) -> Window:
+    def window(self, space: Sequence[Dim], extents: Ints) -> WindowGeometry:
         pads, n = self.pads or [0] * (2 * len(space)), len(space)
         if len(pads) != 2 * n or not {len(self.strides), len(self.dilations)} <= {0, n}:
             raise ModelError(f"its pads, strides or dilations do not fit lengths {list(space)}")
@@ -39,11 +39,13 @@ class WindowOptions:
             "SAME_LOWER": "same_lower",
         }
         padding = choice("auto_pad", self.auto_pad or "NOTSET", paddings)
-        return Window.over(tuple(space), extents, self.strides or 1, self.dilations or 1, padding)
+        return WindowGeometry.over(
+            tuple(space), extents, self.strides or 1, self.dilations or 1, padding
+        )
 
 
 def _layer(
-    b: OnnxBuilder, weights: Tensor, bias: Value | None, window: Window, groups: int
+    b: OnnxBuilder, weights: Tensor, bias: Value | None, window: WindowGeometry, groups: int
 ) -> Conv:
     """A `Conv` from weights [outputs, channels / groups, *window]."""
     return Conv(

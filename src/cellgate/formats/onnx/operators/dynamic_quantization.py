@@ -1,4 +1,4 @@
-"""Products of floats and int8 weights, as ONNX Runtime's `quantize_dynamic` means them."""
+"""Products of float inputs and int8 weights, as ONNX Runtime's `quantize_dynamic` writes them."""
 
 from __future__ import annotations
 

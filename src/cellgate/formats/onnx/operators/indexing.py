@@ -1,4 +1,4 @@
-"""Operators whose positions come from data."""
+"""Operators that gather or scatter by indices that come from data."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ....graph.layers.reductions import Reduction
 from ....graph.tensor import BOOL, INT64
 from ....ops import indexing
 from ....ops.builders import specializations
-from ....ops.builders.shapes import Selection
+from ....ops.builders.shapes import PaddedSelection
 from ....ops.control_flow import selections
 from ....ops.values import Value, apply, concat, stack, where
 from ..builder import OnnxBuilder
@@ -32,7 +32,7 @@ _SCATTER_REDUCTIONS: dict[str, tuple[str, Reduction] | None] = {
 
 @operator("Gather")
 def gather(b: OnnxBuilder, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    """One index that lengths alone decide is a slice, which passes can see through."""
+    """A single index that depends only on lengths becomes a slice, which the passes can follow."""
     axis = axis_of(axis, data.rank)
     known = b.dims_of(indices) if indices.size == 1 and indices.dtype.kind == "i" else None
     if known is None or any(symbol.low < 1 for symbol in dims.symbols(known.item())):
@@ -118,7 +118,7 @@ def reverse_sequence(
     b: OnnxBuilder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Value:
     """tf2onnx writes a plain reversal as this operator, with every row at the full length."""
-    known = b.dims_of(b.before_moves(lengths.tensor))
+    known = b.dims_of(b.source_of(lengths.tensor))
     if known is not None and set(known.flat) == {x.shape[x.axis(time_axis)]}:
         return x.flip(time_axis)
     return indexing.reverse_sequence(x, lengths, batch_axis, time_axis)
@@ -130,7 +130,7 @@ def compress(b: OnnxBuilder, x: Tensor, condition: Tensor, *, axis: int | None =
         raise ModelError(f"the condition is {condition.dtype} {list(condition.shape)}")
     x, axis = (compose.reshape(b, x, (x.size,)), 0) if axis is None else (x, axis_of(axis, x.rank))
     x = compose.take_run(b, x, axis, 0, condition.shape[0])
-    return selections.selected(b, Selection(x, axis, None, condition))
+    return selections.selected(b, PaddedSelection(x, axis, None, condition))
 
 
 @operator("NonZero")

@@ -1,4 +1,4 @@
-"""Loop and Scan: as our `Scan`, unless the trips differ in their shapes."""
+"""`Loop` and `Scan`. Both become our `Scan`, unless the shapes change from trip to trip."""
 
 from __future__ import annotations
 
@@ -9,24 +9,22 @@ from .... import limits
 from ....errors import ModelError, UnsupportedError
 from ....graph import DType, Tensor, compose
 from ....graph.compose import apply, axis_of
-from ....graph.layers import Convert
 from ....graph.tensor import BOOL, INT64
 from ....ops.control_flow.sequence_loop import SequenceLoop
 from ....ops.control_flow.trip import Trip, scalar
 from ....ops.control_flow.while_loop import WhileLoop
 from ..builder import OnnxBuilder, names_read
-from ..file import text
-from ..protos import GraphProto
+from ..protos import GraphProto, text
 from ..registry import Ints, Operand, only_tensors, operator
 
 _CONTROL_VALUES = 3  # values of a `_Loop` that come before the model's
 _TRUE = Tensor.of(True)
 
 
-def _translated(
+def _translate(
     trip: Trip[OnnxBuilder], body: GraphProto, inputs: Sequence[Operand]
 ) -> list[Operand]:
-    """The body's outputs, in the trip's own graph."""
+    """Translate the body into the trip's own graph, and return its outputs."""
     around = trip.outer.namespace.values
     names = sorted(name for name in map(text, names_read(body)) if name in around)
     trip.builder.namespace.values.update({name: trip.invariant(around[name]) for name in names})
@@ -67,7 +65,7 @@ def scan(
     ]
     trip = Trip(b, b.inner())
     loop = SequenceLoop(trip, inputs[:carried], sequences)
-    outputs = loop.finish(_tensors(_translated(trip, body, [*loop.state, *loop.items])))
+    outputs = loop.finish(_tensors(_translate(trip, body, [*loop.state, *loop.items])))
     stacks = _with_axes_and_directions(outputs[carried:], scan_output_axes, scan_output_directions)
     return *outputs[:carried], *(
         compose.move_axis(b, _flipped_if(b, y, 0, backwards), 0, axis)
@@ -100,7 +98,7 @@ def loop(
     if len(body.input) != len(values) + 2 or len(body.output) <= len(values):
         raise ModelError("its inputs do not fit its body")
     if trips and not b.depth:
-        b.dim(trips, "the number of trips")  # which is measured if data decides it
+        b.dim(trips, "the number of trips")  # measures it, if it depends on data
     return tuple(_Loop(b, body, trips, going, values).outputs()[_CONTROL_VALUES:])
 
 
@@ -143,7 +141,7 @@ class _Loop(WhileLoop[OnnxBuilder]):
         )
 
     def step(self, trip: Trip[OnnxBuilder], values: Sequence[Any]) -> list[Operand]:
-        results = _translated(trip, self.body, [values[0], _TRUE, *values[_CONTROL_VALUES:]])
+        results = _translate(trip, self.body, [values[0], _TRUE, *values[_CONTROL_VALUES:]])
         return self._advanced(trip.builder, values, results)
 
     def _advanced(
@@ -157,7 +155,7 @@ class _Loop(WhileLoop[OnnxBuilder]):
     def unrolled(self) -> list[Operand]:
         b, values, rows = self.outer, self.values, list[list[Tensor]]()
         most = scalar(b, values[1]) if self.counted else None
-        while b.whole(self.test(b, values), "its number of trips"):
+        while b.integer(self.test(b, values), "its number of trips"):
             if len(rows) == limits.UNROLLED_TRIPS:
                 raise ModelError(f"the loop makes more than {len(rows):,} trips, the limit")
             before = b.context.nodes
@@ -173,11 +171,11 @@ class _Loop(WhileLoop[OnnxBuilder]):
 def _as_scalar(b: OnnxBuilder, x: Tensor, dtype: DType) -> Tensor:
     if x.size != 1 or x.dtype.kind == "f":
         raise ModelError(f"a number of trips or a condition cannot be {x.dtype} {list(x.shape)}")
-    return compose.reshape(b, x if x.dtype == dtype else b.one(Convert(dtype=dtype), x), ())
+    return compose.reshape(b, b.convert(x, dtype), ())
 
 
 def _invariant_positions(body: GraphProto) -> set[int]:
-    """The places of the values that a trip leaves as they are."""
+    """The positions of the loop-carried values that the body passes on unchanged."""
     origins: dict[str, str] = {}
     for node in body.node:
         if node.op_type == "Identity" and len(node.input) == len(node.output) == 1:

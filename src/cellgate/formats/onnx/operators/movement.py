@@ -1,4 +1,4 @@
-"""Operators that move elements to places that the shapes alone decide."""
+"""Operators that reshape, slice, join or pad, independently of the data."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ....ops.movement import PadMode
 from ..builder import OnnxBuilder
 from ..registry import Ints, choice, operator
 
-_ENDLESS = 2**31 - 1  # exporters end open slices with the largest int32 or int64
+_OPEN_END = 2**31 - 1  # exporters end open slices with the largest int32 or int64
 
 
 @operator("Reshape")
@@ -33,17 +33,17 @@ def flatten(b: OnnxBuilder, x: Tensor, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze")
 def squeeze(b: OnnxBuilder, x: Tensor, given: Tensor | None = None, *, axes: Ints = ()) -> Tensor:
-    """Without axes, the first guess is that a free axis stays, and the second that it goes."""
+    """Without axes, a free axis stays in the first reading of the file, and goes in the second."""
     axes = b.ints(given, "axes") if given else axes
     free = [] if axes else [i for i, n in enumerate(x.shape) if isinstance(n, Size)]
     gone = [axis_of(axis, x.rank) for axis in axes] or [i for i, n in enumerate(x.shape) if n == 1]
     if any(dims.differ(x.shape[axis], 1) for axis in gone):
         raise ModelError(f"axes {list(axes)} of shape {list(x.shape)} do not have length 1")
-    if free and not b.context.second_guess:
-        y = b.squeeze_units(x, range(x.rank))
+    if free and not b.context.other_ranks:
+        y = b.squeeze_unit_axes(x, range(x.rank))
     else:
         y = compose.squeeze(b, x, *gone, *free)
-    b.context.guessed += [y] if free else []
+    b.context.rank_guesses += [y] if free else []
     return y
 
 
@@ -59,7 +59,7 @@ def transpose(b: OnnxBuilder, x: Tensor, *, perm: Ints = ()) -> Tensor:
 
 @operator("Concat")
 def concat(b: OnnxBuilder, first: Tensor, *rest: Tensor, axis: int) -> Tensor:
-    """As in ONNX Runtime, an empty part need not fit the others."""
+    """As in ONNX Runtime, an empty part need not have the others' shape."""
     return compose.concat(b, [x for x in (first, *rest) if x.size != 0] or [first, *rest], axis)
 
 
@@ -98,8 +98,10 @@ def strided_slice(
     for axis, start, stop, step in zip(axes, begins, stops, steps, strict=True):
         n = x.shape[axis_of(axis, x.rank)]
         # ONNX Runtime takes the largest integer for "to the end" in either direction.
-        endless = isinstance(stop, int) and (stop >= _ENDLESS or (step < 0 and stop <= -_ENDLESS))
-        distant = isinstance(start, int) and (start <= -_ENDLESS if step > 0 else start >= _ENDLESS)
+        endless = isinstance(stop, int) and (stop >= _OPEN_END or (step < 0 and stop <= -_OPEN_END))
+        distant = isinstance(start, int) and (
+            start <= -_OPEN_END if step > 0 else start >= _OPEN_END
+        )
         specializations.note_range(
             b, x, axis, None if distant else start, None if endless else stop, step
         )
@@ -165,7 +167,7 @@ def pad(
     else:
         fill = fill if fill and fill.size != 0 else Tensor.of(value) if value else None
         y = movement.crop(b, movement.pad(b, x, growth, fill), widths)
-    # The same lengths, but without the cases that margins of unknown sign have brought in.
+    # Pads of unknown sign leave min and max in the lengths. This reshape restores the simple form.
     lengths = tuple(n + before + after for n, (before, after) in zip(x.shape, widths, strict=True))
     return y if lengths == y.shape else b.one(Reshape(shape=lengths), y)
 

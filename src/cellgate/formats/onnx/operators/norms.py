@@ -9,7 +9,7 @@ from ....graph import dims
 from ....ops import norms
 from ....ops.reductions import moments
 from ....ops.values import Value, apply
-from ....ops.windows import Window, pool
+from ....ops.windows import WindowGeometry, pool
 from ..builder import OnnxBuilder
 from ..registry import Ints, operator
 
@@ -108,6 +108,6 @@ def local_response_norm(
     reach = max(channels - 1, 0) if isinstance(channels, int) else size  # beyond it lie only zeros
     before, after = min((size - 1) // 2, reach), min(size // 2, reach)
     squares = (x * x).reshape((*x.shape[:2], dims.product(x.shape[2:])))
-    window = Window.over((channels,), [before + 1 + after], 1, 1, [(before, after)])
+    window = WindowGeometry.over((channels,), [before + 1 + after], 1, 1, [(before, after)])
     power = pool(squares, "mean", window, count_padding=True).reshape(x.shape)
     return x / apply("pow", power.affine(alpha * window.extents[0] / size, bias), beta)

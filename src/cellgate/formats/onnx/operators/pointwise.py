@@ -103,8 +103,10 @@ def where(b: OnnxBuilder, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
 
 @operator("Add")
 def add(b: OnnxBuilder, left: Tensor, right: Tensor) -> Tensor:
-    """tf2onnx spells Where as `yes * Cast(test) + no * Cast(Not(test))`."""
-    for (test, yes), (opposite, no) in itertools.product(_masked(b, left), _masked(b, right)):
+    """An addition, or the `Where` that tf2onnx spells as `a * Cast(c) + b * Cast(Not(c))`."""
+    for (test, yes), (opposite, no) in itertools.product(
+        _mask_products(b, left), _mask_products(b, right)
+    ):
         if _operands(b, opposite, "not") == (test,):
             return where(b, test, yes, no)
         if _operands(b, test, "not") == (opposite,):
@@ -120,8 +122,8 @@ def _operands(b: OnnxBuilder, x: Tensor, function: str) -> tuple[Tensor, ...]:
     return ()
 
 
-def _masked(b: OnnxBuilder, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each way in which x is a bool, cast to a number, times a value."""
+def _mask_products(b: OnnxBuilder, x: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield (mask, value) for each way of reading x as `Cast(mask) * value`."""
     for mask, value in itertools.permutations(_operands(b, x, "multiply"), 2):
         node = b.producers.get(mask)
         if node and isinstance(node.layer, Convert) and node.operands[0].dtype == BOOL:
@@ -163,7 +165,7 @@ def power(x: Value, exponent: Value) -> Value:
 
 @operator("BitShift")
 def shift(b: OnnxBuilder, x: Tensor, bits: Tensor, *, direction: str) -> Tensor:
-    """A shift by the type's width or more, or by less than nothing, moves every bit out."""
+    """A shift by a negative count, or by the type's width or more, moves every bit out."""
     function = choice("direction", direction, {"LEFT": "multiply", "RIGHT": "floor_divide"})
     if x.dtype.kind not in "iu":
         raise ModelError(f"the input is {x.dtype}, but needs to be an integer")

@@ -12,13 +12,13 @@ from ....ops import movement
 from ....ops.elementwise import power
 from ....ops.reductions import vector_norm
 from ....ops.values import Value, apply, where
-from ....ops.windows import Pooling, Window, pool
+from ....ops.windows import Pooling, WindowGeometry, pool
 from ..builder import OnnxBuilder
 from ..registry import operator
 from .convolutions import WindowOptions
 
 
-def _pool(x: Value, function: Pooling, window: Window, *flags: bool) -> Value:
+def _pool(x: Value, function: Pooling, window: WindowGeometry, *flags: bool) -> Value:
     return pool(x.move_axis(1, -1), function, window, *flags).move_axis(-1, 1)
 
 
@@ -32,12 +32,12 @@ def max_pool(
     options: WindowOptions,
 ) -> tuple[Value, ...]:
     window = options.window(x.shape[2:], options.kernel_shape)
-    window = window.overhanging() if ceil_mode else window
+    window = window.with_ceil_mode() if ceil_mode else window
     y = _pool(x, "max", window)
     return (y, _max_indices(y, x, window, storage_order)) if b.output_count > 1 else (y,)
 
 
-def _max_indices(peaks: Value, x: Value, window: Window, column_major: bool) -> Value:
+def _max_indices(peaks: Value, x: Value, window: WindowGeometry, column_major: bool) -> Value:
     """For each window, the flat index in x of the first element that equals its maximum."""
     order = (0, 1, *(range(2, x.rank)[:: -1 if column_major else 1]))
     numbered = x.arange(x.tensor.size).reshape([x.shape[axis] for axis in order])
@@ -62,7 +62,7 @@ def average_pool(
 @operator("LpPool", WindowOptions)
 def lp_pool(x: Value, *, ceil_mode: bool = False, p: int = 2, options: WindowOptions) -> Value:
     window = options.window(x.shape[2:], options.kernel_shape)
-    window = window.overhanging() if ceil_mode else window
+    window = window.with_ceil_mode() if ceil_mode else window
     mean = _pool(power(apply("abs", x), _order(p)), "mean", window, False, True)
     return power(mean.affine(math.prod(window.extents)), 1 / p)
 

@@ -1,4 +1,4 @@
-"""Quantized operators. In ONNX an integer tensor is plain, and each operator is given its scale."""
+"""Quantized operators. An ONNX tensor has no scale, so each operator takes its own as inputs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ....ops import movement
 from ....ops.products import matmul
 from ....ops.values import Value, apply, where
 from ..builder import OnnxBuilder
-from ..qdq import on_integers
+from ..qdq import fused_int8
 from ..registry import operator
 from ..tensors import dtype_of
 from .convolutions import WindowOptions, conv
@@ -73,7 +73,7 @@ def quantize(
     if given := _per_tensor(scale, zero):
         signed = INT8 if dtype.itemsize == 1 else INT16  # our layers prefer signed types
         ours = Quantization(given.scale, given.zero_point - span.min + np.iinfo(signed).min)
-        product = on_integers(b, x.tensor, ours) if signed == INT8 else None
+        product = fused_int8(b, x.tensor, ours) if signed == INT8 else None
         layer = Convert(dtype=signed, output=ours, ties_to_even=True)
         b.context.quantized[y.tensor] = given, product or b.one(layer, x.tensor)
     return y

@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN: one of our layers for each direction."""
+"""`LSTM`, `GRU` and `RNN`, each of which becomes one of our layers for each direction."""
 
 from __future__ import annotations
 
@@ -58,7 +58,10 @@ class RecurrentOptions:
         return choice("direction", self.direction, _DIRECTIONS)
 
     def functions(self, *usual: str) -> list[list[Activation]]:
-        """The activations of each direction. Each that has an alpha or a beta takes the next."""
+        """The activations of each direction. `usual` is the default for one direction.
+
+        Each activation that has an alpha or a beta takes the next one in that attribute's list.
+        """
         count, directions = len(usual), len(self.reversals)
         names = self.activations or usual * directions
         if len(names) not in (count * directions, count * 2):
@@ -102,7 +105,7 @@ def _parameter(b: OnnxBuilder, x: Tensor | None, role: str, shape: tuple[int, ..
 
 
 def _sizes(x: Tensor, w: Shape, r: Shape, gates: int, options: RecurrentOptions) -> tuple[int, int]:
-    """The numbers of directions and of cells, once W and R agree with them."""
+    """Check the shapes of W and R, and return the numbers of directions and of cells."""
     if not x.rank == len(w) == len(r) == 3:
         raise ModelError(f"X {list(x.shape)}, W {list(w)} and R {list(r)} need three axes each")
     directions, cells = len(options.reversals), options.hidden_size or dims.known(r[2])
@@ -140,9 +143,10 @@ def _run(
     lengths: Tensor | None,
     states: Sequence[Tensor | None],
 ) -> tuple[Tensor, ...]:
-    """Y is [steps, directions, batch, cells] and a state [directions, batch, cells].
+    """Add a layer for each direction, and arrange the results as ONNX does.
 
-    With the batch first, they are [batch, steps, directions, cells] and [batch, directions, cells].
+    Y is [steps, directions, batch, cells] and a state is [directions, batch, cells]. With the batch
+    first, they are [batch, steps, directions, cells] and [batch, directions, cells].
     """
     first, directions = layers[0], len(layers)
     axis = 0 if first.time_major else 1
@@ -180,7 +184,7 @@ _PROJECTION_HINT = (
 
 
 def _is_zero(b: OnnxBuilder, state: Tensor | None) -> bool:
-    return state is None or ((data := b.before_moves(state).data) is not None and not data.any())
+    return state is None or ((data := b.source_of(state).data) is not None and not data.any())
 
 
 def _lstms(
@@ -201,14 +205,18 @@ def _lstms(
             for name, peephole in zip(LSTM_ORDER, np.split(vector, 3), strict=False):
                 gates[name] = gates[name].replace(peephole=peephole)
         if input_forget:
-            gates["forget"] = _complement(gates.pop("input"), f)
+            gates["forget"] = _complement_gate(gates.pop("input"), f)
         own = {"gate_activation": f, "activation": g, "output_activation": None if h == g else h}
         layers.append(Lstm.from_gates(gates, **own, **options.shared(reverse)))
     return layers
 
 
-def _complement(gate: Gate, function: Activation) -> Gate:
-    """The gate that gives 1 - this one. ONNX derives the forget gate, and we the input gate."""
+def _complement_gate(gate: Gate, function: Activation) -> Gate:
+    """The gate that gives 1 minus this one.
+
+    With coupled gates ONNX derives the forget gate from the input gate, and our layer does the
+    reverse.
+    """
     straight = function.name in ("hard_sigmoid", "affine") and function.beta == 0.5
     if function.name != "sigmoid" and not straight:
         raise UnsupportedError(f"input_forget is not supported with {function.name} gates")

@@ -91,14 +91,14 @@ operator("Hardmax")(functools.partial(_over_axis, _hardmax))
 def cumulative_sum(
     b: OnnxBuilder, x: Value, axis: Tensor, *, exclusive: bool = False, reverse: bool = False
 ) -> Value:
-    return reductions.cumulative_sum(x, b.whole(axis, "axis"), exclusive, reverse)
+    return reductions.cumulative_sum(x, b.integer(axis, "axis"), exclusive, reverse)
 
 
 @operator("CumProd")
 def cumulative_product(
     b: OnnxBuilder, x: Value, axis: Tensor, *, exclusive: bool = False, reverse: bool = False
 ) -> Value:
-    return reductions.cumulative_product(x, b.whole(axis, "axis"), exclusive, reverse)
+    return reductions.cumulative_product(x, b.integer(axis, "axis"), exclusive, reverse)
 
 
 @operator("TopK")

@@ -1,4 +1,4 @@
-"""Resize, and Upsample that came before it."""
+"""`Resize`, and its predecessor `Upsample`."""
 
 from __future__ import annotations
 
@@ -44,6 +44,8 @@ class ResizeOptions:
 
 @dataclass(frozen=True)
 class _Target:
+    """What one axis is resized to."""
+
     index: int
     count: Dim  # the new length
     scale: float | None  # None is the new length over the old

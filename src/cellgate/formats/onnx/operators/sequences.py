@@ -1,4 +1,4 @@
-"""Sequences of tensors, which exist only while a model is read."""
+"""Operators on sequences of tensors, which exist only while a model is being read."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _length(sequence: TensorList) -> Dim:
 def _cut(
     b: OnnxBuilder, sequence: TensorList, position: Tensor
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The runs before a position, and those from it on."""
+    """Split a sequence into the runs before a position and those from it on."""
     index, length = b.dim(position, "the position"), _length(sequence)
     if not isinstance(index, int) or not isinstance(length, int):
         raise UnsupportedError("this sequence needs a fixed length and a fixed position")
@@ -90,7 +90,7 @@ def split(
     axis = axis_of(axis, x.rank)
     if sizes and sizes.rank:
         return construct(b, *movement.split(b, x, axis, b.dims(sizes, "split")))
-    n, each = x.shape[axis], b.whole(sizes, "split") if sizes else 1
+    n, each = x.shape[axis], b.integer(sizes, "split") if sizes else 1
     if each == 1:  # `keepdims` counts even if the 1 is given, as ONNX Runtime and PyTorch have it
         run = compose.move_axis(b, x, axis, 0)
         return TensorList((compose.unsqueeze(b, run, axis + 1) if keepdims else run,))

@@ -27,7 +27,7 @@ def _window(
     output_datatype: int = 1,
     periodic: bool = True,
 ) -> Value:
-    n = checked_length(b.whole(size.tensor, "the size"), "the size", limits.LAYERS)
+    n = checked_length(b.integer(size.tensor, "the size"), "the size", limits.LAYERS)
     window = fourier.cosine_window(coefficients, n, periodic)
     return size.lift(Tensor.of(window)).cast(dtype_of(output_datatype))
 
@@ -69,10 +69,10 @@ def fourier_transform(
 ) -> Value:
     parts = [x.take(-1, i) for i in range(_parts(x))]
     usual = 1 if b.opset < 20 else -2
-    axis = axis_of(b.whole(along, "axis") if along else usual if axis is None else axis, x.rank)
+    axis = axis_of(b.integer(along, "axis") if along else usual if axis is None else axis, x.rank)
     given = checked_length(x.shape[axis], "the length of the signal")
     usual_length = 2 * (given - 1) if inverse and onesided else given
-    length = b.whole(points, "dft_length") if points else usual_length
+    length = b.integer(points, "dft_length") if points else usual_length
     real, *imag = (part.move_axis(axis, -1) for part in parts)
     z = fourier.dft(Complex(real, *imag) if imag else real, length, inverse, onesided)
     results = [z.real, z.imag] if isinstance(z, Complex) else [z]
@@ -90,13 +90,13 @@ def short_time_transform(
     onesided: bool = True,
 ) -> Value:
     x = x.unsqueeze(2) if x.rank == 2 else x
-    size = b.whole(points, "frame_length") if points else window.size if window else None
+    size = b.integer(points, "frame_length") if points else window.size if window else None
     length = checked_length(size, "frame_length")
     if window and window.shape != (length,):
         raise ModelError(f"the window has shape {list(window.shape)}, but needs [{length}]")
     _parts(x)
     shape = b.constant(window, "the window") if window else np.ones(length)
-    z = fourier.stft(x, shape, b.whole(step, "frame_step"), onesided)
+    z = fourier.stft(x, shape, b.integer(step, "frame_step"), onesided)
     return stack([z.real, z.imag], -1)
 
 
@@ -112,12 +112,12 @@ def mel_weights(
     output_datatype: int = 1,
 ) -> Value:
     """Triangles whose corners lie on whole frequency bins, evenly spaced in mels."""
-    count = checked_length(b.whole(bands, "num_mel_bins"), "num_mel_bins")
-    length = checked_length(b.whole(points, "dft_length"), "dft_length")
+    count = checked_length(b.integer(bands, "num_mel_bins"), "num_mel_bins")
+    length = checked_length(b.integer(points, "dft_length"), "dft_length")
     edges = np.array([b.scalar(low, "the lower edge"), b.scalar(high, "the upper edge")])
     first, last = np.log1p(edges / 700)
     hertz = 700 * np.expm1(first + np.arange(count + 2) * (last - first) / (count + 2))
-    corners = (length + 1) * hertz // b.whole(rate, "sample_rate")
+    corners = (length + 1) * hertz // b.integer(rate, "sample_rate")
     left, peak, right = corners[:-2], corners[1:-1], corners[2:]
     bins = np.arange(length // 2 + 1)[:, None]
     sides = np.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))

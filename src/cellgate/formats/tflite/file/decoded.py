@@ -1,4 +1,4 @@
-"""A decoded .tflite file: its indices checked, and its tensors as ours."""
+"""A decoded .tflite file, with checked indices and with its constants as our tensors."""
 
 from __future__ import annotations
 
@@ -19,11 +19,18 @@ from .codes import BUILTIN
 
 T = TypeVar("T")
 
-_CALLS = ("then", "otherwise", "condition", "body", "subgraph")  # options that name a subgraph
+_SUBGRAPH_OPTIONS = (
+    "then",
+    "otherwise",
+    "condition",
+    "body",
+    "subgraph",
+)  # options that name a subgraph
 _CONTROL_CHARACTER = re.compile("[\0-\x08\x0e-\x1f]")
 
 
 def entry(table: Sequence[T], index: int, what: str) -> T:
+    """`table[index]`, for an index that comes from the file."""
     if not 0 <= index < len(table):
         raise FileError(f"the file is damaged: it names {what} {index}, but has {len(table)}")
     return table[index]
@@ -38,12 +45,15 @@ class File:
         self._names = [_operator_name(code) for code in self.model.codes]
         self._constants: dict[schema.Tensor, Tensor | None] = {}
         self._arrays: dict[tuple[int, int], Array] = {}
-        self._room = limits.CONSTANT_BYTES + 8 * len(data)
+        self._budget = limits.CONSTANT_BYTES + 8 * len(data)
 
-    def make_room(self, floats: int) -> None:
-        """Count weights that are rearranged or widened, as many operators may share one buffer."""
-        self._room -= 4 * floats
-        if self._room < 0:
+    def reserve(self, floats: int) -> None:
+        """Count a copy of some weights against the memory limit.
+
+        Many operators may share one buffer, so a small file could otherwise expand without bound.
+        """
+        self._budget -= 4 * floats
+        if self._budget < 0:
             raise ModelError(f"the weights grow past {limits.CONSTANT_BYTES:,} bytes, the limit")
 
     def subgraph(self, index: int) -> schema.Subgraph:
@@ -53,7 +63,10 @@ class File:
         return entry(self._names, operator.code, "operator code")
 
     def signature(self, key: str | None = None) -> schema.Signature:
-        """The one with this key, or else the default. Without any, the first subgraph runs."""
+        """The signature with this key, or else the default one.
+
+        A file that has none runs subgraph 0.
+        """
         known = {signature.key: signature for signature in self.model.signatures}
         if key is None and len(known) < 2:
             return next(iter(known.values()), schema.Signature())
@@ -67,7 +80,7 @@ class File:
         return known[schema.DEFAULT_SIGNATURE if key is None else key]
 
     def strings(self) -> dict[str, str]:
-        """The entries of the metadata that are text. Converters pad some with zeros."""
+        """The metadata entries that are text. Converters pad some of them with zero bytes."""
         found = {}
         for named in self.model.metadata:
             with contextlib.suppress(UnicodeDecodeError, FileError):
@@ -77,21 +90,24 @@ class File:
         return found
 
     def operator_names(self, start: int = 0) -> set[str]:
-        """The operators of a subgraph and of those that it calls. The others never run."""
+        """The operators of a subgraph and of those that it calls. No other subgraph ever runs."""
         names, seen, waiting = set(), {start}, [start]
         while waiting:
             for operator in self.subgraph(waiting.pop()).operators:
                 names.add(self.name(operator))
-                called = {n for key, n in self.options(operator).items() if key in _CALLS} - seen
+                called = {
+                    n for key, n in self.options(operator).items() if key in _SUBGRAPH_OPTIONS
+                } - seen
                 seen |= called
                 waiting += called
         return names
 
     def options(self, operator: schema.Operator) -> dict[str, Any]:
+        """The operator's options by name, or their defaults if the file gives none."""
         tag = schema.OPTION_TAGS.get(self.name(operator), 0)
         if operator.options_tag == tag and operator.options is not None:
             return operator.options
-        return {field.name: field.default for field in schema.OPTION_SLOTS.get(tag, ())}
+        return {field.name: field.default for field in schema.OPTION_FIELDS.get(tag, ())}
 
     def buffer(self, index: int) -> bytes | memoryview:
         buffer = entry(self.model.buffers, index, "buffer")
@@ -102,7 +118,10 @@ class File:
         return memoryview(self.data)[buffer.offset : buffer.offset + buffer.size]
 
     def constant(self, declared: schema.Tensor) -> Tensor | None:
-        """The tensor with its data, if the file has any. Several scales may lie along any axis."""
+        """The tensor with its data, or None if the file has none.
+
+        Its scales may lie along any axis.
+        """
         if declared not in self._constants:
             self._constants[declared] = self._constant(declared)
         return self._constants[declared]
@@ -132,7 +151,7 @@ class File:
 
 
 def elements(data: bytes | memoryview, dtype: DType, packed: bool = False) -> Array:
-    """A read-only vector: in place, unless it is unaligned or holds two 4-bit values a byte."""
+    """A read-only vector, which shares the file's memory unless that is unaligned or holds int4."""
     if dtype == BOOL:
         values: Array = np.frombuffer(data, UINT8) != 0
     else:
@@ -156,7 +175,7 @@ def dtype_of(declared: schema.Tensor) -> DType:
 
 
 def quantization_of(declared: schema.Tensor, dtype: DType | None = None) -> Quantization | None:
-    """Converters leave scales on float tensors, and scales of 0 on indices; neither counts."""
+    """The tensor's quantization. Scales that converters leave on floats and indices are ignored."""
     found = declared.quantization
     if found is None or (dtype or dtype_of(declared)).kind not in "iu":
         return None

@@ -20,11 +20,11 @@ ALIGNMENT = 16  # of byte vectors, which runtimes use in place
 _UNPACK = {code: struct.Struct(f"<{code}").unpack_from for code in "?bBHiIqQf"}
 
 
-class Slot(NamedTuple):
+class Field(NamedTuple):
     """A field of a table.
 
-    `kind` is a `struct` letter, `str`, `bytes`, a dataclass, a list of one letter or dataclass for
-    a vector, or for a union a mapping from the previous field's value to the slots of a dict.
+    `kind` is a `struct` letter, `str`, `bytes` or a dataclass. For a vector it is a list of one
+    letter or dataclass. For a union it maps the previous field's value to the fields of a dict.
     """
 
     name: str
@@ -32,22 +32,22 @@ class Slot(NamedTuple):
     default: Any
 
 
-def slot(kind: Any, default: Any = 0) -> Any:
-    """Declares the next field of a table's dataclass."""
+def field(kind: Any, default: Any = 0) -> Any:
+    """Declare the next field of a table's dataclass."""
     return dataclasses.field(
         default=() if isinstance(kind, list) else default, metadata={"kind": kind}
     )
 
 
 @functools.cache
-def slots(table: Any) -> tuple[Slot, ...]:
-    return tuple(Slot(f.name, f.metadata["kind"], f.default) for f in dataclasses.fields(table))
+def fields_of(table: Any) -> tuple[Field, ...]:
+    return tuple(Field(f.name, f.metadata["kind"], f.default) for f in dataclasses.fields(table))
 
 
 def decode(root: type[T], data: bytes) -> T:
     try:
         decoder = _Decoder(data)
-        return root(*decoder.table(slots(root), decoder.follow(0)))  # type: ignore[arg-type]
+        return root(*decoder.table(fields_of(root), decoder.follow(0)))  # type: ignore[arg-type]
     except struct.error:
         raise FileError("the file is damaged or cut short: it points past its own end") from None
 
@@ -56,20 +56,20 @@ class _Decoder:
     def __init__(self, data: bytes) -> None:
         self.data = memoryview(data)
         # Tables may share their parts, so a small file could otherwise describe a huge one.
-        self.allowance = 4 * len(data)
+        self.budget = 4 * len(data)
 
     def follow(self, at: int) -> int:
         distance: int = _UNPACK["I"](self.data, at)[0]
         return at + distance
 
-    def table(self, layout: tuple[Slot, ...], at: int) -> list[Any]:
+    def table(self, layout: tuple[Field, ...], at: int) -> list[Any]:
         data = self.data
         index = at - _UNPACK["i"](data, at)[0]
         if index < 0:
             raise FileError("the file is damaged: it points before its own start")
         count = min(max(_UNPACK["H"](data, index)[0] // 2 - 2, 0), len(layout))
         offsets = struct.unpack_from(f"<{count}H", data, index + 4)
-        values = [field.default for field in layout]
+        values = [entry.default for entry in layout]
         self._spend(4)
         for i, offset in enumerate(offsets):
             if offset:
@@ -85,7 +85,7 @@ class _Decoder:
             layout = kind.get(tag, ())
             return dict(zip((f.name for f in layout), self.table(layout, at), strict=True))
         if type(kind) is not list and kind not in (str, bytes):
-            return kind(*self.table(slots(kind), at))
+            return kind(*self.table(fields_of(kind), at))
         (count,), start = _UNPACK["I"](self.data, at), at + 4
         if start + count > len(self.data):
             raise struct.error
@@ -97,12 +97,12 @@ class _Decoder:
         (element,) = kind
         if type(element) is str:
             return struct.unpack_from(f"<{count}{element}", self.data, start)
-        layout, places = slots(element), range(start, start + 4 * count, 4)
+        layout, places = fields_of(element), range(start, start + 4 * count, 4)
         return [element(*self.table(layout, self.follow(place))) for place in places]
 
     def _spend(self, amount: int) -> None:
-        self.allowance -= amount
-        if self.allowance < 0:
+        self.budget -= amount
+        if self.budget < 0:
             raise FileError("the file is damaged: its tables overlap")
 
 
@@ -127,7 +127,7 @@ def _encode(builder: Any, kind: Any, value: Any) -> Any:
         builder.Prep(ALIGNMENT, len(value))
         return builder.CreateByteVector(bytes(value))
     if not isinstance(kind, list):
-        return _encode_table(builder, slots(kind), vars(value))
+        return _encode_table(builder, fields_of(kind), vars(value))
     (element,) = kind
     if isinstance(element, str):
         width, prepend = struct.calcsize(element), getattr(builder, f"Prepend{_PREPEND[element]}")
@@ -140,7 +140,7 @@ def _encode(builder: Any, kind: Any, value: Any) -> Any:
     return builder.EndVector()
 
 
-def _encode_table(builder: Any, layout: tuple[Slot, ...], values: Mapping[str, Any]) -> Any:
+def _encode_table(builder: Any, layout: tuple[Field, ...], values: Mapping[str, Any]) -> Any:
     children = {}
     for i, (name, kind, default) in enumerate(layout):
         value = values.get(name, default)

@@ -17,15 +17,15 @@ _IN_PLACE = ("ADD", "SUB", "MUL", "DIV", "SOFTMAX", "DYNAMIC_UPDATE_SLICE")
 
 
 class OperatorUse(NamedTuple):
-    """An operator by name, and whatever identifies its tensors."""
+    """An operator's name and its tensors, which may be any hashable values."""
 
     name: str
     inputs: Sequence[Hashable]
     outputs: Sequence[Hashable]
 
 
-def exposed_views(steps: Sequence[OperatorUse]) -> Iterator[int]:
-    """The positions of the views through which a tensor with other readers may be overwritten."""
+def unsafe_views(steps: Sequence[OperatorUse]) -> Iterator[int]:
+    """The positions of the views through which LiteRT may overwrite a live tensor."""
     readers = defaultdict(list)
     for step in steps:
         for x in step.inputs:

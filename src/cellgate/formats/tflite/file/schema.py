@@ -13,7 +13,7 @@ import numpy as np
 
 from ....graph.layers import RELU, UNBOUNDED, Bounds
 from ....graph.layers.lstm import GATES
-from .flatbuffer import Slot, slot
+from .flatbuffer import Field, field
 
 IDENTIFIER = b"TFL3"
 VERSION = 3
@@ -139,122 +139,121 @@ _OPTIONS = (
 )
 
 
-def _option(name: str, kind: str, default: str = "0") -> Slot:
-    objects = {"vector": Slot(name, ["i"], ()), "text": Slot(name, str, "")}
-    return objects.get(kind, Slot(name, kind, int(default)))
+def _option(name: str, kind: str, default: str = "0") -> Field:
+    objects = {"vector": Field(name, ["i"], ()), "text": Field(name, str, "")}
+    return objects.get(kind, Field(name, kind, int(default)))
 
 
 OPTION_TAGS = {name: tag for names, tag, _ in _OPTIONS for name in names.split()}
-OPTION_SLOTS = {
-    tag: tuple(_option(*field.split(":")) for field in fields.split())
-    for _, tag, fields in _OPTIONS
+OPTION_FIELDS = {
+    tag: tuple(_option(*text.split(":")) for text in fields.split()) for _, tag, fields in _OPTIONS
 }
 
 
 @dataclass(eq=False, repr=False)
 class Quantization:
-    min: Sequence[float] = slot(["f"])
-    max: Sequence[float] = slot(["f"])
-    scale: Sequence[float] = slot(["f"])
-    zero_point: Sequence[int] = slot(["q"])
-    details_type: int = slot("B")
-    details: int = slot("I")
-    axis: int = slot("i")
+    min: Sequence[float] = field(["f"])
+    max: Sequence[float] = field(["f"])
+    scale: Sequence[float] = field(["f"])
+    zero_point: Sequence[int] = field(["q"])
+    details_type: int = field("B")
+    details: int = field("I")
+    axis: int = field("i")
 
 
 @dataclass(eq=False, repr=False)
 class Tensor:
-    shape: Sequence[int] = slot(["i"])
-    type: int = slot("b")
-    buffer: int = slot("I")
-    name: str = slot(str, "")
-    quantization: Quantization | None = slot(Quantization, None)
-    is_variable: bool = slot("?")
-    sparsity: int = slot("I")
-    shape_signature: Sequence[int] = slot(["i"])
-    has_rank: bool = slot("?")
-    variants: int = slot("I")
-    external_buffer: int = slot("I")
+    shape: Sequence[int] = field(["i"])
+    type: int = field("b")
+    buffer: int = field("I")
+    name: str = field(str, "")
+    quantization: Quantization | None = field(Quantization, None)
+    is_variable: bool = field("?")
+    sparsity: int = field("I")
+    shape_signature: Sequence[int] = field(["i"])
+    has_rank: bool = field("?")
+    variants: int = field("I")
+    external_buffer: int = field("I")
 
 
 @dataclass(eq=False, repr=False)
 class Operator:
-    code: int = slot("I")
-    inputs: Sequence[int] = slot(["i"])
-    outputs: Sequence[int] = slot(["i"])
-    options_tag: int = slot("B")
-    options: dict[str, Any] | None = slot(OPTION_SLOTS, None)
-    custom_options: bytes = slot(bytes, b"")
-    custom_options_format: int = slot("b")
-    mutating_inputs: int = slot("I")
-    intermediates: Sequence[int] = slot(["i"])
+    code: int = field("I")
+    inputs: Sequence[int] = field(["i"])
+    outputs: Sequence[int] = field(["i"])
+    options_tag: int = field("B")
+    options: dict[str, Any] | None = field(OPTION_FIELDS, None)
+    custom_options: bytes = field(bytes, b"")
+    custom_options_format: int = field("b")
+    mutating_inputs: int = field("I")
+    intermediates: Sequence[int] = field(["i"])
 
 
 @dataclass(eq=False, repr=False)
 class Subgraph:
-    tensors: Sequence[Tensor] = slot([Tensor])
-    inputs: Sequence[int] = slot(["i"])
-    outputs: Sequence[int] = slot(["i"])
-    operators: Sequence[Operator] = slot([Operator])
-    name: str = slot(str, "")
+    tensors: Sequence[Tensor] = field([Tensor])
+    inputs: Sequence[int] = field(["i"])
+    outputs: Sequence[int] = field(["i"])
+    operators: Sequence[Operator] = field([Operator])
+    name: str = field(str, "")
 
 
 @dataclass(eq=False, repr=False)
 class SubgraphOutline:
-    tensors: int = slot("I")
-    inputs: int = slot("I")
-    outputs: int = slot("I")
-    operators: Sequence[int] = slot(["I"])
+    tensors: int = field("I")
+    inputs: int = field("I")
+    outputs: int = field("I")
+    operators: Sequence[int] = field(["I"])
 
 
 @dataclass(eq=False, repr=False)
 class Outline:
     """Just enough of a model to count its operators."""
 
-    version: int = slot("I")
-    codes: int = slot("I")
-    subgraphs: Sequence[SubgraphOutline] = slot([SubgraphOutline])
+    version: int = field("I")
+    codes: int = field("I")
+    subgraphs: Sequence[SubgraphOutline] = field([SubgraphOutline])
 
 
 @dataclass(eq=False, repr=False)
 class OperatorCode:
-    short_builtin: int = slot("b")  # the only code in old files; 127 for all later operators
-    custom: str = slot(str, "")
-    version: int = slot("i", 1)
-    builtin: int = slot("i")
+    short_builtin: int = field("b")  # the only code in old files; 127 for all later operators
+    custom: str = field(str, "")
+    version: int = field("i", 1)
+    builtin: int = field("i")
 
 
 @dataclass(eq=False, repr=False)
 class Buffer:
-    data: bytes = slot(bytes, b"")
-    offset: int = slot("Q")  # from the file's start, of data that follows the tables; 1 is none
-    size: int = slot("Q")
+    data: bytes = field(bytes, b"")
+    offset: int = field("Q")  # from the file's start, of data that follows the tables; 1 is none
+    size: int = field("Q")
 
 
 @dataclass(eq=False, repr=False)
 class Named:
     """A buffer of metadata, or a tensor of a signature."""
 
-    name: str = slot(str, "")
-    index: int = slot("I")
+    name: str = field(str, "")
+    index: int = field("I")
 
 
 @dataclass(eq=False, repr=False)
 class Signature:
-    inputs: Sequence[Named] = slot([Named])
-    outputs: Sequence[Named] = slot([Named])
-    key: str = slot(str, "")
-    tag: int = slot("I")
-    subgraph: int = slot("I")
+    inputs: Sequence[Named] = field([Named])
+    outputs: Sequence[Named] = field([Named])
+    key: str = field(str, "")
+    tag: int = field("I")
+    subgraph: int = field("I")
 
 
 @dataclass(eq=False, repr=False)
 class Model:
-    version: int = slot("I")
-    codes: Sequence[OperatorCode] = slot([OperatorCode])
-    subgraphs: Sequence[Subgraph] = slot([Subgraph])
-    description: str = slot(str, "")
-    buffers: Sequence[Buffer] = slot([Buffer])
-    metadata_buffers: int = slot("I")
-    metadata: Sequence[Named] = slot([Named])
-    signatures: Sequence[Signature] = slot([Signature])
+    version: int = field("I")
+    codes: Sequence[OperatorCode] = field([OperatorCode])
+    subgraphs: Sequence[Subgraph] = field([Subgraph])
+    description: str = field(str, "")
+    buffers: Sequence[Buffer] = field([Buffer])
+    metadata_buffers: int = field("I")
+    metadata: Sequence[Named] = field([Named])
+    signatures: Sequence[Signature] = field([Signature])

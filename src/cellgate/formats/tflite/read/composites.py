@@ -1,4 +1,4 @@
-"""Reads the operators that take several of our layers."""
+"""Reads the operators that have no layer of their own, and are composed from `ops`."""
 
 from __future__ import annotations
 
@@ -12,19 +12,21 @@ from ....ops import activations, fourier, indexing, movement, norms, reductions
 from ....ops.complex_numbers import Complex, magnitude
 from ....ops.elementwise import floor_divide, integer_power
 from ....ops.values import Value, apply, where
-from .lookup_tables import with_tables
+from .lookup_tables import with_lookup_tables
 from .movement import pad_widths
-from .scope import OperatorCall, Translation
+from .operator_call import OperatorCall, Translation
 
 
 def _in_float(compute: Callable[[OperatorCall, Value], Value]) -> Translation:
-    """Wraps a float function of operand 0 in a dequantize and a quantize, where needed."""
+    """Wrap a float function of operand 0 in a dequantize and a quantize, where needed."""
 
     def translate(call: OperatorCall) -> Tensor:
         x = call.tensor()
-        real = compute(call, Value(call.builder, call.convert(x, FLOAT32) if x.quantization else x))
+        real = compute(
+            call, Value(call.builder, call.builder.convert(x, FLOAT32) if x.quantization else x)
+        )
         y = call.activated(real.tensor)
-        return call.convert(y, call.dtype, call.quantization) if x.quantization else y
+        return call.builder.convert(y, call.dtype, call.quantization) if x.quantization else y
 
     return translate
 
@@ -75,7 +77,7 @@ def _cumulative_sum(call: OperatorCall, x: Value) -> Value:
 
 
 def _fourier(call: OperatorCall) -> Complex:
-    """Converters write a transform along one axis as one along two."""
+    """Converters write a one-dimensional transform as a two-dimensional one of a single row."""
     x, (rows, length) = call.tensor(), call.ints(1, 2)
     if rows != 1 or x.shape[-2:-1] != (1,):
         raise UnsupportedError("only a transform along the last axis is supported")
@@ -125,4 +127,4 @@ OPERATORS: dict[str, Translation] = {
         call.builder, call.tensor(), call.options["block"]
     ),
 }
-OPERATORS = with_tables(OPERATORS)
+OPERATORS = with_lookup_tables(OPERATORS)

@@ -1,4 +1,4 @@
-"""Reads WHILE: as a `Scan`, unless the trips differ in their shapes or assign variables."""
+"""Reads IF and WHILE. A loop is a `Scan`, unless its shapes change or it assigns variables."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ from ....ops.control_flow.branches import static_condition, taken_if
 from ....ops.control_flow.trip import Trip, scalar
 from ....ops.control_flow.while_loop import WhileLoop
 from .movement import zeros
-from .scope import EmptyList, Handle, Operand, OperatorCall, Scope, Translation, tensor
+from .operands import EmptyList, Handle, Operand, tensor
+from .operator_call import OperatorCall, Translation
+from .scope import SubgraphScope
 
 
 def _if(call: OperatorCall) -> Sequence[Operand]:
-    """A condition that depends on data runs both branches."""
+    """If the condition depends on data, both branches run and one result is selected."""
     test, operands = call.tensor(), call.values()[1:]
     known = static_condition(call.builder, test)
     by_data = known is None and test.dtype == BOOL and test.size == 1
@@ -90,15 +92,15 @@ class _While(WhileLoop[ShapeBuilder]):
             if not going:
                 self.scope.state = scope.state
                 return values
-            before = _numbers(scope, values)
+            before = _static_state(scope, values)
             values = scope.run(self.body, values)
-            if _numbers(scope, values) == before:
+            if _static_state(scope, values) == before:
                 break
         raise ModelError(f"the loop makes more than {limits.UNROLLED_TRIPS:,} trips, the limit")
 
 
-def _numbers(scope: Scope, values: list[Operand]) -> list[object]:
-    """All that a condition can go by: shapes, and what is known of the elements."""
+def _static_state(scope: SubgraphScope, values: list[Operand]) -> list[object]:
+    """Everything that a static condition can depend on: the shapes, and the known elements."""
     tensors = [x for x in (*values, *scope.state.values()) if isinstance(x, Tensor)]
     return [
         (x.shape, repr(scope.builder.dims_of(x)) if x.data is None else x.data.tobytes())

@@ -1,4 +1,4 @@
-"""Reads elementwise functions, conversions and reductions."""
+"""Reads elementwise functions and conversions."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from ....graph.layers import Bounds, Elementwise
 from ....graph.tensor import FLOAT32, INT16
 from ....ops.values import Value, apply
 from ..file import schema
-from .lookup_tables import with_tables
-from .scope import OperatorCall, Translation
+from .lookup_tables import with_lookup_tables
+from .operator_call import OperatorCall, Translation
 
 # TensorFlow's own operators, which converters keep where the format has no built-in one.
 _FLEX_UNARY = "acos acosh asin asinh atan atanh cosh erf expm1 log1p sinh softplus tan"
@@ -60,7 +60,7 @@ def _shifted_to_output(call: OperatorCall, x: Tensor, output: Quantization) -> T
 
 
 def _select(call: OperatorCall) -> Tensor:
-    """The first version's condition may be a vector along the first axis."""
+    """Unlike that of SELECT_V2, the condition may be a vector along the first axis."""
     test, yes, no = (call.tensor(position) for position in range(3))
     if test.rank == 1:
         test = compose.unsqueeze(call.builder, test, *range(1, yes.rank))
@@ -68,7 +68,7 @@ def _select(call: OperatorCall) -> Tensor:
 
 
 def _leaky_relu(call: OperatorCall) -> Tensor:
-    """An integer slope is stored as 1, at a scale that is the slope."""
+    """For an integer input, the slope is stored as 1 or -1, with its magnitude as the scale."""
     x, alpha = call.tensor(), call.options["alpha"]
     if x.quantization is None:
         return compose.apply(call.builder, "prelu", x, alpha)
@@ -78,7 +78,11 @@ def _leaky_relu(call: OperatorCall) -> Tensor:
 
 
 def _dequantize(call: OperatorCall) -> Tensor:
-    return call.real_parameter(0) if call.is_constant(0) else call.convert(call.tensor(), FLOAT32)
+    return (
+        call.real_parameter(0)
+        if call.is_constant(0)
+        else call.builder.convert(call.tensor(), FLOAT32)
+    )
 
 
 OPERATORS: dict[str, Translation] = {
@@ -93,7 +97,7 @@ OPERATORS: dict[str, Translation] = {
     "SELECT": _select,
     "CAST": lambda call: call.from_stored(call.stored(call.tensor())),
     "LEAKY_RELU": _leaky_relu,
-    "QUANTIZE": lambda call: call.convert(call.tensor(), call.dtype, call.quantization),
+    "QUANTIZE": lambda call: call.builder.convert(call.tensor(), call.dtype, call.quantization),
     "DEQUANTIZE": _dequantize,
 }
-OPERATORS = with_tables(OPERATORS)
+OPERATORS = with_lookup_tables(OPERATORS)

@@ -1,4 +1,4 @@
-"""Reads a subgraph as a pure function: the state that LiteRT keeps goes in and comes out."""
+"""Reads a subgraph as a pure function, with the state that LiteRT keeps as inputs and outputs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ....graph import Array, Graph, rewrite
 from ....passes import prepare
 from ..file import schema
 from ..file.decoded import File, variable_tensors
-from .reader import translated
+from .reader import translate
 
 
 def read(
@@ -34,7 +34,7 @@ def read(
     )
     edited = copy.copy(file)
     edited.model = dataclasses.replace(file.model, subgraphs=subgraphs)
-    graph = translated(edited, {}, schema.Signature(subgraph=number))
+    graph = translate(edited, {}, schema.Signature(subgraph=number))
     names = {v: f"resource {v.name}" for v in graph.variables}
     exposed = Graph(
         (*graph.inputs, *(v.read for v in names)),

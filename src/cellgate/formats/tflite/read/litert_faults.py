@@ -1,4 +1,4 @@
-"""The operators of a file that LiteRT computes wrongly, although their layers are ordinary."""
+"""Finds the operators in a file that LiteRT computes wrongly, for `cellgate inspect`."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from ..file import schema
 from ..file.decoded import File, quantization_of
-from ..file.in_place import OperatorUse, exposed_views
+from ..file.in_place import OperatorUse, unsafe_views
 
 
 def litert_operator_faults(data: bytes, signature: str | None = None) -> Iterator[tuple[str, str]]:
-    """Each such operator, and what goes wrong in it."""
+    """Yield a label for each such operator, and a description of what goes wrong."""
     file = File(data)
     main = file.subgraph(file.signature(signature).subgraph)
     steps = [OperatorUse(file.name(o), o.inputs, o.outputs) for o in main.operators]
@@ -20,19 +20,19 @@ def litert_operator_faults(data: bytes, signature: str | None = None) -> Iterato
         batch_major = bidirectional and not file.options(operator)["time_major"]
         if batch_major and _has_rows(main.tensors[operator.inputs[0]]):
             yield f"operator {position} ({name})", "every row of a batch but the first is wrong"
-        if name == "NEG" and not _mirrored(
+        if name == "NEG" and not _negates_exactly(
             main.tensors[operator.inputs[0]], main.tensors[operator.outputs[0]]
         ):
             yield f"operator {position} ({name})", "it negates the integers without rescaling them"
-    for position in exposed_views(steps):
+    for position in unsafe_views(steps):
         yield (
             f"operator {position} ({steps[position].name})",
             "its own kernels may overwrite this operator's input while another still needs it",
         )
 
 
-def _mirrored(x: schema.Tensor, y: schema.Tensor) -> bool:
-    """Whether negating the numbers that x stores gives those that y should store."""
+def _negates_exactly(x: schema.Tensor, y: schema.Tensor) -> bool:
+    """Whether negating the integers of x, without rescaling, gives those that y should hold."""
     a, b = quantization_of(x), quantization_of(y)
     return not (a and b) or (a.scale, a.zero_point) == (b.scale, -b.zero_point)
 

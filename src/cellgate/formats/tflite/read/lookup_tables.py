@@ -1,4 +1,4 @@
-"""Reads, as lookup tables, the integer functions that LiteRT does not round to the nearest step."""
+"""Lookup tables for the integer functions that LiteRT does not round to the nearest step."""
 
 from __future__ import annotations
 
@@ -12,22 +12,26 @@ from ....graph.layers import Gather
 from ....graph.tensor import FLOAT32, INT8, INT16, INT32
 from ....ops import activations
 from ....ops.values import Value
-from .scope import OperatorCall, Translation
+from .operator_call import OperatorCall, Translation
 
 _INTERVALS, _INTERVAL_BITS = 512, 7  # of an int16 table, which LiteRT interpolates
 
 
-def _levels(x: Tensor) -> Array:
+def _all_values(x: Tensor) -> Array:
     return np.arange(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max + 1)
 
 
 def _truncated_roots(call: OperatorCall, x: Tensor, y: Tensor) -> Array:
-    real = np.maximum(_levels(x) - x.zero_point, 0).astype(FLOAT32) * np.float32(x.scale)
+    """LiteRT's integer SQRT truncates."""
+    real = np.maximum(_all_values(x) - x.zero_point, 0).astype(FLOAT32) * np.float32(x.scale)
     return np.asarray(np.trunc(np.sqrt(real) / np.float32(y.scale)) + y.zero_point)
 
 
 def _interpolated(call: OperatorCall, x: Tensor, y: Tensor) -> Array:
-    """Each entry of LiteRT's table is moved by half the error in the middle of its interval."""
+    """LiteRT's int16 functions interpolate linearly in a table of 513 entries.
+
+    Each entry is moved by half the error at the middle of its interval.
+    """
     (first, last), (low, high) = (
         (np.array([-(2**15), 2**15 - 1], FLOAT32) - t.zero_point) * np.float32(t.scale)
         for t in (x, y)
@@ -48,14 +52,14 @@ def _interpolated(call: OperatorCall, x: Tensor, y: Tensor) -> Array:
     error = _rounded((steps(knots[1:]) + samples) / 2) - _rounded(steps(knots[:-1] + step / 2))
     entries = np.append(samples - _rounded(error / 2), _rounded(steps(last[None])))
     table = entries.clip(-(2**15), 2**15 - 1).astype(INT32)
-    index, offset = np.divmod(_levels(x) + 2**15, 2**_INTERVAL_BITS)
+    index, offset = np.divmod(_all_values(x) + 2**15, 2**_INTERVAL_BITS)
     slope = np.diff(table).astype(INT16).astype(INT32)[index]
     between = (slope * offset + 2 ** (_INTERVAL_BITS - 1)) >> _INTERVAL_BITS
     return np.asarray(table[index] + between).astype(INT16)
 
 
 def _rounded(x: Array) -> Array:
-    """With ties away from zero."""
+    """Round to the nearest integer, with ties away from zero."""
     return np.asarray(np.trunc(x + np.copysign(0.5, x.astype(float))), FLOAT32)
 
 
@@ -65,7 +69,7 @@ _TABLES: dict[str, Callable[[OperatorCall, Tensor, Tensor], Array]] = {
 }
 
 
-def with_tables(others: dict[str, Translation]) -> dict[str, Translation]:
+def with_lookup_tables(others: dict[str, Translation]) -> dict[str, Translation]:
     """The same translations, but with a table for the operators and types that need one."""
 
     def translate(call: OperatorCall) -> Any:

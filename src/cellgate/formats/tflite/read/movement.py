@@ -1,4 +1,4 @@
-"""Reads the operators that move elements or make shapes."""
+"""Reads the operators that move elements or compute shapes."""
 
 from __future__ import annotations
 
@@ -14,16 +14,20 @@ from ....graph.tensor import FLOAT32
 from ....ops.builders import specializations
 from ....ops.builders.shapes import ShapeBuilder
 from ....ops.movement import split
-from .scope import OperatorCall, Translation
+from .operator_call import OperatorCall, Translation
 
 
 def zeros(builder: ShapeBuilder, like: Tensor, shape: Shape = ()) -> Tensor:
+    """A tensor of real zeros, with the type and the quantization of `like`."""
     zero = Tensor.of(np.array(like.zero_point, like.dtype), like.quantization)
     return compose.broadcast_to(builder, zero, shape)
 
 
-def updated(builder: ShapeBuilder, x: Tensor, update: Tensor, starts: Sequence[Dim]) -> Tensor:
-    """`x` with a block replaced. `starts` covers the leading axes."""
+def update_slice(builder: ShapeBuilder, x: Tensor, update: Tensor, starts: Sequence[Dim]) -> Tensor:
+    """x with a block replaced by `update`.
+
+    `starts` has the block's position on the leading axes.
+    """
     if x.rank != update.rank or len(starts) > x.rank:
         raise ModelError(f"a block of {list(update.shape)} does not fit in {list(x.shape)}")
     for axis, start in enumerate(starts):
@@ -34,7 +38,9 @@ def updated(builder: ShapeBuilder, x: Tensor, update: Tensor, starts: Sequence[D
             x.shape[axis + 1 :], update.shape[axis + 1 :]
         ):
             band = compose.take_run(builder, x, axis, start, count)
-            update = updated(builder, band, update, [0] * (axis + 1) + list(starts[axis + 1 :]))
+            update = update_slice(
+                builder, band, update, [0] * (axis + 1) + list(starts[axis + 1 :])
+            )
         before = compose.take_run(builder, x, axis, 0, start)
         after = compose.take_run(builder, x, axis, start + count, n - start - count)
         return compose.concat(builder, [before, update, after], axis)
@@ -42,13 +48,13 @@ def updated(builder: ShapeBuilder, x: Tensor, update: Tensor, starts: Sequence[D
 
 
 def _update_slice(call: OperatorCall) -> Tensor:
-    """Starts that are numbers are clamped so that the block fits; others have to fit."""
+    """A constant start is clamped so that the block fits. A computed one has to fit by itself."""
     x, update = call.tensor(0), call.tensor(1)
     starts = [
         dims.maximum(dims.minimum(start, n - count), 0) if isinstance(start, int) else start
         for start, n, count in zip(call.dims(2, x.rank), x.shape, update.shape, strict=False)
     ]
-    return updated(call.builder, x, update, starts)
+    return update_slice(call.builder, x, update, starts)
 
 
 def _reshape(call: OperatorCall) -> Tensor:
@@ -63,7 +69,7 @@ def _squeeze(call: OperatorCall) -> Tensor:
     x = call.tensor()
     if axes := call.options["axes"]:
         return compose.squeeze(call.builder, x, *axes)
-    return call.builder.squeeze_units(x, range(x.rank))
+    return call.builder.squeeze_unit_axes(x, range(x.rank))
 
 
 def _slice(call: OperatorCall) -> Tensor:
@@ -147,9 +153,12 @@ def _unpack(call: OperatorCall) -> list[Tensor]:
     return [compose.squeeze(call.builder, piece, axis) for piece in pieces]
 
 
-def _alike(call: OperatorCall) -> list[Tensor]:
+def _rescaled_operands(call: OperatorCall) -> list[Tensor]:
     """The operands at the output's scale."""
-    return [call.rescaled(x, call.quantization) if x.quantization else x for x in call.tensors()]
+    return [
+        call.builder.convert(x, x.dtype, call.quantization) if x.quantization else x
+        for x in call.tensors()
+    ]
 
 
 def pad_widths(call: OperatorCall, position: int, axes: int) -> tuple[tuple[Dim, Dim], ...]:
@@ -198,7 +207,7 @@ def _blocks(call: OperatorCall) -> list[int]:
 
 
 def _gather(call: OperatorCall) -> Tensor:
-    """A table of int8 weights may give floats."""
+    """GATHER and EMBEDDING_LOOKUP. An int8 table is dequantized if the output is float."""
     table, rows = (1, 0) if call.name == "EMBEDDING_LOOKUP" else (0, 1)
     as_float = call.dtype == FLOAT32 and call.is_constant(table)
     data = call.real_parameter(table) if as_float else call.tensor(table)
@@ -219,9 +228,11 @@ OPERATORS: dict[str, Translation] = {
     "SPLIT": _split,
     "SPLIT_V": _split_unevenly,
     "UNPACK": _unpack,
-    "PACK": lambda call: compose.stack(call.builder, _alike(call), call.options["axis"]),
+    "PACK": lambda call: compose.stack(
+        call.builder, _rescaled_operands(call), call.options["axis"]
+    ),
     "CONCATENATION": lambda call: call.activated(
-        compose.concat(call.builder, _alike(call), call.options["axis"])
+        compose.concat(call.builder, _rescaled_operands(call), call.options["axis"])
     ),
     "REVERSE_V2": lambda call: call.lifted().flip(call.ints(1)).tensor,
     "PAD": _pad,

@@ -12,16 +12,16 @@ from ....graph import Quantization, Tensor, compose
 from ....graph.layers import Conv, Dense, MatMul, OutputStage, Pool
 from ....graph.tensor import FLOAT32, INT8, INT32, INT64, UINT8
 from ....ops.conv_transpose import conv_transpose
-from ....ops.windows import Window
+from ....ops.windows import WindowGeometry
 from ..file import schema
-from .scope import OperatorCall, Translation
+from .operator_call import OperatorCall, Translation
 
 
-def relabelled(parameter: Tensor, x: Tensor) -> Tensor:
-    """A parameter as the kernels for input `x` take it.
+def normalized_parameter(parameter: Tensor, x: Tensor) -> Tensor:
+    """A parameter as LiteRT's kernel for input x interprets it.
 
-    Old files with int8 weights and float inputs call the weights uint8. Nothing reads the scale
-    of an integer bias, and converters leave zeros in it.
+    Old files with float inputs declare their int8 weights as uint8. No kernel reads the scale of an
+    integer bias, and converters leave zeros in it.
     """
     scale = parameter.quantization
     if x.dtype == FLOAT32 and parameter.dtype == UINT8 and scale:
@@ -34,11 +34,13 @@ def relabelled(parameter: Tensor, x: Tensor) -> Tensor:
 def _weighted(
     call: OperatorCall, x: Tensor, weights: Tensor, bias_position: int = 2
 ) -> dict[str, Any]:
-    weights = relabelled(weights, x)
+    weights = normalized_parameter(weights, x)
     bias = call.parameter(bias_position) if call.has(bias_position) else None
     return {
         "weights": weights,
-        "bias": relabelled(Tensor.of(bias.array.ravel(), bias.quantization), x) if bias else None,
+        "bias": normalized_parameter(Tensor.of(bias.array.ravel(), bias.quantization), x)
+        if bias
+        else None,
         "bounds": call.bounds,
         "output": call.quantization,
         "symmetric": (x.dtype, weights.dtype) == (FLOAT32, INT8)
@@ -64,8 +66,8 @@ def _fully_connected(call: OperatorCall) -> Tensor:
 
 
 def _product(call: OperatorCall, a: Tensor, b: Tensor) -> Tensor:
-    """Sums of quantized inputs stay int32."""
-    return call.one(MatMul(), a, call.convert(b, FLOAT32) if a.dtype == FLOAT32 else b)
+    """A matrix product, whose sums stay int32 for quantized inputs."""
+    return call.one(MatMul(), a, call.builder.convert(b, FLOAT32) if a.dtype == FLOAT32 else b)
 
 
 def _output_stage(call: OperatorCall, sums: Tensor) -> Tensor:
@@ -91,7 +93,7 @@ def _window(
     strides = [call.options[f"stride_{axis}"] for axis in axes]
     dilations = [call.options.get(f"dilation_{axis}", 1) for axis in axes]
     padding = "same" if call.options["padding"] == schema.SAME else "valid"
-    return Window.over(x.shape[1:-1], extents, strides, dilations, padding).options
+    return WindowGeometry.over(x.shape[1:-1], extents, strides, dilations, padding).options
 
 
 def _convolve(call: OperatorCall, weights: Tensor, axes: str = "hw") -> Tensor:

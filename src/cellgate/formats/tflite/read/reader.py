@@ -1,4 +1,4 @@
-"""From a .tflite file to a graph."""
+"""The entry point: from a .tflite file to a graph."""
 
 from __future__ import annotations
 
@@ -31,7 +31,9 @@ from . import (
     tensor_lists,
     variables,
 )
-from .scope import FileContext, Scope, TooDeepError, Translation, tensor
+from .operands import tensor
+from .operator_call import OperatorCall, Translation
+from .scope import FileContext, Frame, SubgraphScope, TooDeepError
 
 TRANSLATIONS: dict[str, Translation] = {
     **recurrent.OPERATORS,
@@ -54,32 +56,38 @@ def read(
 ) -> tuple[Graph, Header]:
     """The prepared graph of one signature. `fixed` turns inputs into constants."""
     file = File(data)
-    saved, chosen = metadata.restored(file, fixed), file.signature(signature)
+    saved, chosen = metadata.saved_graph(file, fixed), file.signature(signature)
     header = Header({key: text for key, text in file.strings().items() if key != metadata.KEY})
     if saved and not fixed and not free:
         return saved, header  # it was prepared before it was saved
-    graph = prepare(saved or translated(file, fixed, chosen), free)
+    graph = prepare(saved or translate(file, fixed, chosen), free)
     if saved:
         graph = dataclasses.replace(graph, calls=saved.calls)
     return graph.called(traced=False if "steps" in free else None), header
 
 
 def is_foreign(data: bytes) -> bool:
-    """Whether this is a .tflite file that something else saved."""
+    """Whether the data is a .tflite file that cellgate did not save."""
     return data[4:8] == schema.IDENTIFIER and not metadata.find(File(data))
 
 
-def translated(
+def translate(
     file: File,
     fixed: Mapping[str, Any],
     signature: schema.Signature | None = None,
     shapes: Shapes | None = None,
 ) -> Graph:
-    """A signature's subgraph. `shapes` replaces those that the inputs declare."""
+    """The unprepared graph of a signature's operators.
+
+    `shapes` replaces the inputs' declared shapes.
+    """
     signature = signature or file.signature()
     if missing := sorted(file.operator_names(signature.subgraph) - TRANSLATIONS.keys()):
         raise UnsupportedError(f"these operators are not supported: {', '.join(missing)}")
-    main, builder = _without_clearing(file, file.subgraph(signature.subgraph)), ShapeBuilder()
+    main, builder = (
+        _without_state_initializers(file, file.subgraph(signature.subgraph)),
+        ShapeBuilder(),
+    )
     if not main.outputs:
         raise ModelError("the model has no outputs")
     for index, name in zip(main.inputs, _names(main, main.inputs, signature.inputs), strict=True):
@@ -93,7 +101,7 @@ def translated(
     constants = fixed_inputs(builder.inputs, fixed)
     inputs = [constants.get(x, x) for x in builder.inputs]
     builder.inputs = [x for x in builder.inputs if x not in constants]
-    scope = Scope(FileContext(file, TRANSLATIONS), builder)
+    scope = SubgraphScope(FileContext(file, _translate_operator), builder)
     try:
         outputs = [tensor(value) for value in scope.run(main, inputs)]
     except TooDeepError:
@@ -106,14 +114,22 @@ def translated(
         if dims.shapes_differ(read.shape, written.shape) or read.dtype != written.dtype:
             raise UnsupportedError(f"variable {variable.name!r} changes its shape or type")
     graph = builder.graph(outputs, _names(main, main.outputs, signature.outputs))
-    graph = recurrent.with_meant_state(graph)
-    source = squeezes.by_reading(lambda shapes: translated(file, fixed, signature, shapes))
+    graph = recurrent.classify_variable_tensors(graph)
+    source = squeezes.by_reading(lambda shapes: translate(file, fixed, signature, shapes))
     return squeezes.guarded(graph, builder.squeezed, source)
 
 
-def _without_clearing(file: File, main: schema.Subgraph) -> schema.Subgraph:
-    """A float16 file fills each variable tensor with zeros by a DEQUANTIZE. LiteRT dequantizes a
-    constant only once, so the state goes on from call to call as if the operator were not there."""
+def _translate_operator(frame: Frame, operator: schema.Operator) -> None:
+    call = OperatorCall(frame, operator)
+    call.translate(TRANSLATIONS[call.name])
+
+
+def _without_state_initializers(file: File, main: schema.Subgraph) -> schema.Subgraph:
+    """Drop each DEQUANTIZE by which a float16 file fills a variable tensor with zeros.
+
+    LiteRT dequantizes a constant only once, so the state carries over from call to call as if the
+    operator were not there.
+    """
 
     def clears(operator: schema.Operator) -> bool:
         if file.name(operator) != "DEQUANTIZE" or len(operator.inputs) * len(operator.outputs) != 1:
@@ -133,7 +149,7 @@ def _shape(declared: schema.Tensor) -> list[int | None]:
 def _names(
     subgraph: schema.Subgraph, indices: Sequence[int], signature: Sequence[schema.Named]
 ) -> list[str]:
-    """The signature's names, else the tensors'. A name that is taken gets a number."""
+    """The signature's names for these tensors, or else their own. A repeated name gets a number."""
     unused, names = list(signature), {}
     for position, index in enumerate(indices):
         named = next((named for named in unused if named.index == index), None)

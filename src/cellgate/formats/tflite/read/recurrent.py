@@ -17,24 +17,26 @@ from ....graph.layers.lstm import GATES
 from ....graph.tensor import FLOAT32, INT8, INT16, INT32, UINT8
 from ....passes.variables import live_variables
 from ..file import schema
-from .products import relabelled
-from .scope import OperatorCall, Translation
+from .operator_call import OperatorCall, Translation
+from .products import normalized_parameter
 
-_Parts = dict[str, dict[str, Any]]  # by gate and role
+_GateOperands = dict[str, dict[str, Any]]  # by gate and role
 
 # Operands of the bidirectional operator: the first parameter, state and auxiliary weights.
 _FORWARD, _BACKWARD, _AUXILIARY = (1, (35, 36), 40), (18, (37, 38), 44), 39
 
 
-def _parts(call: OperatorCall, x: Tensor, first: int, roles: Sequence[tuple[str, str]]) -> _Parts:
-    parts: _Parts = defaultdict(dict)
+def _gate_operands(
+    call: OperatorCall, x: Tensor, first: int, roles: Sequence[tuple[str, str]]
+) -> _GateOperands:
+    parts: _GateOperands = defaultdict(dict)
     for position, (gate, role) in enumerate(roles, first):
         if call.has(position) and (value := call.parameter(position)).size:
-            parts[gate][role] = relabelled(value, x)
+            parts[gate][role] = normalized_parameter(value, x)
     return parts
 
 
-def _layer(call: OperatorCall, x: Tensor, parts: _Parts, **options: Any) -> Lstm:
+def _layer(call: OperatorCall, x: Tensor, parts: _GateOperands, **options: Any) -> Lstm:
     activation = schema.CELL_ACTIVATIONS.get(call.options["activation"])
     if x.dtype == FLOAT32 and activation is None:
         raise UnsupportedError(f"activation {call.options['activation']} is not supported")
@@ -71,14 +73,14 @@ def _symmetric(call: OperatorCall, x: Tensor, gate: Gate) -> bool:
 def _diagonal(call: OperatorCall, weights: Tensor) -> Tensor:
     if weights.rank != 1:
         raise ModelError(f"diagonal recurrent weights cannot have shape {list(weights.shape)}")
-    call.file.make_room(weights.sizes[0] ** 2)
+    call.file.reserve(weights.sizes[0] ** 2)
     return Tensor.of(np.diag(weights.array), weights.quantization, weights.name)
 
 
 def _run(
     call: OperatorCall, layer: Recurrent, x: Tensor, positions: Sequence[int]
 ) -> tuple[Tensor, ...]:
-    """Adds the layer, and leaves its final state in the operator's variable tensors."""
+    """Add the layer, and leave its final state in the operator's variable tensors."""
     indices = [call.index(position) for position in positions]
     starts: list[Tensor | None] = []
     for position, index, width in zip(
@@ -98,11 +100,12 @@ def _run(
     return outputs
 
 
-def with_meant_state(graph: Graph) -> Graph:
-    """The converter gives variable tensors to every classifier, so alone they are no state.
+def classify_variable_tensors(graph: Graph) -> Graph:
+    """Decide whether the fused layers' variable tensors are state of the model's own.
 
-    They are in a file that takes one step a call, or that has other variables. Otherwise the
-    layers are marked, because `carry` may yet give the model state of its own.
+    The converter gives variable tensors to every LSTM, even in a classifier. So they count as state
+    only in a file that takes one step a call, or that has other variables. Otherwise the layers are
+    only marked, because `carry` may still give the model state of its own.
     """
     fused = {n: n.layer for n in graph.nodes if isinstance(n.layer, Recurrent) and n.layer.stateful}
     by_step = any(
@@ -126,7 +129,7 @@ def _scale(call: OperatorCall, declared: schema.Tensor) -> Quantization:
     return found
 
 
-def _integer_scales(call: OperatorCall, parts: _Parts) -> LstmScales:
+def _integer_scales(call: OperatorCall, parts: _GateOperands) -> LstmScales:
     inner = [call.frame.declared(index) for index in call.operator.intermediates]
     if len(inner) != 5:
         raise UnsupportedError(
@@ -145,8 +148,8 @@ def _lstm(call: OperatorCall) -> Tensor | Sequence[Tensor]:
     if call.options.get("kernel") == schema.BASIC_KERNEL:
         return _basic(call)
     x = call.tensor()
-    parts = _parts(call, x, 1, schema.LSTM_PARAMETERS)
-    for gate, roles in _parts(call, x, 20, schema.LSTM_NORMS).items():
+    parts = _gate_operands(call, x, 1, schema.LSTM_PARAMETERS)
+    for gate, roles in _gate_operands(call, x, 20, schema.LSTM_NORMS).items():
         parts[gate] |= roles
     options: dict[str, Any] = {}
     if x.dtype in (INT8, INT16):
@@ -161,7 +164,7 @@ def _lstm(call: OperatorCall) -> Tensor | Sequence[Tensor]:
 
 
 def _basic(call: OperatorCall) -> Sequence[Tensor]:
-    """The last two outputs are scratch space, and stand here as empty tensors."""
+    """The basic kernel. Its last two outputs are scratch space, which empty tensors stand for."""
     x, weights, bias = call.tensor(), call.parameter(2), call.parameter(3)
     _, h, c = _run(
         call, Lstm.from_joined(weights, bias, litert_starts_at_0=x.dtype == UINT8), x, (1, 4)
@@ -176,12 +179,12 @@ def _bidirectional(call: OperatorCall) -> Sequence[Tensor]:
         raise UnsupportedError(f"the input is {x.dtype}, but needs to be float32")
     extra = call.tensor(_AUXILIARY) if call.has(_AUXILIARY) else None
     for reverse, (first, state, auxiliary) in enumerate((_FORWARD, _BACKWARD)):
-        parts, source = _parts(call, x, first, schema.LSTM_PARAMETERS), x
-        more = _parts(call, x, auxiliary, [(gate, "input") for gate in GATES])
+        parts, source = _gate_operands(call, x, first, schema.LSTM_PARAMETERS), x
+        more = _gate_operands(call, x, auxiliary, [(gate, "input") for gate in GATES])
         if extra and extra.size and more:
             source = compose.concat(call.builder, [x, extra], -1)
             for gate, roles in more.items():
-                parts[gate]["input"] = _beside(parts[gate].get("input"), roles["input"])
+                parts[gate]["input"] = _joined_columns(parts[gate].get("input"), roles["input"])
         elif extra and extra.size and reverse:
             source = extra
         layer = _layer(call, source, parts, reverse=bool(reverse))
@@ -189,8 +192,11 @@ def _bidirectional(call: OperatorCall) -> Sequence[Tensor]:
     return [compose.concat(call.builder, outputs, -1)] if call.options["merge"] else outputs
 
 
-def _beside(weights: Tensor | None, more: Tensor) -> Tensor:
-    """Two input matrices as one. It is float, since int8 ones each have their own scale."""
+def _joined_columns(weights: Tensor | None, more: Tensor) -> Tensor:
+    """Two input matrices side by side.
+
+    The result is float, since int8 ones have different scales.
+    """
     if not weights or (weights.rank, more.rank) != (2, 2) or weights.shape[0] != more.shape[0]:
         raise ModelError(f"auxiliary weights {list(more.shape)} do not fit their gate")
     for part in (weights, more):
@@ -204,7 +210,7 @@ def _rnn(call: OperatorCall) -> Tensor:
     x, code = call.tensor(), call.options["activation"]
     if code and code not in schema.CELL_ACTIVATIONS:
         raise UnsupportedError(f"activation {code} is not supported")
-    weights, recurrent, bias = (relabelled(call.parameter(i), x) for i in (1, 2, 3))
+    weights, recurrent, bias = (normalized_parameter(call.parameter(i), x) for i in (1, 2, 3))
     gate = Gate(input=weights, recurrent=recurrent, bias=bias)
     layer = Rnn(
         candidate_gate=gate,

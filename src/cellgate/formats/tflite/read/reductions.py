@@ -10,7 +10,7 @@ from ....graph.layers import Reduce, Softmax, TopK
 from ....ops.reductions import arg_max
 from ..file import schema
 from ..file.decoded import dtype_of
-from .scope import OperatorCall, Translation
+from .operator_call import OperatorCall, Translation
 
 
 def _reduce(call: OperatorCall) -> Tensor:
@@ -25,13 +25,13 @@ def _reduce(call: OperatorCall) -> Tensor:
 def _arg_max(call: OperatorCall) -> Tensor:
     x = call.lifted()
     y = arg_max(x, call.axis(1, x.rank), smallest=call.name == "ARG_MIN")
-    return call.convert(y.tensor, call.dtype)
+    return call.builder.convert(y.tensor, call.dtype)
 
 
 def _top_k(call: OperatorCall) -> Sequence[Tensor]:
     x, (count,) = call.tensor(), call.dims(1, 1)
     values, indices = call.builder.add(TopK(axis=x.rank - 1, count=count), x)
-    return values, call.convert(indices, dtype_of(call.result(1)))
+    return values, call.builder.convert(indices, dtype_of(call.result(1)))
 
 
 def _softmax(call: OperatorCall) -> Tensor:

@@ -7,7 +7,7 @@ from ....graph import Tensor, dims
 from ....graph.tensor import FLOAT32, INT32, INT64
 from ....ops import resampling
 from ....ops.values import Value, apply
-from .scope import OperatorCall, Translation
+from .operator_call import OperatorCall, Translation
 
 
 def _resize(call: OperatorCall) -> Tensor:
@@ -32,11 +32,11 @@ def _resize(call: OperatorCall) -> Tensor:
         else:
             rounding: resampling.Rounding = "round_prefer_ceil" if corners else "floor"
             y = resampling.nearest(y, axis, coordinates, rounding)
-    return call.convert(y.tensor, x.dtype, x.tensor.quantization)
+    return call.builder.convert(y.tensor, x.dtype, x.tensor.quantization)
 
 
 def _resize_integers(call: OperatorCall, x: Value, corners: bool, half: bool) -> Tensor:
-    """LiteRT has the step and the weights in units of 1/1024, and rounds the sum once."""
+    """LiteRT computes the step and the weights in units of 1/1024, and rounds the sum once."""
     one, wide = 1024, INT32 if x.dtype.itemsize == 1 else INT64
     y = x.lift(call.stored(x.tensor)).cast(wide)
     for axis, count in enumerate(call.dims(1, 2), 1):

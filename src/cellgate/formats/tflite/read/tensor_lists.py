@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ....graph import Tensor, compose, dims
 from ....graph.layers import Gather, Require
-from .movement import updated, zeros
-from .scope import EmptyList, OperatorCall, Translation, tensor
+from .movement import update_slice, zeros
+from .operands import EmptyList, tensor
+from .operator_call import OperatorCall, Translation
 
 
 def _set_item(call: OperatorCall) -> Tensor:
@@ -15,7 +16,7 @@ def _set_item(call: OperatorCall) -> Tensor:
         items = zeros(call.builder, item, (items.length, *item.shape[1:]))
     whole = tensor(items)
     if (n := whole.shape[0]) not in (0, index):
-        return updated(call.builder, whole, item, [index])
+        return update_slice(call.builder, whole, item, [index])
     # A list of dynamic size grows when its next item is set.
     next_one = Require(condition=dims.equal(index, n), message="a list is not written in order")
     return compose.concat(call.builder, [whole, call.one(next_one, item)], 0)

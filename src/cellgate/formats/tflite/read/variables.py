@@ -1,4 +1,4 @@
-"""Reads branches, resource variables and TensorFlow's tensor lists."""
+"""Reads resource variables, which is how a stateful Keras 3 model keeps its state."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 from ....errors import ModelError, UnsupportedError
 from ....graph import Tensor, Variable
-from .scope import Handle, Operand, OperatorCall, Scope, Translation
+from .operands import Handle, Operand
+from .operator_call import OperatorCall, Translation
+from .scope import SubgraphScope
 
 
 def _handle(call: OperatorCall) -> Handle:
@@ -17,7 +19,7 @@ def _handle(call: OperatorCall) -> Handle:
 
 
 def _call_once(call: OperatorCall) -> Sequence[Operand]:
-    """Gives variables their initial values. Those that nothing else assigns stay constants."""
+    """Give the variables their initial values. One that nothing else assigns stays a constant."""
     scope = call.scope.inner()
     scope.run(call.file.subgraph(call.options["subgraph"]), [])
     context, changing = call.scope.context, _assigned(call)
@@ -34,7 +36,7 @@ def _call_once(call: OperatorCall) -> Sequence[Operand]:
 
 
 def _assigned(call: OperatorCall) -> set[Handle] | None:
-    """The variables that are assigned after the start; None if that cannot be told."""
+    """The variables that are assigned after initialization, or None if that is unknown."""
     file, found = call.file, set()
     for subgraph in file.model.subgraphs:
         if subgraph is file.subgraph(call.options["subgraph"]):
@@ -66,7 +68,7 @@ def _assign_variable(call: OperatorCall) -> Sequence[Operand]:
     return []
 
 
-def changed_variables(scope: Scope) -> list[Variable]:
+def changed_variables(scope: SubgraphScope) -> list[Variable]:
     """The resource variables that the main subgraph has changed."""
     context = scope.context
     return [

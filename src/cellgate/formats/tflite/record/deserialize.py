@@ -1,4 +1,4 @@
-"""Rebuilds a graph from its record. Each value is checked against its field's type."""
+"""Rebuilds a graph from its JSON record, checking each value against the type of its field."""
 
 from __future__ import annotations
 
@@ -78,22 +78,22 @@ class _Record:
     outputs: tuple[_Output, ...]
 
 
-class _Misfit(Exception):
+class _TypeMismatch(Exception):
     """A value is not of the type that is wanted."""
 
 
-def rebuilt(description: Any, file: File, fixed: Mapping[str, Any]) -> Graph:
+def deserialize(description: Any, file: File, fixed: Mapping[str, Any]) -> Graph:
     try:
-        return _graph(description, _Values(file), fixed)
-    except (_Misfit, RecursionError) as error:
+        return _graph(description, _Decoder(file), fixed)
+    except (_TypeMismatch, RecursionError) as error:
         raise FileError(f"the file's record of the model is damaged: {error}") from None
 
 
-def _graph(description: Any, values: _Values, fixed: Mapping[str, Any]) -> Graph:
+def _graph(description: Any, values: _Decoder, fixed: Mapping[str, Any]) -> Graph:
     record: _Record = values.of(_Record, description)
     builder = GraphBuilder()
     if any(isinstance(n, Size) and not n.symbol for x in record.inputs for n in x.shape):
-        raise _Misfit("an input's axis is a formula")
+        raise _TypeMismatch("an input's axis is a formula")
     given = [Tensor(x.shape, x.dtype, x.quantization, name=x.name) for x in record.inputs]
     constants = fixed_inputs(given, fixed)
     for x, constant in constants.items():
@@ -114,20 +114,22 @@ def _graph(description: Any, values: _Values, fixed: Mapping[str, Any]) -> Graph
     axes = (*(n for x in given for n in x.shape), *(dims.control(x.name) for x in single))
     measured = (node.layer.symbols() for node in builder.nodes if node.kind == ly.Measure.kind)
     if values.symbols.difference(*map(dims.symbols, axes), *measured):
-        raise _Misfit("a length comes from no input")
+        raise _TypeMismatch("a length comes from no input")
     for variable, read in zip(record.variables, reads, strict=True):
         written, initial = edge(variable.written), variable.initial
         if {written.dtype, initial.dtype} != {read.dtype} or written.rank != read.rank:
-            raise _Misfit(f"variable {variable.name!r} changes its type or rank")
+            raise _TypeMismatch(f"variable {variable.name!r} changes its type or rank")
         builder.variables.append(Variable(variable.name, read, written, initial.array))
     return builder.graph([edge(y.tensor) for y in record.outputs], [y.name for y in record.outputs])
 
 
-class _Values:
+class _Decoder:
+    """Decodes JSON values by the type annotations of the dataclasses that they describe."""
+
     def __init__(self, file: File) -> None:
         self.file = file
         self.symbols: set[dims.Symbol] = set()
-        self.known: dict[str, Dim] = {}  # what inputs that are fixed make of symbols
+        self.known: dict[str, Dim] = {}  # the symbols that `fixed` gives a value
 
     def sized(self, shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
         return tuple(dims.substitute(n, self.known) for n in shape)
@@ -136,7 +138,7 @@ class _Values:
         origin, options = typing.get_origin(wanted), typing.get_args(wanted)
         if origin in (typing.Union, types.UnionType):
             for option in options:
-                with contextlib.suppress(_Misfit):
+                with contextlib.suppress(_TypeMismatch):
                     return self.of(option, value)
         elif origin is Literal:
             if value in options:
@@ -159,7 +161,7 @@ class _Values:
             return value
         elif dataclasses.is_dataclass(wanted) and type(value) is dict:
             return self._object(wanted, value)
-        raise _Misfit(f"{type(value).__name__} where {wanted} belongs")
+        raise _TypeMismatch(f"{type(value).__name__} where {wanted} belongs")
 
     def _object(self, wanted: Any, value: dict[str, Any]) -> Any:
         if wanted is Size:
@@ -173,13 +175,13 @@ class _Values:
             raise UnsupportedError(f"this release has no option {unknown[0]!r}: upgrade cellgate")
         for name, field in fields.items():
             if name not in value and field.default is dataclasses.MISSING:
-                raise _Misfit(f"{name} is missing")
+                raise _TypeMismatch(f"{name} is missing")
         return wanted(**{name: self.of(hints[name], item) for name, item in value.items()})
 
     def add_nodes(
         self, builder: GraphBuilder, record: _Record, edges: list[Tensor]
     ) -> Callable[[int | Tensor], Tensor]:
-        """Gives the function that finds a tensor by its number."""
+        """Add the record's nodes, and return a function that finds a tensor by its number."""
 
         def edge(x: int | Tensor) -> Tensor:
             return x if isinstance(x, Tensor) else entry(edges, x, "tensor")
@@ -190,16 +192,16 @@ class _Values:
             inputs = (None if x is None else edge(x) for x in node.inputs)
             layer = self.of(_KINDS[node.kind], node.layer)
             if isinstance(layer, ly.Elementwise) and "float32_multiplier" not in node.layer:
-                layer = layer.replace(float32_multiplier=bool(layer.output))  # as it was computed
+                layer = layer.replace(float32_multiplier=bool(layer.output))  # older records
             edges += builder.add(layer, *inputs, name=node.name)
         return edge
 
     def _body(self, record: _Record) -> Graph:
-        """Of a loop, which checks the inputs against its own."""
+        """The body of a loop. The `Scan` that holds it checks its inputs."""
         builder = GraphBuilder()
         builder.inputs += [Tensor(x.shape, x.dtype, x.quantization) for x in record.inputs]
         if record.variables or any(any(x.problems()) for x in builder.inputs):
-            raise _Misfit("a loop's body has wrong inputs")
+            raise _TypeMismatch("a loop's body has wrong inputs")
         edge, outputs = self.add_nodes(builder, record, list(builder.inputs)), record.outputs
         return builder.graph([edge(y.tensor) for y in outputs], [y.name for y in outputs])
 
@@ -207,23 +209,23 @@ class _Values:
         shape = [n if isinstance(n, int) else -1 for n in x.shape]
         stored = self.file.constant(schema.Tensor(shape, schema.TYPE_CODES[x.dtype], x.buffer))
         if stored is None:
-            raise _Misfit("a constant has no data")
+            raise _TypeMismatch("a constant has no data")
         if x.quantization and any(x.quantization.problems(x.dtype, shape[0] if shape else 1)):
-            raise _Misfit("a constant's scales do not fit it")
+            raise _TypeMismatch("a constant's scales do not fit it")
         return Tensor.exactly(stored.array, x.quantization)
 
     def _sum(self, terms: Any) -> Dim:
         if type(terms) is not list or not all(type(term) is list and term for term in terms):
-            raise _Misfit("a length is no sum of terms")
+            raise _TypeMismatch("a length is no sum of terms")
         if len(terms) > _MOST_TERMS:
-            raise _Misfit("a length's formula is too long")
+            raise _TypeMismatch("a length's formula is too long")
         products = []
         for coefficient, *factors in terms:
             product = self.of(int, coefficient)
             for factor in factors:
                 product = product * self._factor(factor)
                 if len(repr(product)) > 16 * _MOST_TERMS:
-                    raise _Misfit("a length's formula is too long")
+                    raise _TypeMismatch("a length's formula is too long")
             products.append(product)
         return dims.total(products)
 
@@ -234,5 +236,5 @@ class _Values:
             return Size((((symbol,), 1),))
         name, a, b = self.of(tuple[str, Dim, Dim], value)
         if name not in _CALLS:
-            raise _Misfit(f"there is no function {name!r} of lengths")
+            raise _TypeMismatch(f"there is no function {name!r} of lengths")
         return _CALLS[name](a, b)

@@ -1,7 +1,8 @@
-"""The metadata of a file that we saved: the exact graph, and a checksum of the whole file.
+"""The metadata of a file that cellgate saved: the exact graph, and a checksum of the whole file.
 
-The operators are for other runtimes, at one shape. The record keeps what they cannot say, and
-shares their weights. docs/saving.md describes the format, which every later release must read.
+The file's operators are for other runtimes, at one shape. The record keeps what they cannot
+express, and shares their weights. docs/saving.md describes the format, which every later release
+must read.
 """
 
 from __future__ import annotations
@@ -34,12 +35,15 @@ _CALLS: dict[str, Any] = {
 
 
 def content(graph: Graph, buffer: Callable[[Any], int]) -> bytes:
-    """The record, without its checksum. `buffer` stores an array in the file and numbers it."""
-    from .serialize import described
+    """The record, without its checksum.
+
+    `buffer` stores an array in the file and returns its index.
+    """
+    from .serialize import serialize
 
     calls = {name: getattr(graph.calls, name) for name in _CALLS}
     text = json.dumps(
-        described(graph, buffer) | {"calls": calls}, separators=(",", ":"), allow_nan=False
+        serialize(graph, buffer) | {"calls": calls}, separators=(",", ":"), allow_nan=False
     )
     return _HEADER.pack(0, VERSION) + zlib.compress(text.encode())
 
@@ -58,8 +62,8 @@ def find(file: File) -> schema.Named | None:
     return next((named for named in file.model.metadata if named.name == KEY), None)
 
 
-def restored(file: File, fixed: Mapping[str, Any]) -> Graph | None:
-    """The graph that was saved, or None for a file from elsewhere."""
+def saved_graph(file: File, fixed: Mapping[str, Any]) -> Graph | None:
+    """The graph that was saved, or None for a file that another tool wrote."""
     found = find(file)
     if found is None:
         return None
@@ -78,16 +82,16 @@ def restored(file: File, fixed: Mapping[str, Any]) -> Graph | None:
         )
     except (zlib.error, ValueError, RecursionError) as error:
         raise FileError(f"the file's record of the model is damaged: {error}") from None
-    from .deserialize import rebuilt
+    from .deserialize import deserialize
 
     calls = description.pop("calls", None) if isinstance(description, dict) else None
-    graph = rebuilt(description, file, fixed)
+    graph = deserialize(description, file, fixed)
     graph = _with_stateful_layers(graph) if calls is None else graph
     return dataclasses.replace(graph, calls=_defaults(graph, file, {} if calls is None else calls))
 
 
 def _defaults(graph: Graph, file: File, calls: Any) -> CallDefaults:
-    """The lengths are those at which the file's operators were written."""
+    """How the model is called. The lengths are those at which the file's operators were written."""
     if not isinstance(calls, dict) or not all(
         isinstance(v, _CALLS.get(k, ())) for k, v in calls.items()
     ):
@@ -102,7 +106,7 @@ def _defaults(graph: Graph, file: File, calls: Any) -> CallDefaults:
 
 
 def _with_stateful_layers(graph: Graph) -> Graph:
-    """In a record without `calls`, a model with any state of its own carries all forward layers."""
+    """The rule for a record without `calls`: any state makes every forward layer stateful."""
     layers = {n: n.layer for n in graph.nodes if isinstance(n.layer, Recurrent)}
     if not graph.variables and not any(layer.stateful for layer in layers.values()):
         return graph

@@ -1,4 +1,4 @@
-"""A graph as JSON values. Tensors go by number, and their data lies in the file's buffers."""
+"""Turns a graph into JSON values. Constants' data goes into the file's buffers."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import numpy as np
 from ....graph import Array, Graph, Size, Tensor, dims
 
 
-def described(graph: Graph, store: Callable[[Array], int]) -> dict[str, Any]:
-    """Edges are numbered in order: inputs, variables, then each node's outputs."""
+def serialize(graph: Graph, store: Callable[[Array], int]) -> dict[str, Any]:
+    """Tensors are numbered in order: the inputs, the variables, and then each node's outputs."""
     made = (y for node in graph.nodes for y in node.outputs)
     edges = (*graph.inputs, *(variable.read for variable in graph.variables), *made)
     numbers = {x: i for i, x in enumerate(edges)}
@@ -29,7 +29,7 @@ def described(graph: Graph, store: Callable[[Array], int]) -> dict[str, Any]:
             case Tensor():
                 return kind_of(value) | {"buffer": store(value.array)}
             case Graph():
-                return described(value, store)
+                return serialize(value, store)
             case Size():
                 return {"sum": [[n, *map(factor, factors)] for factors, n in value.terms]}
             case np.dtype() | type():

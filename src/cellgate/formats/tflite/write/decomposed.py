@@ -17,8 +17,8 @@ from .emitter import Emitter, number
 from .layer_lanes import TracingLanes
 
 
-class _Tensors(Row):
-    """Holds the tensors of one step. `_Emitting` computes the products when they are read."""
+class _StepTensors(Row):
+    """The tensors of one step. `_EmittingOperators` computes a product when it is read."""
 
     def __init__(self, w: Emitter, values: dict[str, Tensor]) -> None:
         self.lanes, self.values = TracingLanes(w), values
@@ -35,8 +35,8 @@ class _Tensors(Row):
     input = product = constant = add = _unused
 
 
-class _Emitting(Operators):
-    """Values are tensors, which carry their own scales."""
+class _EmittingOperators(Operators):
+    """The cell's operators as layers. Each value is a tensor, which carries its own scale."""
 
     def __init__(self, w: Emitter, steps: Decomposition, row: Row, cell: DecomposedCell) -> None:
         super().__init__(row, cell)
@@ -89,16 +89,18 @@ class _Emitting(Operators):
 
 
 def _widened(w: Emitter, x: Tensor) -> Tensor:
-    """The same steps in int16, since only a product of int16 values can give int16."""
+    """x as int16 at the same scale, since only a product of int16 values can give int16."""
     return w.convert(x, INT16, Quantization(x.scale))
 
 
 def integer_step(w: Emitter, layer: Recurrent, x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-    """The state after x [batch, inputs]."""
+    """The state after one step on x [batch, inputs]."""
     steps, values = decompose(layer, x), dict(zip(layer.state_names, state, strict=True))
     values |= dict.fromkeys((f"{gate} source" for gate in layer.gates), _widened(w, state[0]))
-    row = _Tensors(w, values | {"x": _widened(w, x)})
-    for phase in dataclasses.replace(steps.cell, operators=partial(_Emitting, w, steps)).phases:
+    row = _StepTensors(w, values | {"x": _widened(w, x)})
+    for phase in dataclasses.replace(
+        steps.cell, operators=partial(_EmittingOperators, w, steps)
+    ).phases:
         if isinstance(phase, Stage):
             phase.run(row)
     return [row.get(name) for name in layer.state_names]

@@ -23,7 +23,7 @@ from ....ops.values import Value
 from ..file import schema
 from . import operator_support
 from .emitter import Emitter, LayerWriter, number
-from .layer_lanes import EXPANSIONS, Traced, TracingLanes
+from .layer_lanes import DECOMPOSITIONS, Traced, TracingLanes
 
 _OPERATORS = {function: name for name, function in schema.FUNCTIONS.items()}
 _FUSING = ("ADD", "SUB", "MUL", "DIV")
@@ -31,8 +31,8 @@ _COPYING = ("MINIMUM", "MAXIMUM", "SELECT_V2")  # right only if all scales agree
 _IN_FLOAT = (*_COPYING, "FLOOR_DIV", "FLOOR_MOD")
 
 
-def fused(y: Tensor, bounds: Bounds) -> int | None:
-    """The code of a fused activation that clamps as `bounds` do, if there is one."""
+def _fused_activation(y: Tensor, bounds: Bounds) -> int | None:
+    """The code of a fused activation that clamps y as `bounds` do, if there is one."""
 
     def ends(interval: Bounds) -> tuple[float, ...]:
         return tuple(map(float, levels(y, interval)[1:3] if y.quantization else interval))
@@ -56,11 +56,11 @@ def clamped(w: Emitter, y: Tensor, bounds: Bounds) -> Tensor:
     return y
 
 
-def bounded(
+def emit_with_activation(
     w: Emitter, name: str, inputs: list[Tensor | None], y: Tensor, bounds: Bounds, **options: object
 ) -> Tensor:
-    """An operator that can fuse an activation, and the clamp after it if that is none of those."""
-    code = fused(y, bounds) if y.quantization or y.dtype == FLOAT32 else None
+    """Emit an operator with `bounds` as its fused activation, or else with a clamp after it."""
+    code = _fused_activation(y, bounds) if y.quantization or y.dtype == FLOAT32 else None
     w.op(name, inputs, y, activation=code or 0, **options)
     return clamped(w, y, bounds) if code is None else y
 
@@ -79,12 +79,15 @@ def _elementwise(w: Emitter, layer: Elementwise, node: Node) -> Tensor:
     if name == "PRELU":
         inputs[0] = compose.broadcast_to(w, inputs[0], y.shape)
     if name in _FUSING:
-        return bounded(w, name, [*inputs], y, layer.bounds, power_of_two=False)
+        return emit_with_activation(w, name, [*inputs], y, layer.bounds, power_of_two=False)
     return clamped(w, w.op(name, inputs, y), layer.bounds)
 
 
 def _against_infinity(w: Emitter, function: str, x: Tensor, *others: Tensor) -> Tensor | None:
-    """The runtimes' arithmetic clamps an infinity to the largest float, so that stands for one."""
+    """Rewrite a comparison with infinity as one with the largest float, or return None.
+
+    The runtimes' arithmetic clamps an infinity to the largest float.
+    """
     bound = others[0].data if others and others[0].dtype == FLOAT32 else None
     if bound is None or bound.ndim or not np.isinf(bound):
         return None
@@ -95,9 +98,10 @@ def _against_infinity(w: Emitter, function: str, x: Tensor, *others: Tensor) -> 
 
 
 def _plain_kernel(name: str, x: Tensor) -> bool:
-    """Kernels take 8-bit and 16-bit integers to be quantized, unless they only copy.
+    """Whether the kernel computes what our layer does on unquantized operands.
 
-    FLOOR_DIV divides floats in float64, where our layer floors the float32 quotient.
+    Kernels assume that 8-bit and 16-bit integers are quantized, unless they only copy. FLOOR_DIV
+    divides floats in float64, whereas our layer floors the float32 quotient.
     """
     if x.dtype == FLOAT32:
         return name != "FLOOR_DIV"
@@ -105,11 +109,11 @@ def _plain_kernel(name: str, x: Tensor) -> bool:
 
 
 def _without_kernel(w: Emitter, function: str, inputs: list[Tensor], y: Tensor) -> Tensor:
-    """Writes a function of unquantized operands with other functions, or in a wider type."""
+    """Write a function of unquantized operands in terms of other functions, or in a wider type."""
     x, lanes = inputs[-1], TracingLanes(w)
     values = [Traced(w, operand) for operand in inputs]
-    if x.dtype == FLOAT32 and function in EXPANSIONS:
-        made: Value = EXPANSIONS[function](lanes, *values)
+    if x.dtype == FLOAT32 and function in DECOMPOSITIONS:
+        made: Value = DECOMPOSITIONS[function](lanes, *values)
     elif x.dtype == FLOAT32 and function == "pow" and (power := _small_power(inputs[1])):
         made = values[0] if power >= 1 else lanes.math("sqrt", values[0])
         for _ in range(int(power) - 1):
@@ -131,7 +135,7 @@ def _small_power(exponent: Tensor) -> float:
     return float(power) if power in (0.5, 1, 2, 3, 4) else 0
 
 
-def _squash_scale(name: str, y: Tensor) -> Quantization:
+def _fixed_output_scale(name: str, y: Tensor) -> Quantization:
     """The only output scale that LOGISTIC and TANH take."""
     if y.dtype == INT16:
         return Quantization(2**-15)
@@ -140,7 +144,7 @@ def _squash_scale(name: str, y: Tensor) -> Quantization:
 
 
 def _has_integer_kernel(w: Emitter, name: str, inputs: list[Tensor], y: Tensor) -> bool:
-    """Each kernel has scales that it refuses, often by aborting."""
+    """Whether the kernel takes these scales. Each refuses some, often by aborting the process."""
     x, numbers = inputs[-1], [x for x in inputs if x.quantization]
     scales = [x.scale for x in numbers]
     if not w.has(name, x.dtype) or (x.dtype == INT16 and any(x.zero_point for x in (*inputs, y))):
@@ -148,7 +152,7 @@ def _has_integer_kernel(w: Emitter, name: str, inputs: list[Tensor], y: Tensor) 
     if name in _COPYING:
         return all(x.quantization == y.quantization for x in numbers)
     if name in ("LOGISTIC", "TANH"):
-        return y.quantization == _squash_scale(name, y) and 2**-26 < x.scale < 2**3
+        return y.quantization == _fixed_output_scale(name, y) and 2**-26 < x.scale < 2**3
     if y.dtype == BOOL:
         return all(2**-8 <= scale < 1 for scale in scales)
     if name in ("ADD", "SUB"):
@@ -163,10 +167,10 @@ def _has_integer_kernel(w: Emitter, name: str, inputs: list[Tensor], y: Tensor) 
 def _without_integer_kernel(
     w: Emitter, layer: Elementwise, name: str, inputs: list[Tensor], y: Tensor
 ) -> Tensor:
-    """Writes a lookup table, or a float operator where our own layer computes in float."""
+    """Write a lookup table, or a float operator where our own layer also computes in float."""
     x = inputs[-1]
     if len(inputs) == 1 and x.dtype.itemsize <= 2:
-        return _looked_up(w, layer, x)
+        return _lookup_table(w, layer, x)
     if name == "PRELU" and x.dtype == INT16:
         return clamped(w, _prelu_in_halves(w, inputs[0], x, y), layer.bounds)
     if name not in _IN_FLOAT and y.dtype != BOOL:
@@ -177,14 +181,15 @@ def _without_integer_kernel(
 
 
 def _prelu_in_halves(w: Emitter, x: Tensor, slope: Tensor, y: Tensor) -> Tensor:
-    """Each half is rescaled as the fused function would, and one of the two is 0."""
+    """PRELU as the sum of its positive and negative halves, each rescaled as the kernel would."""
     above = w.convert(clamped(w, x, (0.0, math.inf)), y.dtype, y.quantization)
     product = Elementwise(function="multiply", output=y.quantization)
     below = w.one(product, clamped(w, x, (-math.inf, 0.0)), slope)
     return w.one(Elementwise(function="add", output=y.quantization), above, below)
 
 
-def _looked_up(w: Emitter, layer: Layer, x: Tensor) -> Tensor:
+def _lookup_table(w: Emitter, layer: Layer, x: Tensor) -> Tensor:
+    """A function of one 8-bit or 16-bit input, as a gather from the table of all its results."""
     ends = np.iinfo(x.dtype)
     every = Tensor.of(np.arange(ends.min, ends.max + 1).astype(x.dtype), x.quantization)
     table, stored = w.one(layer, every), w.op("CAST", [x], Tensor(x.shape, INT32))

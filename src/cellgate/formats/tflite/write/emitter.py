@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ....errors import UnsupportedError
-from ....graph import Dim, DType, Node, Quantization, Tensor
-from ....graph.layers import Convert, Layer
+from ....graph import Dim, DType, Node, Tensor
+from ....graph.layers import Layer
 from ....ops.builders.shapes import ShapeBuilder
 from ..file import schema
 from . import operator_support
@@ -21,6 +21,8 @@ LayerWriter: TypeAlias = Callable[["Emitter", Any, Node], Tensor | Sequence[Tens
 
 @dataclass(frozen=True)
 class PendingOperator:
+    """An operator whose tensors have not been numbered yet."""
+
     name: str  # a built-in's, or else it is a custom operator
     inputs: Sequence[Tensor | None]
     outputs: Sequence[Tensor]
@@ -30,7 +32,7 @@ class PendingOperator:
 
 @dataclass(frozen=True)
 class PendingSubgraph:
-    """A subgraph. As the value of an option, it stands for its index."""
+    """A subgraph that has no index yet. As the value of an option, it stands for that index."""
 
     emitter: Emitter
     inputs: Sequence[Tensor] = ()
@@ -38,9 +40,9 @@ class PendingSubgraph:
 
 
 class Emitter(ShapeBuilder):
-    """A translation may add simpler layers, so all of `graph.compose` works here.
+    """A layer's writer may add simpler layers, so all of `graph.compose` and `ops` works here.
 
-    A graph whose axes cannot be fixed has no `writers`: each layer is a custom operator.
+    A graph whose axes cannot be fixed has no `writers`, so each layer becomes a custom operator.
     """
 
     def __init__(self, target: Target, writers: Mapping[type[Layer], LayerWriter]) -> None:
@@ -63,7 +65,7 @@ class Emitter(ShapeBuilder):
         return Emitter(self.target, self.writers)
 
     def translate(self, node: Node) -> tuple[Tensor, ...]:
-        """The tensors that hold the node's outputs."""
+        """Emit the operators for a node, and return the tensors that hold its outputs."""
         writer = self.writers.get(type(node.layer))
         if writer is None:
             raise self.lacks(f"operator for a {node.kind} layer")
@@ -71,19 +73,22 @@ class Emitter(ShapeBuilder):
         return (made,) if isinstance(made, Tensor) else tuple(made)
 
     def lacks(self, what: str) -> UnsupportedError:
+        """The error that says what the target runtime does not have."""
         return UnsupportedError(f"{self.runtime} has no {what}")
 
     def has(self, name: str, dtype: DType) -> bool:
+        """Whether the target runtime has this operator's kernel for a type."""
         return operator_support.has_kernel(self.target, name, dtype)
 
     def op(
         self, name: str, inputs: Sequence[Tensor | None], y: Tensor, /, **options: Any
     ) -> Tensor:
-        """One operator with one output, which is returned."""
+        """Emit an operator with the one output y, and return y."""
         self.emit(PendingOperator(name, inputs, [y], options))
         return y
 
     def emit(self, operator: PendingOperator) -> None:
+        """Append an operator, if the target has a kernel for its types and ranks."""
         name, operands = operator.name, [x for x in operator.inputs if x is not None]
         x = operands[-1 if name == "SELECT_V2" else 0]
         if not self.has(name, x.dtype):
@@ -103,11 +108,6 @@ class Emitter(ShapeBuilder):
         if x.size == 0 and x.data is None:
             raise self.lacks(f"dependable kernels for an empty tensor {list(x.shape)}")
 
-    def convert(self, x: Tensor, dtype: DType, quantization: Quantization | None = None) -> Tensor:
-        if (x.dtype, x.quantization) == (dtype, quantization):
-            return x
-        return self.one(Convert(dtype=dtype, output=quantization), x)
-
     def copy(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         y = y or x.like(x.shape)
         return self.op("RESHAPE", [x, ints(y.shape)], y)
@@ -118,5 +118,5 @@ def ints(values: Sequence[Dim] | Sequence[Sequence[Dim]] | int) -> Tensor:
 
 
 def number(value: float, like: Tensor) -> Tensor:
-    """A constant that is stored as `value`, of a tensor's type."""
+    """A scalar constant that stores `value`, with the type and the quantization of `like`."""
     return Tensor.of(np.array(value, like.dtype), like.quantization)

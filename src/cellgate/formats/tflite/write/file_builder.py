@@ -1,4 +1,4 @@
-"""From operators over our tensors to the tables of a file."""
+"""Numbers the emitted operators and tensors, and builds the tables of a file from them."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 from ....graph import Array, Tensor
 from ..file import schema
 from ..file.codes import BUILTIN
-from ..file.in_place import OperatorUse, exposed_views
+from ..file.in_place import OperatorUse, unsafe_views
 from .emitter import Emitter, PendingOperator, PendingSubgraph, ints
 
-_OLDEST_VERSIONS = {"BROADCAST_TO": 2, "LSTM": 2}  # that LiteRT takes, where that is not 1
+_OLDEST_VERSIONS = {"BROADCAST_TO": 2, "LSTM": 2}  # that LiteRT accepts; the default is 1
 CONTROL_DEPENDENCIES_KEY = "model_control_dependencies"
 
 
 class FileBuilder:
-    """Equal bytes are stored once, whatever refers to them."""
+    """Collects a file's subgraphs, buffers and metadata. Equal buffers are stored once."""
 
     def __init__(self) -> None:
         self.buffers = [schema.Buffer()]
@@ -35,7 +35,7 @@ class FileBuilder:
         return self._stored[content]
 
     def subgraph(self, name: str, body: PendingSubgraph, names: Mapping[Tensor, str]) -> int:
-        """Adds it and those that it calls, and gives its index."""
+        """Add a subgraph and those that it calls, and return its index."""
         w, index = body.emitter, len(self.subgraphs)
         operators = _with_safe_views(w.operators)
         indices: dict[Tensor, int] = {}
@@ -107,11 +107,11 @@ class FileBuilder:
 
 
 def _with_safe_views(operators: Sequence[PendingOperator]) -> list[PendingOperator]:
-    """Inserts a copy before each view through which LiteRT would overwrite a live tensor."""
-    exposed = set(exposed_views([OperatorUse(o.name, o.inputs, o.outputs) for o in operators]))
+    """Insert a copy before each view through which LiteRT would overwrite a live tensor."""
+    unsafe = set(unsafe_views([OperatorUse(o.name, o.inputs, o.outputs) for o in operators]))
     safe = []
     for position, operator in enumerate(operators):
-        if position in exposed and (x := operator.inputs[0]):
+        if position in unsafe and (x := operator.inputs[0]):
             copy = x.like(x.shape or (1,))
             safe.append(PendingOperator("BROADCAST_TO", [x, ints(copy.shape)], [copy]))
             operator = dataclasses.replace(operator, inputs=[copy, *operator.inputs[1:]])
@@ -131,9 +131,10 @@ def _has_effects(w: Emitter, operator: PendingOperator) -> bool:
 
 
 def _control_dependencies(ordered: list[list[int]]) -> bytes:
-    """Keeps these operators in order when LiteRT regroups the rest for a delegate.
+    """Metadata that keeps these operators in order when LiteRT partitions the graph for a delegate.
 
-    The format is varints: a version, then for each subgraph its edges, whose ends are doubled.
+    It is a list of varints: a version, and then the edges of each subgraph, whose ends are zigzag
+    encoded.
     """
     numbers = [1, len(ordered)]
     for positions in ordered:

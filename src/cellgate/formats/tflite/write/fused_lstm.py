@@ -1,4 +1,4 @@
-"""Writes an LSTM as a fused operator, forward over [batch, steps, inputs]."""
+"""Writes an LSTM as one fused operator, which runs forward over [batch, steps, inputs]."""
 
 from __future__ import annotations
 
@@ -23,18 +23,22 @@ _MICRO_CELL_EXPONENTS = range(-15, -6)
 _ACTIVATIONS = {name: code for code, name in schema.CELL_ACTIVATIONS.items()}
 
 
-def _multiplied(layer: Lstm) -> list[Tensor]:
-    """What the operator wants in one type."""
+def _weight_tensors(layer: Lstm) -> list[Tensor]:
+    """The parameters that the operator needs to have one type."""
     roles = ("input", "recurrent", "peephole", "weights")
     return [tensor for name, tensor in layer.parameters() if name.split(".")[-1] in roles]
 
 
 def _hybrid(w: Emitter, layer: Lstm) -> bool:
-    """The operator takes int8 weights with one scale each. Others are widened to float first."""
-    return all(is_hybrid(w, t) and not isinstance(t.scale, tuple) for t in _multiplied(layer))
+    """Whether the hybrid operator takes these weights.
+
+    They have to be int8, with one scale each.
+    """
+    return all(is_hybrid(w, t) and not isinstance(t.scale, tuple) for t in _weight_tensors(layer))
 
 
 def fuses_in_float(w: Emitter, layer: Lstm, x: Tensor) -> bool:
+    """Whether the target's float operator computes this layer."""
     inner, outer = layer.activation, layer.output_activation or layer.activation
     if layer.gate_activation.name != "sigmoid" or layer.gate_clip or inner.name != outer.name:
         return False
@@ -54,7 +58,7 @@ def _integer_faults(w: Emitter, layer: Lstm, x: Tensor) -> Iterator[str]:
             yield "TFLite Micro takes the state and output scales to be equal, and they are not"
         if layer.match is None and layer.cell_exponent not in _MICRO_CELL_EXPONENTS:
             yield f"TFLite Micro's tanh is wrong for a cell scale of 2**{layer.cell_exponent}"
-        if any(weights.zero_point for weights in _multiplied(layer)):
+        if any(weights.zero_point for weights in _weight_tensors(layer)):
             yield "TFLite Micro applies the weights' zero points, which an LSTM is to ignore"
     elif x.dtype == INT16 or layer.match == "micro":
         yield f"only TFLite Micro has this {x.dtype} LSTM's arithmetic"
@@ -63,13 +67,16 @@ def _integer_faults(w: Emitter, layer: Lstm, x: Tensor) -> Iterator[str]:
 
 
 def check_integer(w: Emitter, layer: Lstm, x: Tensor) -> None:
-    """Raises if the target would get an int8 or int16 layer wrong."""
+    """Raise if the target would compute an int8 or int16 layer wrongly."""
     if layer.scales and (faults := list(_integer_faults(w, layer, x))):
         raise UnsupportedError("; ".join(faults))
 
 
-def widened(w: Emitter, layer: Lstm) -> Lstm:
-    """LiteRT's integer peephole covers as many cells as there are outputs, so add idle outputs."""
+def with_padded_projection(w: Emitter, layer: Lstm) -> Lstm:
+    """The layer with unused outputs added, where LiteRT needs them to be right.
+
+    Its integer peephole covers only as many cells as there are outputs.
+    """
     extra = layer.cells - layer.output_size
     faulty = layer.scales and layer.forget_gate.peephole and w.target != "micro" and not layer.match
     if not faulty or not layer.projection or extra <= 0:
@@ -88,8 +95,8 @@ def widened(w: Emitter, layer: Lstm) -> Lstm:
     )
 
 
-def fused(w: Emitter, layer: Lstm, x: Tensor, starts: Sequence[Tensor | None]) -> list[Tensor]:
-    """Gives y, and the variable tensors that then hold h and c."""
+def emit_fused(w: Emitter, layer: Lstm, x: Tensor, starts: Sequence[Tensor | None]) -> list[Tensor]:
+    """Emit the operator. Returns y, and the variable tensors that then hold h and c."""
     if x.dtype == UINT8:
         return _basic(w, layer, x, starts)
     check_integer(w, layer, x)
@@ -97,7 +104,7 @@ def fused(w: Emitter, layer: Lstm, x: Tensor, starts: Sequence[Tensor | None]) -
     state = [variable_tensor(w, end, start) for start, end in zip(starts, ends, strict=True)]
     stored = dict(layer.parameters())
     hybrid = x.dtype == FLOAT32 and _hybrid(w, layer)
-    kept = _multiplied(layer) if hybrid else []
+    kept = _weight_tensors(layer) if hybrid else []
 
     def operand(gate: str, role: str) -> Tensor | None:
         parameter = stored.get(f"{gate}.{role}" if gate == "projection" else f"{gate}_gate.{role}")

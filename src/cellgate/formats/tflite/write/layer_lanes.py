@@ -1,4 +1,4 @@
-"""`Lanes` that add layers to a file, to spell out what a runtime has no kernel for."""
+"""`Lanes` that emit layers, so that shared equations can spell out what has no kernel."""
 
 from __future__ import annotations
 
@@ -49,10 +49,10 @@ class TracingLanes(Lanes):
     def math(self, function: str, *operands: Value) -> Value:
         return self.apply(function, *operands)
 
-    def _lacking(self, *operands: Value, **named: Value) -> Value:
+    def _unsupported(self, *operands: Value, **named: Value) -> Value:
         raise self.emitter.lacks(f"kernel for this function of {operands[0].dtype}")
 
-    bitcast = quotient = leading_zeros = lookup = _lacking
+    bitcast = quotient = leading_zeros = lookup = _unsupported
 
 
 def _erf(lanes: Lanes, x: Value) -> Value:
@@ -61,15 +61,15 @@ def _erf(lanes: Lanes, x: Value) -> Value:
     series = t * 1.061405429
     for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
         series = (series + coefficient) * t
-    return _signed(lanes, 1.0 - series * lanes.math("exp", -(x * x)), x)
+    return _copy_sign(lanes, 1.0 - series * lanes.math("exp", -(x * x)), x)
 
 
-def _signed(lanes: Lanes, magnitude: Value, like: Value) -> Value:
+def _copy_sign(lanes: Lanes, magnitude: Value, like: Value) -> Value:
     return lanes.where(like < 0, -magnitude, magnitude)
 
 
 def _log1p(lanes: Lanes, x: Value) -> Value:
-    """A small x is lost in `1 + x`, so it takes the series."""
+    """A small x would be lost in `1 + x`, so a series is used there."""
     series = x * (1.0 - x * (0.5 - x * (1 / 3)))
     return lanes.where(lanes.abs(x) < 0.02, series, lanes.math("log", x + 1.0))
 
@@ -78,12 +78,12 @@ def _half_exp(lanes: Lanes, x: Value) -> Value:
     return lanes.math("exp", x - math.log(2))
 
 
-def _area(lanes: Lanes, x: Value, offset: float) -> Value:
+def _inverse_hyperbolic(lanes: Lanes, x: Value, offset: float) -> Value:
     return lanes.math("log", x + lanes.math("sqrt", x * x + offset))
 
 
 # Float functions in terms of those that the runtimes have.
-EXPANSIONS: dict[str, Callable[..., Value]] = {
+DECOMPOSITIONS: dict[str, Callable[..., Value]] = {
     "erf": _erf,
     "floor_divide": FUNCTIONS["floor_divide"].compute,
     "expm1": lambda lanes, x: lanes.math("tanh", x * 0.5) * (lanes.math("exp", x) + 1.0),
@@ -91,11 +91,11 @@ EXPANSIONS: dict[str, Callable[..., Value]] = {
     "tan": lambda lanes, x: lanes.math("sin", x) / lanes.math("cos", x),
     "sinh": lambda lanes, x: _half_exp(lanes, x) - _half_exp(lanes, -x),
     "cosh": lambda lanes, x: _half_exp(lanes, x) + _half_exp(lanes, -x),
-    "asinh": lambda lanes, x: _signed(lanes, _area(lanes, lanes.abs(x), 1.0), x),
-    "acosh": lambda lanes, x: _area(lanes, x, -1.0),
+    "asinh": lambda lanes, x: _copy_sign(lanes, _inverse_hyperbolic(lanes, lanes.abs(x), 1.0), x),
+    "acosh": lambda lanes, x: _inverse_hyperbolic(lanes, x, -1.0),
     "atanh": lambda lanes, x: lanes.math("log", (1.0 + x) / (1.0 - x)) * 0.5,
-    "trunc": lambda lanes, x: _signed(lanes, lanes.math("floor", lanes.abs(x)), x),
-    "remainder": lambda lanes, a, b: _signed(
+    "trunc": lambda lanes, x: _copy_sign(lanes, lanes.math("floor", lanes.abs(x)), x),
+    "remainder": lambda lanes, a, b: _copy_sign(
         lanes, lanes.math("modulo", lanes.abs(a), lanes.abs(b)), a
     ),
     **{name: FUNCTIONS[name].compute for name in ("softplus", "sign")},

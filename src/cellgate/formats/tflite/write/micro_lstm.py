@@ -27,7 +27,7 @@ _UNIT, _Q12, _Q15 = Quantization(1.0), Quantization(2**-12), Quantization(2**-15
 
 
 def micro_step(w: Emitter, layer: Lstm, x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-    """h and c after x [batch, inputs]."""
+    """h and c after one step on x [batch, inputs]."""
 
     def apply(function: str, output: Quantization | None, *operands: Tensor) -> Tensor:
         return w.one(Elementwise(function=function, output=output), *operands)
@@ -54,7 +54,11 @@ def micro_step(w: Emitter, layer: Lstm, x: Tensor, state: Sequence[Tensor]) -> l
 def _wide_products(
     w: Emitter, x: Tensor, matrices: Sequence[Tensor], biases: Sequence[Tensor | None]
 ) -> list[Tensor]:
-    """Of an int16 layer. Unlike a dense layer, a convolution finds its multiplier in double."""
+    """The gate products of an int16 layer, in Q3.12.
+
+    They are convolutions, since that kernel computes its multiplier in double and the dense one
+    does not.
+    """
     image = compose.reshape(w, x, (1, 1, *x.shape))
     window = {"strides": (1, 1), "dilations": (1, 1), "padding": ((0, 0), (0, 0))}
     results = []
@@ -68,7 +72,7 @@ def _wide_products(
 def _exact_products(
     w: Emitter, x: Tensor, matrices: Sequence[Tensor], biases: Sequence[Tensor | None]
 ) -> list[Tensor]:
-    """Of an int8 layer: each matrix times x, plus its bias, in Q3.12."""
+    """The gate products of an int8 layer: each matrix times x, plus its bias, in Q3.12."""
     weights = np.concatenate([matrix.array for matrix in matrices]).astype(INT64)
     bits = _digit_bits(w, int(np.abs(weights).sum(1).max()))
     count, batch, largest = math.ceil(8 / bits), x.sizes[0], 2**bits - 1

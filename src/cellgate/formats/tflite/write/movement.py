@@ -55,13 +55,15 @@ def _transpose(w: Emitter, layer: Transpose, node: Node) -> Tensor:
     long = [axis for axis in layer.order if x.shape[axis] != 1]
     if long == sorted(long):
         return compose.reshape(w, x, y.shape)
-    return _carried(w, "TRANSPOSE", x, y, lambda x, y: w.op("TRANSPOSE", [x, ints(layer.order)], y))
+    return _via_float(
+        w, "TRANSPOSE", x, y, lambda x, y: w.op("TRANSPOSE", [x, ints(layer.order)], y)
+    )
 
 
-def _carried(
+def _via_float(
     w: Emitter, name: str, x: Tensor, y: Tensor, move: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
-    """Bools and quantized values travel as floats, exactly, where a kernel does not take them."""
+    """Move bools or quantized values as floats, which is exact, if the kernel lacks their type."""
     if w.has(name, x.dtype) or not (x.dtype == BOOL or x.quantization):
         return move(x, y)
     moved = move(w.convert(x, FLOAT32), Tensor(y.shape, FLOAT32))
@@ -84,8 +86,8 @@ def _pad(w: Emitter, layer: Pad, node: Node) -> Tensor:
     return w.op("PADV2", operands, node.outputs[0]) if x.rank else x
 
 
-def _from_start(w: Emitter, indices: Tensor, length: int) -> Tensor:
-    """Indices that count from the end, as those that do not."""
+def _wrap_negative(w: Emitter, indices: Tensor, length: int) -> Tensor:
+    """Turn the indices that count from the end into ones that count from the start."""
     negative = w.convert(compose.apply(w, "less", indices, 0), indices.dtype)
     return compose.apply(w, "add", indices, compose.apply(w, "multiply", negative, length))
 
@@ -95,19 +97,19 @@ def _gather(w: Emitter, layer: Gather, node: Node) -> Tensor:
     if w.target == "micro":
         indices = w.convert(indices, INT32)
     if layer.from_end:
-        indices = _from_start(w, indices, data.sizes[layer.axis])
+        indices = _wrap_negative(w, indices, data.sizes[layer.axis])
     options: dict[str, Any] = {"axis": layer.axis, "batch_dims": layer.batch_axes}
-    return _carried(w, "GATHER", data, y, lambda x, y: w.op("GATHER", [x, indices], y, **options))
+    return _via_float(w, "GATHER", data, y, lambda x, y: w.op("GATHER", [x, indices], y, **options))
 
 
 def _gather_elements(w: Emitter, layer: GatherElements, node: Node) -> Tensor:
-    """Writes it as a gather from the flattened data."""
+    """The format has no such operator, so this gathers from the flattened data."""
     (data, indices), axis = node.operands, layer.axis
     strides = row_major(data.sizes)
     others = np.tensordot(
         np.where(np.arange(data.rank) == axis, 0, strides), np.indices(indices.sizes), 1
     )
-    along = _from_start(w, w.convert(indices, INT32), data.sizes[axis])
+    along = _wrap_negative(w, w.convert(indices, INT32), data.sizes[axis])
     places = compose.apply(
         w,
         "add",
@@ -118,14 +120,14 @@ def _gather_elements(w: Emitter, layer: GatherElements, node: Node) -> Tensor:
 
 
 def _scatter_elements(w: Emitter, layer: ScatterElements, node: Node) -> Tensor:
-    """Each place gathers the last update that names it, if any does."""
+    """The format has no such operator, so each position gathers the last update that names it."""
     data, indices, updates = node.operands
     data, indices, updates = (
         compose.move_axis(w, x, layer.axis, -1)
         for x in (data, w.convert(indices, FLOAT32), updates)
     )
     length, count, last = data.sizes[-1], updates.sizes[-1], data.rank
-    named = compose.unsqueeze(w, _from_start(w, indices, length), last - 1)
+    named = compose.unsqueeze(w, _wrap_negative(w, indices, length), last - 1)
     places = np.arange(length, dtype=FLOAT32)[:, None]
     hits = compose.apply(w, "equal", named, Tensor.of(places))
     candidates = Tensor.of(length + np.arange(count, dtype=FLOAT32)), Tensor.of(places)

@@ -13,12 +13,12 @@ from ....graph.layers.windows import Windowed
 from ....graph.tensor import FLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from ....lowering.conversions import single
 from ..file import schema
-from .elementwise import bounded, clamped
+from .elementwise import clamped, emit_with_activation
 from .emitter import Emitter, LayerWriter, number
 
 
 def as_float(w: Emitter, parameter: Tensor) -> Tensor:
-    """LiteRT widens narrow weights itself. Micro would need room for the result."""
+    """A parameter as float32. LiteRT dequantizes it at run time, but Micro has no RAM for that."""
     if parameter.dtype in (FLOAT16, INT8) and w.target != "micro":
         return w.op("DEQUANTIZE", [parameter], Tensor(parameter.shape, FLOAT32))
     return parameter if parameter.dtype == FLOAT32 else Tensor.of(parameter.real())
@@ -30,7 +30,10 @@ def is_hybrid(w: Emitter, weights: Tensor) -> bool:
 
 
 def _bias(w: Emitter, layer: Weighted, x: Tensor, y: Tensor) -> Tensor:
-    """Checks integer weights too. Kernels want a bias, with the scale that it is taken to have."""
+    """The bias that the kernel requires, at the scale that it assumes.
+
+    Also checks integer weights.
+    """
     weights = layer.weights
     if x.dtype == FLOAT32:
         return as_float(w, layer.bias or Tensor.of(np.zeros(weights.sizes[0], FLOAT32)))
@@ -58,7 +61,7 @@ def _dense(w: Emitter, layer: Dense, node: Node) -> Tensor:
     if x.dtype == FLOAT32 and not hybrid:
         weights = as_float(w, weights)
     rows = x if 2 <= x.rank <= 4 else compose.reshape(w, x, (-1, x.shape[-1]))
-    result = bounded(
+    result = emit_with_activation(
         w,
         "FULLY_CONNECTED",
         [rows, weights, _bias(w, layer, x, y)],
@@ -91,9 +94,10 @@ def _dense_as_conv(w: Emitter, layer: Dense, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _conv_scale(x: Tensor, scale: float, y: Tensor) -> float:
-    """A dense layer rounds the product of two lone scales to float32, and a convolution does not.
+    """The weight scale at which a convolution gets the multiplier of a per-tensor dense layer.
 
-    Only 15 bits of the multiplier count, so the scale or a neighbour of it gives the same one.
+    A dense layer rounds the product of the two scales to float32, and a convolution does not. Only
+    15 bits of the multiplier count, so the scale itself or one of its neighbours will do.
     """
 
     def multiplier(product: float) -> tuple[int, int]:
@@ -106,6 +110,7 @@ def _conv_scale(x: Tensor, scale: float, y: Tensor) -> float:
 
 
 def _matmul(w: Emitter, layer: MatMul, node: Node) -> Tensor:
+    """An integer product is written later, together with the layer that narrows its sums."""
     y = node.outputs[0]
     if y.dtype == FLOAT32:
         return w.op("BATCH_MATMUL", node.operands, y)
@@ -114,7 +119,7 @@ def _matmul(w: Emitter, layer: MatMul, node: Node) -> Tensor:
 
 
 def _as_image(w: Emitter, layer: Windowed, node: Node, **changes: Any) -> Tensor:
-    """A window along one axis, as one of height 1."""
+    """Write a one-dimensional window as a two-dimensional one of height 1."""
     flat = layer.replace(
         strides=(1, *layer.strides),
         dilations=(1, *layer.dilations),
@@ -125,6 +130,7 @@ def _as_image(w: Emitter, layer: Windowed, node: Node, **changes: Any) -> Tensor
 
 
 def _padding_code(layer: Windowed, x: Tensor) -> int | None:
+    """VALID or SAME, or None if the padding needs an operator of its own."""
     axes = zip(x.shape[1:-1], layer.extents, layer.strides, layer.dilations, strict=True)
     if not any(map(any, layer.padding)):
         return schema.VALID
@@ -168,7 +174,7 @@ def _conv(w: Emitter, layer: Conv, node: Node) -> Tensor:
         weights = Tensor.of(weights.array, Quantization(tuple(scales)))
     elif x.dtype == FLOAT32:
         weights = as_float(w, weights)
-    return bounded(w, name, [source, weights, bias], y, layer.bounds, **options)
+    return emit_with_activation(w, name, [source, weights, bias], y, layer.bounds, **options)
 
 
 def _pool(w: Emitter, layer: Pool, node: Node) -> Tensor:
@@ -181,10 +187,12 @@ def _pool(w: Emitter, layer: Pool, node: Node) -> Tensor:
     padding = _padding_code(layer, x)
     options = _window_options(layer, padding)
     if padding is not None:
-        return bounded(w, name, [x], y, layer.bounds, **options)
+        return emit_with_activation(w, name, [x], y, layer.bounds, **options)
     if layer.function == "max":
         lowest = np.finfo(FLOAT32).min if x.dtype == FLOAT32 else np.iinfo(x.dtype).min
-        return bounded(w, name, [_padded(w, layer, x, float(lowest))], y, layer.bounds, **options)
+        return emit_with_activation(
+            w, name, [_padded(w, layer, x, float(lowest))], y, layer.bounds, **options
+        )
     if x.dtype != FLOAT32:
         raise w.lacks(f"{name} for {x.dtype} with this padding")
     # The zeros count in the operator's mean, so divide by the share of each window that is real.

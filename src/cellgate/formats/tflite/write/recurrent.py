@@ -1,4 +1,4 @@
-"""Writes recurrent layers: layout, direction, masks and state around a plain forward run."""
+"""Writes recurrent layers. Layout, direction, masks and state are built around a forward run."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from ....graph.layers import (
 from ....graph.tensor import BOOL, FLOAT32, INT32, UINT8
 from . import state
 from .emitter import Emitter, LayerWriter, number
-from .fused_lstm import check_integer, fused, fuses_in_float, widened
-from .state import current
-from .unfused import looped
+from .fused_lstm import check_integer, emit_fused, fuses_in_float, with_padded_projection
+from .state import read_variable_tensor
+from .unfused import emit_unfused
 
 
 def _recurrent(w: Emitter, layer: Recurrent, node: Node) -> Sequence[Tensor]:
@@ -65,7 +65,11 @@ def _forward(
     mask: Tensor | None,
     wanted: list[bool],
 ) -> list[Tensor]:
-    """y, which holds the state at masked steps, and the final state."""
+    """Run a batch-major layer forward.
+
+    Returns y, which repeats at masked steps, and the final state. `wanted` says which of those
+    results are read.
+    """
     fuses = (
         isinstance(layer, Lstm)
         and not layer.decomposed
@@ -79,9 +83,9 @@ def _forward(
         zero = all(not s or (s.data is not None and state.is_zero(s, s.data)) for s in given)
         fuses = zero and not (any(carried) or wanted[2])
     # The operator runs masked steps too. A single one can be undone afterwards.
-    spoilt = bool(fuses and mask and (wanted[2] or any(carried)))
-    selects = spoilt and x.shape[1] == 1
-    if spoilt and not selects:
+    needs_undo = bool(fuses and mask and (wanted[2] or any(carried)))
+    selects = needs_undo and x.shape[1] == 1
+    if needs_undo and not selects:
         if x.dtype != FLOAT32:
             raise w.lacks("integer LSTM that gives the cell state at each row's own length")
         fuses = False
@@ -95,7 +99,7 @@ def _forward(
         elif fuses and not mask and x.dtype != UINT8 and state.is_zero(like, initial):
             starts[i] = None  # the operator's own variable carries it
         else:
-            stores[i], starts[i] = state.kept(w, like, initial)
+            stores[i], starts[i] = state.persistent(w, like, initial)
     if selects and mask and isinstance(layer, Lstm):
         _, *ends = _fused(w, layer, x, starts, None, [True, True])
         ends = [
@@ -107,7 +111,9 @@ def _forward(
         y, *ends = _fused(w, layer, x, starts, mask, [wanted[1 + i] or i in stores for i in (0, 1)])
     else:
         sequences = [x, mask] if mask else [x]
-        y, *ends = looped(w, layer, sequences, [start for start in starts if start], wanted[0])
+        y, *ends = emit_unfused(
+            w, layer, sequences, [start for start in starts if start], wanted[0]
+        )
     for i, store in stores.items():
         state.write(w, store, ends[i])
     return [y, *ends]
@@ -121,25 +127,32 @@ def _fused(
     mask: Tensor | None,
     wanted: list[bool],
 ) -> list[Tensor]:
-    """The operator has no mask, so each row's valid steps go first, and then back in place."""
+    """Run the fused operator.
+
+    It has no mask, so each row's valid steps move to the front and back.
+    """
     first = list(starts)
-    width, wide = layer.output_size, widened(w, layer)
+    width, wide = layer.output_size, with_padded_projection(w, layer)
     if first[0] and wide is not layer:
         idle = Pad(widths=((0, 0), (0, wide.output_size - width)))
         first[0] = w.one(idle, first[0], number(first[0].zero_point, first[0]))
     counts = mask and w.one(CumulativeSum(axis=1), w.convert(mask, FLOAT32))
-    y, h, c = fused(w, wide, _compacted(w, x, counts) if counts else x, first)
+    y, h, c = emit_fused(w, wide, _compacted(w, x, counts) if counts else x, first)
     y = compose.take_run(w, y, 2, 0, width)
     if counts and starts[0]:
         before = compose.unsqueeze(w, w.convert(starts[0], y.dtype, y.quantization), 1)
         y = _by_row(w, compose.concat(w, [before, y], 1), counts)
     if wanted[0]:
-        h = compose.take(w, y, 1, -1) if y.quantization == h.quantization else current(w, h)
-    return [y, h, current(w, c) if wanted[1] else c]
+        h = (
+            compose.take(w, y, 1, -1)
+            if y.quantization == h.quantization
+            else read_variable_tensor(w, h)
+        )
+    return [y, h, read_variable_tensor(w, c) if wanted[1] else c]
 
 
 def _compacted(w: Emitter, x: Tensor, counts: Tensor) -> Tensor:
-    """Each row's valid steps first. `counts` [batch, steps] is how many there are up to each."""
+    """Move each row's valid steps to the front. `counts` is the cumulative sum of the mask."""
     places = Tensor.of(np.arange(x.sizes[1], dtype=FLOAT32)[:, None])
     earlier = compose.apply(w, "less_equal", compose.unsqueeze(w, counts, 1), places)
     sources = w.one(Reduce(function="sum", axes=(2,)), w.convert(earlier, FLOAT32))

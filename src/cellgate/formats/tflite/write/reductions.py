@@ -29,7 +29,7 @@ def _reduce(w: Emitter, layer: Reduce, node: Node) -> Tensor:
     )
     if x.dtype == BOOL:
         in_float = not w.has(name, BOOL)
-    else:  # as we compute these ourselves
+    else:  # our own layer also computes a rescaling min or max in float
         direct = x.quantization == y.quantization and w.has(name, x.dtype)
         in_float = bool(x.quantization) and layer.function in ("min", "max") and not direct
     if in_float:

@@ -11,7 +11,10 @@ from .emitter import Emitter, PendingOperator, PendingSubgraph, ints
 
 
 def variable_tensor(w: Emitter, like: Tensor, start: Tensor | None = None) -> Tensor:
-    """It is set to `start` at each call. Else it carries on, and a reset makes it zero."""
+    """A new variable tensor, which each call sets to `start` if that is given.
+
+    Otherwise it keeps its value between calls, and a reset makes it zero.
+    """
     variable = like.like(like.shape)
     w.state.add(variable)
     if start is not None:
@@ -20,20 +23,27 @@ def variable_tensor(w: Emitter, like: Tensor, start: Tensor | None = None) -> Te
 
 
 def _set(w: Emitter, variable: Tensor, value: Tensor) -> None:
-    """Not by RESHAPE, which LiteRT does in place, and only once for a constant."""
+    """Copy a value into a variable tensor.
+
+    RESHAPE would not do, because LiteRT runs it in place, and only once for a constant.
+    """
     w.op("BROADCAST_TO", [value, ints(variable.shape)], variable)
 
 
-def current(w: Emitter, variable: Tensor) -> Tensor:
-    """LiteRT's default delegate would read it too early through any operator that it takes over."""
+def read_variable_tensor(w: Emitter, variable: Tensor) -> Tensor:
+    """A copy of the variable's current value.
+
+    It goes through PACK, because LiteRT's default delegate would read the variable too early in any
+    operator that it takes over.
+    """
     packed = w.op("PACK", [variable], variable.like((1, *variable.shape)), count=1)
     return compose.squeeze(w, packed, 0)
 
 
-def kept(w: Emitter, like: Tensor, initial: Array | None = None) -> tuple[Tensor, Tensor]:
-    """A variable tensor, and its value so far: after a reset, `initial` or else zero.
+def persistent(w: Emitter, like: Tensor, initial: Array | None = None) -> tuple[Tensor, Tensor]:
+    """A variable tensor and its current value, which after a reset is `initial` or else zero.
 
-    LiteRT resets uint8 to the byte 0 and not to its zero point, so that is kept as int8.
+    LiteRT resets uint8 to the byte 0 instead of its zero point, so uint8 is stored as int8.
     """
     stored = like
     if like.dtype == UINT8 and like.quantization:
@@ -41,11 +51,11 @@ def kept(w: Emitter, like: Tensor, initial: Array | None = None) -> tuple[Tensor
     elif like.dtype == BOOL:
         stored = Tensor(like.shape, FLOAT32)
     store = variable_tensor(w, stored)
-    value = w.convert(current(w, store), like.dtype, like.quantization)
+    value = w.convert(read_variable_tensor(w, store), like.dtype, like.quantization)
     if is_zero(like, initial):
         return store, value
-    flag = variable_tensor(w, Tensor((1,), FLOAT32))  # a reset can only clear it
-    started = compose.apply(w, "greater", current(w, flag), 0)
+    flag = variable_tensor(w, Tensor((1,), FLOAT32))  # 0 after a reset, and then 1
+    started = compose.apply(w, "greater", read_variable_tensor(w, flag), 0)
     _set(w, flag, Tensor.of([1.0]))
     first = Tensor.of(np.broadcast_to(np.asarray(initial), like.sizes), like.quantization)
     return store, w.one(
@@ -58,14 +68,17 @@ def is_zero(like: Tensor, stored: Array | None) -> bool:
 
 
 def read(w: Emitter, start: Emitter, variable: Variable) -> tuple[Tensor, Tensor]:
-    """Where a graph's variable is kept, and its value. `start` runs once, before the first call.
+    """The storage for a graph's variable, and its current value.
 
-    A reset clears variable tensors but not resources, so those are only for what the others lack.
+    `start` runs before the first call. A reset clears variable tensors but not resource variables,
+    so a resource is only the fallback.
     """
     x = variable.read
     if w.writers and x.size and (x.dtype == BOOL or w.has("PACK", x.dtype)):
         flat = x if 0 < x.rank < 4 else x.like((x.size,))  # PACK adds an axis, and takes four
-        store, value = kept(w, flat, np.broadcast_to(variable.initial, x.sizes).reshape(flat.sizes))
+        store, value = persistent(
+            w, flat, np.broadcast_to(variable.initial, x.sizes).reshape(flat.sizes)
+        )
         return store, compose.reshape(w, value, x.shape)
     if not start.operators:
         w.operators.insert(
@@ -81,6 +94,7 @@ def read(w: Emitter, start: Emitter, variable: Variable) -> tuple[Tensor, Tensor
 
 
 def write(w: Emitter, store: Tensor, value: Tensor) -> None:
+    """Store a value for the next call."""
     if store in w.handles:
         w.operators.append(PendingOperator("ASSIGN_VARIABLE", [store, value], []))
     else:

@@ -1,4 +1,4 @@
-"""Writes a recurrent layer as a loop, for the cells that no fused operator computes."""
+"""Writes a recurrent layer as a loop of plain operators, for cells that have no fused one."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _dense(layer: Recurrent, weights: Tensor, bias: Tensor | None) -> Dense:
 
 
 def _products(layer: Recurrent) -> dict[str, Dense]:
-    """By the target of each of the cell's `Product` phases."""
+    """The dense layer for the target of each of the cell's `Product` phases."""
     extra = layer.recurrent_biases
     found = {n: _dense(layer, gate.recurrent, extra.get(n)) for n, gate in layer.gates.items()}
     if isinstance(layer, Lstm) and layer.projection:
@@ -66,7 +66,10 @@ def _products(layer: Recurrent) -> dict[str, Dense]:
 def _step(
     w: Emitter, layer: Recurrent, x: Tensor, state: Sequence[Tensor], live: Tensor | None
 ) -> list[Tensor]:
-    """The state after x [batch, inputs]. Rows that are not `live` [batch] keep theirs."""
+    """The state after one step on x [batch, inputs].
+
+    A row that is not `live` keeps its old state.
+    """
     if isinstance(layer, Lstm) and layer.scales and not layer.decomposed:
         ends = micro_step(w, layer, x, state)
     else:
@@ -97,23 +100,24 @@ def _float_step(w: Emitter, layer: Recurrent, x: Tensor, state: Sequence[Tensor]
     return [row.get(name).tensor for name in old]
 
 
-def looped(
+def emit_unfused(
     w: Emitter,
     layer: Recurrent,
     sequences: Sequence[Tensor],
     starts: Sequence[Tensor],
-    gathering: bool,
+    stack_outputs: bool,
 ) -> list[Tensor]:
-    """Forward over x [batch, steps, inputs], and a mask if `sequences` has one after it.
+    """Run forward over x [batch, steps, inputs], which a mask may follow in `sequences`.
 
-    Gives y, which holds at masked steps, and the state. Unless `gathering`, y is the last step.
+    Returns y, which repeats at masked steps, and the final state. Without `stack_outputs`, y is
+    only the last step.
     """
     count = len(starts)
 
     def step(w: Emitter, given: list[Tensor]) -> list[Tensor]:
         x, *mask = given[count:]
         ends = _step(w, layer, x, given[:count], mask[0] if mask else None)
-        return [*ends, *ends[:gathering]]
+        return [*ends, *ends[:stack_outputs]]
 
     made = write_while(w, sequences[0].sizes[1], (starts, sequences, ()), step, axis=1)
-    return [made[count] if gathering else made[0], *made[:count]]
+    return [made[count] if stack_outputs else made[0], *made[:count]]

@@ -1,4 +1,4 @@
-"""Writes a loop as WHILE."""
+"""Writes a `Scan`, or any other loop of a fixed length, as WHILE."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ def write_while(
     axis: int = 0,
     conditional: bool = False,
 ) -> list[Tensor]:
-    """The inputs, the arguments and results of `step`, and the outputs are those of a `Scan`.
+    """Emit a loop, whose inputs, body and outputs are arranged as those of a `Scan`.
 
-    The steps are on `axis` of the sequences and of the stacked results.
+    `inputs` is the initial state, the sequences and the loop invariants. The steps are on `axis` of
+    the sequences and of the stacked results.
     """
     (starts, sequences, invariants), carried = inputs, len(inputs[0])
     if steps == 1 and not conditional:
@@ -40,7 +41,7 @@ def write_while(
     for y in made[carried:]:
         item = compose.unsqueeze(body, y, axis)
         stacks.append(y.like((*y.shape[:axis], steps, *y.shape[axis:])))
-        update = [stacks[-1], item, _corner(body, item, axis, counter)]
+        update = [stacks[-1], item, _step_start(body, item, axis, counter)]
         ends.append(body.op("DYNAMIC_UPDATE_SLICE", update, y.like(stacks[-1].shape)))
     empty = [
         w.op("BROADCAST_TO", [number(y.zero_point, y), ints(y.shape)], y.like(y.shape))
@@ -66,15 +67,15 @@ def write_while(
 
 
 def _at_step(w: Emitter, x: Tensor, axis: int, step: Tensor) -> Tensor:
-    """Micro cannot gather int16 or bool, but it can slice them."""
+    """One step of a sequence. Micro cannot gather int16 or bool, but it can slice them."""
     if w.has("GATHER", x.dtype):
         return w.one(Gather(axis=axis, from_end=False), x, step)
     shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    item = w.op("SLICE", [x, _corner(w, x, axis, step), ints(shape)], x.like(shape))
+    item = w.op("SLICE", [x, _step_start(w, x, axis, step), ints(shape)], x.like(shape))
     return compose.squeeze(w, item, axis)
 
 
-def _corner(w: Emitter, x: Tensor, axis: int, step: Tensor) -> Tensor:
+def _step_start(w: Emitter, x: Tensor, axis: int, step: Tensor) -> Tensor:
     """The index of the first element of a step."""
     return compose.apply(w, "multiply", ints([a == axis for a in range(x.rank)]), step)
 

@@ -1,4 +1,4 @@
-"""From a graph to a .tflite file that a target runs correctly."""
+"""The entry point: from a graph to a .tflite file that the target runtime runs correctly."""
 
 from __future__ import annotations
 
@@ -44,12 +44,15 @@ def write(
     shapes: Shapes = None,
     strings: Mapping[str, str] | None = None,
 ) -> bytes:
-    """`shapes` gives the inputs' shapes; see `sized` for those that it leaves out. `strings` go
-    into the file's metadata."""
-    graph = dataclasses.replace(graph, nodes=tuple(map(_starting_right, graph.nodes)))
+    """The bytes of the file.
+
+    `shapes` gives the inputs' shapes, and `sized` chooses those that it leaves out. `strings` goes
+    into the file's metadata.
+    """
+    graph = dataclasses.replace(graph, nodes=tuple(map(_with_zero_point_state, graph.nodes)))
     file = _GraphWriter(graph, target, shapes)
     if file.objections and target != "cellgate":
-        reasons = "".join(f"\n  {objection}" for objection in _grouped(file.objections))
+        reasons = "".join(f"\n  {objection}" for objection in _grouped_reasons(file.objections))
         if any(x.dtype == FLOAT64 for node in graph.nodes for x in node.operands):
             reasons += "\ncompute the float64 part before the model, or make the model float32"
         raise UnsupportedError(
@@ -64,7 +67,7 @@ def write(
     return _sealed(graph, builder, signature)
 
 
-def _grouped(objections: Sequence[str]) -> Iterator[str]:
+def _grouped_reasons(objections: Sequence[str]) -> Iterator[str]:
     """One line for each reason, however many layers it holds for."""
     groups = defaultdict(list)
     for objection in objections:
@@ -77,6 +80,7 @@ def _grouped(objections: Sequence[str]) -> Iterator[str]:
 
 
 def _sealed(graph: Graph, builder: FileBuilder, signature: schema.Signature) -> bytes:
+    """Add the record of the graph, encode the file and fill in its checksum."""
     content = metadata.content(graph, builder.buffer)
     builder.metadata.append(schema.Named(metadata.KEY, builder.buffer(content)))
     if sum(len(buffer.data) for buffer in builder.buffers) > 2**31 - 2**26:
@@ -86,20 +90,23 @@ def _sealed(graph: Graph, builder: FileBuilder, signature: schema.Signature) -> 
     return bytes(data)
 
 
-def _starting_right(node: Node) -> Node:
-    """In what we write, LiteRT starts a uint8 state at its zero point."""
+def _with_zero_point_state(node: Node) -> Node:
+    """In the files that we write, LiteRT starts a uint8 state at its zero point and not at 0."""
     if not starts_wrong(node):
         return node
     return dataclasses.replace(node, layer=node.layer.replace(litert_starts_at_0=False))
 
 
 def objections(graph: Graph, target: Target = "litert", shapes: Shapes = None) -> list[str]:
-    """Every reason why `write` would refuse. Those about a layer start `layer 'name': `."""
+    """Every reason why `write` would refuse the graph.
+
+    One about a layer starts `layer 'name': `.
+    """
     return [] if target == "cellgate" else _GraphWriter(graph, target, shapes).objections
 
 
-def _only_counts(graph: Graph, x: Tensor) -> bool:
-    """Whether an input is nothing but indices or lengths, which always fit in int32."""
+def _holds_only_indices(graph: Graph, x: Tensor) -> bool:
+    """Whether an input is used only as indices or lengths, which always fit in int32."""
     return x not in graph.results and all(
         isinstance(node.layer, Gather | Recurrent) and node.inputs[0] is not x
         for node in graph.consumers[x]
@@ -107,7 +114,10 @@ def _only_counts(graph: Graph, x: Tensor) -> bool:
 
 
 class _GraphWriter:
-    """Translates each node, or notes why not and writes a custom operator in its place."""
+    """Emits each node.
+
+    A node that the target cannot run gets an objection and a custom operator.
+    """
 
     def __init__(self, graph: Graph, target: Target, shapes: Shapes) -> None:
         if target not in RUNTIMES:
@@ -115,7 +125,7 @@ class _GraphWriter:
         if problems := list(graph.problems()):
             raise ModelError("\n".join(problems))
         self.objections: list[str] = []
-        bound = self._bound(graph, shapes)
+        bound = self._at_fixed_shapes(graph, shapes)
         self.graph = graph = bound or graph
         self.main = Emitter(target, _WRITERS if bound else {})
         results = set(graph.results)
@@ -123,7 +133,7 @@ class _GraphWriter:
         self.values = {  # what stands for each tensor in the file; Micro cannot index by int64
             x: Tensor(x.shape, INT32, name=x.name)
             for x in graph.inputs
-            if target == "micro" and x.dtype == INT64 and _only_counts(graph, x)
+            if target == "micro" and x.dtype == INT64 and _holds_only_indices(graph, x)
         }
         stores, start = {}, self.main.inner()
         for v in graph.variables:
@@ -135,9 +145,9 @@ class _GraphWriter:
             state.write(self.main, store, written)
         self.outputs: list[Tensor] = []
         for name, y in zip(graph.output_names, graph.outputs, strict=True):
-            self.outputs.append(self._own(self._result(y, f"output {name!r}")))
+            self.outputs.append(self._as_output(self._result(y, f"output {name!r}")))
 
-    def _bound(self, graph: Graph, shapes: Shapes) -> Graph | None:
+    def _at_fixed_shapes(self, graph: Graph, shapes: Shapes) -> Graph | None:
         lengths = sized(graph, shapes)
         if steering := [graph.inputs[i].name for i in binding.controls(graph)]:
             self.objections += [
@@ -160,7 +170,7 @@ class _GraphWriter:
         w, mark = self.main, len(self.main.operators)
         inputs = tuple(x and self.values.get(x, x) for x in node.inputs)
         try:
-            # Micro's indices are int32, and so then is whatever is computed from them.
+            # Micro's indices are int32, so a layer that moves them gets a new output type.
             narrowed = any(
                 x and y and x.dtype != y.dtype for x, y in zip(inputs, node.inputs, strict=True)
             )
@@ -174,11 +184,11 @@ class _GraphWriter:
             w.operators[mark:] = [PendingOperator(f"cellgate.{node.kind}", inputs, node.outputs)]
             made = node.outputs
             for x in inputs:
-                self._reveal(x, mark)
+                self._emit_custom_producer(x, mark)
         self.values.update(zip(node.outputs, made, strict=True))
 
-    def _reveal(self, x: Tensor | None, position: int) -> None:
-        """A result that only a built-in reader could have absorbed gets a custom operator."""
+    def _emit_custom_producer(self, x: Tensor | None, position: int) -> None:
+        """Give x a custom operator, if it was left for its consumer's operator to compute."""
         w = self.main
         if x in w.unavailable:
             del w.unavailable[x]
@@ -191,11 +201,11 @@ class _GraphWriter:
             self.main.check(y)
         except UnsupportedError as error:
             self.objections.append(f"{label}: {error}")
-            self._reveal(y, len(self.main.operators))
+            self._emit_custom_producer(y, len(self.main.operators))
         return y
 
-    def _own(self, y: Tensor) -> Tensor:
-        """A tensor that is nothing but this output, so that it can bear its name."""
+    def _as_output(self, y: Tensor) -> Tensor:
+        """A tensor that can take an output's name: y, or a copy if y has another role."""
         if y.data is None and y not in (*self.graph.inputs, *self.outputs):
             return y
         shape = Tensor.of([n if isinstance(n, int) else -1 for n in y.shape]).array.astype(INT32)

@@ -1,4 +1,4 @@
-"""PyTorch's arithmetic, activations and reductions. Parameters have PyTorch's names."""
+"""PyTorch's elementwise functions, activations and reductions."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ _SYNONYMS = {
 
 
 def _with_other(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Give the second operand of a function PyTorch's name for it."""
     return lambda x, other=None: function(x) if other is None else function(x, other)
 
 

@@ -1,4 +1,4 @@
-"""PyTorch's products, convolutions, pooling, norms and attention."""
+"""The functions behind PyTorch's layers: products, convolutions, pooling, norms and attention."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from ....graph.tensor import BOOL, FLOAT32
 from ....ops import activations, indexing, norms, products, resampling, windows
 from ....ops.einsum import einsum, tensordot
 from ....ops.values import Value, apply, concat, where
-from ....ops.windows import Pooling, Window, per_axis
+from ....ops.windows import Pooling, WindowGeometry, per_axis
 from ..symbolic_shapes import shape_env
 from .arithmetic import dropout
 
 
 def _channels_last(function: Callable[..., Value], space: int) -> Callable[..., Value]:
-    """Gives a function [batch, *space, channels], where PyTorch has [(batch), channels, *space]."""
+    """Adapt a function of [batch, *space, channels] to PyTorch's [(batch), channels, *space]."""
 
     def wrapped(x: Value, *arguments: Any, **options: Any) -> Value:
         batched = x if x.rank == space + 2 else x.unsqueeze(0)
@@ -77,7 +77,9 @@ def _pool(
     if window == x.shape[1:-1] and not any(margins) and set(dilations) == {1}:
         return x.reduce(function, range(1, x.rank - 1), keep=True)
     window, strides = (tuple(map(shape_env(x).specialize, option)) for option in (window, strides))
-    sliding = Window.over(x.shape[1:-1], window, strides, dilations, [(n, n) for n in margins])
+    sliding = WindowGeometry.over(
+        x.shape[1:-1], window, strides, dilations, [(n, n) for n in margins]
+    )
     return windows.pool(x, function, sliding, ceil_mode, count_include_pad)
 
 
@@ -150,7 +152,9 @@ def _fold(x: Value, image: Any, size: Any, dilation: Any, padding: Any, stride: 
     image, extents = per_axis(image, 2), [shape_env(x).specialize(n) for n in per_axis(size, 2)]
     shape_env(x).specialize(x.shape[-2])
     margins = [(n, n) for n in per_axis(padding, 2)]
-    return windows.overlap_add(x, image, Window.over(image, extents, stride, dilation, margins))
+    return windows.overlap_add(
+        x, image, WindowGeometry.over(image, extents, stride, dilation, margins)
+    )
 
 
 def _loss(error: Callable[[Value], Value], x: Value, target: Value, reduction: int) -> Value:

@@ -21,14 +21,14 @@ from ..symbolic_shapes import shape_env
 _PAD_MODES = {"replicate": "edge", "circular": "wrap"}
 
 
-def _listed(*given: Any, **named: Any) -> Sequence[Any]:
-    """`f(2, 3)`, `f((2, 3))` and `f(size=(2, 3))` mean the same."""
+def _varargs(*given: Any, **named: Any) -> Sequence[Any]:
+    """The sequence that `f(2, 3)`, `f((2, 3))` and `f(size=(2, 3))` all mean."""
     values = (*given, *named.values())
     return values[0] if len(values) == 1 and isinstance(values[0], Sequence) else values
 
 
 def _reshape(x: Value, *given: Any, **named: Any) -> Value:
-    shape = _listed(*given, **named)
+    shape = _varargs(*given, **named)
     if not all(isinstance(n, int | Size) for n in shape):
         raise UnsupportedError("a shape that is not made of lengths")
     if -1 in shape:
@@ -45,15 +45,15 @@ def _unflatten(x: Value, dim: int, sizes: Sequence[Dim]) -> Value:
 
 
 def _squeeze(x: Value, *given: Any, **named: Any) -> Value:
-    """An axis that goes for the example must always have length 1."""
-    chosen = x.axes(_listed(*given, **named) if given or named else None) if x.rank else ()
+    """An axis that has length 1 in the example is dropped, and is specialized to that length."""
+    chosen = x.axes(_varargs(*given, **named) if given or named else None) if x.rank else ()
     for axis in chosen:
         shape_env(x).equate(x.shape[axis], 1)
-    return x.lift(x.builder.squeeze_units(x.tensor, chosen))
+    return x.lift(x.builder.squeeze_unit_axes(x.tensor, chosen))
 
 
 def _expand(x: Value, *given: Any, **named: Any) -> Value:
-    shape = _listed(*given, **named)
+    shape = _varargs(*given, **named)
     old = (1,) * (len(shape) - x.rank) + x.shape
     return x.broadcast_to([a if b == -1 else b for a, b in zip(old, shape, strict=True)])
 
@@ -106,7 +106,7 @@ def _channel_shuffle(x: Value, groups: int) -> Value:
 def _roll(x: Value, shifts: Any, dims: Any = None) -> Value:
     if dims is None:
         return _roll(x.reshape([-1]), shifts, 0).reshape(x.shape)
-    for shift, axis in zip(_listed(shifts), _listed(dims), strict=True):
+    for shift, axis in zip(_varargs(shifts), _varargs(dims), strict=True):
         x = x.roll(axis, shift)
     return x
 
@@ -123,8 +123,8 @@ def _pad(x: Value, pad: Sequence[Dim], mode: str = "constant", value: Any = None
     return windows.pad(x, widths, _PAD_MODES.get(mode, mode), value or 0)
 
 
-def _within(x: Value, index: Value, but: int | None) -> Value:
-    """x cut to the shape of `index`, which may be smaller, on all axes but one."""
+def _cropped_to(x: Value, index: Value, but: int | None) -> Value:
+    """x cut to the shape of `index`, which may be smaller, on every axis except `but`."""
     env = shape_env(x)
     for axis, n in enumerate(index.shape):
         if axis != but and env.hint(n) != env.hint(x.shape[axis]):
@@ -146,12 +146,12 @@ def sliced_axis(
 
 
 def _gather(x: Value, dim: int, index: Value) -> Value:
-    return _within(x, index, x.axis(dim)).through(ly.GatherElements(axis=x.axis(dim)), index)
+    return _cropped_to(x, index, x.axis(dim)).through(ly.GatherElements(axis=x.axis(dim)), index)
 
 
 def _scatter(x: Value, dim: int, index: Value, src: Any = None, value: Any = None) -> Value:
     new = x.lift(value if src is None else src).cast(x.dtype)
-    new = _within(new, index, None) if new.rank else new.broadcast_to(index.shape)
+    new = _cropped_to(new, index, None) if new.rank else new.broadcast_to(index.shape)
     return x.through(ly.ScatterElements(axis=x.axis(dim)), index, new)
 
 
@@ -187,15 +187,15 @@ def _tensor(x: Value, data: Any) -> Value:
     return x.lift(data)
 
 
-def _same(x: Value, *_: Any, **__: Any) -> Value:
+def _identity(x: Value, *_: Any, **__: Any) -> Value:
     return x  # the tracer casts each result to the type that PyTorch gave it
 
 
-# These are given some tensor of the graph first, as the `new_` methods are.
+# Like the `new_` methods, these take a tensor first, from which they find the graph.
 FACTORIES: dict[str, Callable[..., Value]] = {
-    "zeros": lambda x, *given, **named: _filled(x, _listed(*given, **named), 0.0),
-    "empty": lambda x, *given, **named: _filled(x, _listed(*given, **named), 0.0),
-    "ones": lambda x, *given, **named: _filled(x, _listed(*given, **named), 1.0),
+    "zeros": lambda x, *given, **named: _filled(x, _varargs(*given, **named), 0.0),
+    "empty": lambda x, *given, **named: _filled(x, _varargs(*given, **named), 0.0),
+    "ones": lambda x, *given, **named: _filled(x, _varargs(*given, **named), 1.0),
     "full": lambda x, size, fill_value: _filled(x, size, fill_value),
     "arange": _arange,
     "eye": lambda x, n, m=None: apply("equal", x.arange(n).unsqueeze(1), x.arange(m or n)),
@@ -209,7 +209,7 @@ _UNCHANGED = (
 )
 
 MOVEMENT: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys((*CASTS, *_UNCHANGED.split()), _same),
+    **dict.fromkeys((*CASTS, *_UNCHANGED.split()), _identity),
     **{f"new_{name}": FACTORIES[name] for name in ("zeros", "empty", "ones", "full", "tensor")},
     **dict.fromkeys(("zeros_like", "empty_like", "zero"), lambda x: _filled(x, x.shape, 0.0)),
     **dict.fromkeys(("full_like", "fill"), lambda x, fill_value: _filled(x, x.shape, fill_value)),
@@ -217,7 +217,7 @@ MOVEMENT: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("view_as", "reshape_as"), lambda x, other: x.reshape(other.shape)),
     **dict.fromkeys(("expand", "broadcast_to"), _expand),
     **dict.fromkeys(
-        ("repeat", "tile"), lambda x, *given, **named: x.tile(_listed(*given, **named))
+        ("repeat", "tile"), lambda x, *given, **named: x.tile(_varargs(*given, **named))
     ),
     **dict.fromkeys(("t", "T"), lambda x: x.transpose(range(x.rank)[::-1])),
     **dict.fromkeys(
@@ -235,7 +235,7 @@ MOVEMENT: dict[str, Callable[..., Any]] = {
     "unflatten": _unflatten,
     "squeeze": _squeeze,
     "unsqueeze": lambda x, dim: x.unsqueeze(dim),
-    "permute": lambda x, *given, **named: x.transpose(_listed(*given, **named)),
+    "permute": lambda x, *given, **named: x.transpose(_varargs(*given, **named)),
     "mT": lambda x: x.swap_axes(-1, -2),
     "expand_as": lambda x, other: x.broadcast_to(other.shape),
     "repeat_interleave": _repeat_interleave,
@@ -250,7 +250,7 @@ MOVEMENT: dict[str, Callable[..., Any]] = {
     "pixel_shuffle": functools.partial(_pixel_shuffle, movement.depth_to_space),
     "pixel_unshuffle": functools.partial(_pixel_shuffle, movement.space_to_depth),
     "broadcast_tensors": _broadcast_tensors,
-    "flip": lambda x, *given, **named: x.flip(_listed(*given, **named)),
+    "flip": lambda x, *given, **named: x.flip(_varargs(*given, **named)),
     "fliplr": lambda x: x.flip(1),
     "flipud": lambda x: x.flip(0),
     "tensor_split": _tensor_split,

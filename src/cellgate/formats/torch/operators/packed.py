@@ -29,8 +29,8 @@ _ALONG_ROWS = {"cat", "softmax", "log_softmax"}
 
 
 @dataclass(frozen=True)
-class Packed:
-    """Stands for the `data` and the `batch_sizes` of a `PackedSequence`."""
+class PaddedSequence:
+    """The graph's counterpart of the `data` or the `batch_sizes` of a `PackedSequence`."""
 
     padded: Value  # [steps, batch, ...]
     lengths: Value  # [batch]
@@ -43,22 +43,24 @@ class Packed:
         return where(live.unsqueeze(*range(2, y.rank)), y, y.lift(fill).cast(y.dtype))
 
 
-def _pack(x: Value, lengths: Value, batch_first: bool) -> tuple[Packed, Packed]:
-    packed = Packed(x.swap_axes(0, 1) if batch_first else x, lengths)
+def _pack(x: Value, lengths: Value, batch_first: bool) -> tuple[PaddedSequence, PaddedSequence]:
+    packed = PaddedSequence(x.swap_axes(0, 1) if batch_first else x, lengths)
     return packed, dataclasses.replace(packed, is_data=False)
 
 
-def _unpack(x: Packed, _: Packed, batch_first: bool, fill: float, steps: Dim) -> list[Value]:
+def _unpack(
+    x: PaddedSequence, _: PaddedSequence, batch_first: bool, fill: float, steps: Dim
+) -> list[Value]:
     y = x.padded.take_range(0, None, steps)
     y = pad(y, {0: (0, steps - y.shape[0])})
-    y = Packed(y, x.lengths).filled(fill)
+    y = PaddedSequence(y, x.lengths).filled(fill)
     return [y.swap_axes(0, 1) if batch_first else y, x.lengths]
 
 
-def by_row(name: str, function: Callable[..., Value], *given: Any, **named: Any) -> Packed:
-    """A function of packed data that keeps its rows apart, as one of all the padded rows."""
+def by_row(name: str, function: Callable[..., Value], *given: Any, **named: Any) -> PaddedSequence:
+    """Apply a row-wise function of packed data to all the padded rows instead."""
     operands = tree_leaves((given, named))
-    first, *rest = (x for x in operands if isinstance(x, Packed))
+    first, *rest = (x for x in operands if isinstance(x, PaddedSequence))
     (steps, batch, *width), lengths = first.padded.shape, first.lengths
     axis = named.get("dim", given[1] if given[1:] else 0) if name in _ALONG_ROWS else 1
     if (
@@ -71,7 +73,7 @@ def by_row(name: str, function: Callable[..., Value], *given: Any, **named: Any)
         raise UnsupportedError(ON_PACKED)
 
     def rows(x: Any) -> Any:
-        if not isinstance(x, Packed):
+        if not isinstance(x, PaddedSequence):
             return x
         return (x.filled(0) if name == "embedding" else x.padded).merge(0, 1)
 
@@ -79,7 +81,7 @@ def by_row(name: str, function: Callable[..., Value], *given: Any, **named: Any)
     y = function(*args, **options)
     if y.rank > 1 + len(width) + (name == "embedding") or y.shape[0] != steps * batch:
         raise UnsupportedError(ON_PACKED)
-    return Packed(y.reshape((steps, batch, *y.shape[1:])), lengths)
+    return PaddedSequence(y.reshape((steps, batch, *y.shape[1:])), lengths)
 
 
 PACKING: dict[str, Callable[..., Any]] = {

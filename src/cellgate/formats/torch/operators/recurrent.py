@@ -1,4 +1,4 @@
-"""PyTorch's recurrent functions, which `nn.LSTM` and its relatives call, and packed sequences."""
+"""The recurrent functions that `nn.LSTM` and its relatives call."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ....graph.layers import Projection, Recurrent
 from ....graph.tensor import FLOAT32
 from ....ops import cells
 from ....ops.values import Value, concat, stack
-from .packed import Packed
+from .packed import PaddedSequence
 
 KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _GRU_ORDER = ("reset", "update", "candidate")
@@ -24,11 +24,11 @@ _LAYERS: weakref.WeakKeyDictionary[Tensor, dict[Any, Recurrent]] = weakref.WeakK
 
 
 def _layer(kind: str, weights: Sequence[Value], **options: Any) -> Recurrent:
-    """`weights` has the input and recurrent matrices, perhaps two biases, perhaps a projection."""
+    """The layer for two weight matrices, which two biases and a projection may follow."""
     made = _LAYERS.setdefault(weights[0].tensor, {})
     key = (kind, *(w.tensor for w in weights[1:]), *options.items())
     if key not in made:
-        arrays = [weight.array for weight in weights]  # which have to be constants
+        arrays = [weight.array for weight in weights]  # raises unless they are constants
         w, u, rest = weights[0].tensor, weights[1].tensor, arrays[2:]
         if len(rest) % 2:
             options["projection"] = Projection(weights=Tensor.of(rest.pop()))
@@ -60,7 +60,10 @@ def stacked(
     batch_first: bool,
     lengths: Value | None = None,
 ) -> list[Value]:
-    """The output and the final state. Each state is [layers * directions, batch, width]."""
+    """Run all the layers and directions. Returns the output and the final state.
+
+    Each part of the state is [layers * directions, batch, width].
+    """
     directions = 1 + bidirectional
     count, ends = len(weights) // (depth * directions), []
     for level in range(depth):
@@ -80,7 +83,7 @@ def _parts(state: Value | Sequence[Value]) -> Sequence[Value]:
     return [state] if isinstance(state, Value) else state
 
 
-def _sequence(kind: str, x: Value | Packed, *arguments: Any) -> list[Any]:
+def _sequence(kind: str, x: Value | PaddedSequence, *arguments: Any) -> list[Any]:
     if isinstance(x, Value):
         state, weights, _, depth, _, _, bidirectional, batch_first = arguments
         return stacked(kind, x, _parts(state), weights, depth, bidirectional, batch_first)
@@ -88,7 +91,7 @@ def _sequence(kind: str, x: Value | Packed, *arguments: Any) -> list[Any]:
     y, *end = stacked(
         kind, x.padded, _parts(state), weights, depth, bidirectional, False, x.lengths
     )
-    return [Packed(y, x.lengths), *end]
+    return [PaddedSequence(y, x.lengths), *end]
 
 
 def _cell(kind: str, x: Value, state: Any, *weights: Value | None) -> list[Value]:
