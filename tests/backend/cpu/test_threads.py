@@ -30,7 +30,13 @@ def shares(monkeypatch):
         return each, used
 
     monkeypatch.setattr(plan, "share_out", share_out)
-    for name in ("_BARRIER_WORK_EACH", "_GATHER_WORK", "_FEWEST_SLICED"):
+    for name in (
+        "_BARRIER_WORK_EACH",
+        "_REMOTE_LINE_WORK",
+        "_STAGING_WORK",
+        "_QUANTIZING_WORK",
+        "_FEWEST_SLICED",
+    ):
         monkeypatch.setattr(recurrent_schedule, name, 0)
     monkeypatch.setattr(recurrent_schedule, "_BARRIER_WORK", 10)
     for module in (recurrent_schedule, work_split):

@@ -29,7 +29,7 @@ _ROWS, _WEIGHTS = (4, 5), (6, 7)
 _LINE = 64  # bytes
 # Vector instructions between two tile instructions, at most. One of the core's two vector
 # multipliers is off while tiles are at work, so they should not be spread further than helps.
-_GAP = 36
+_GAP = 48
 _PREFETCHES = 4  # cache lines for each tile of weights that is loaded
 
 

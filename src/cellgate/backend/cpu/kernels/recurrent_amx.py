@@ -24,7 +24,6 @@ from .packing import Packed
 from .recurrent_kernel import RecurrentKernel, TimeLoop
 from .stages import LayerMemory, RowMemory, VectorRow
 
-_STAGE_ROWS = 4  # that the equations take at once, to hide their latency
 _MOST_UNROLLED = 8  # tiles of depth
 # A fused step reads the input weights too, which other steps share with the rest of their chunk.
 # So it needs enough rows, and more of them if the weights come from the shared cache.
@@ -49,13 +48,16 @@ def _fused_products(products: Sequence[Gemm]) -> list[int]:
 class FusedKernel(RecurrentKernel):
     """Its scratch memory has a spare record after those of a block."""
 
-    unroll: int = 1  # see `AmxGemm`
+    at_once: int = 4  # rows that the equations take side by side, to hide their latency
+    unroll: int = 1  # tiles of depth that are multiplied meanwhile
 
     @classmethod
     def of(cls, kernel: RecurrentKernel, packed: Sequence[Packed]) -> FusedKernel:
         tiles = sum(-(-packed[i].depth // TILE_BYTES) for i in _fused_products(kernel.products))
-        unroll = min(max(tiles * _STAGE_ROWS // TILE_ROWS, 1), _MOST_UNROLLED)
-        return cls(**vars(kernel), unroll=unroll)
+        # Integer equations have longer chains, which set the pace while the products are shallow.
+        at_once = 8 if tiles < 8 and not kernel.products[1].form.dynamic else 4
+        unroll = min(max(tiles * at_once // TILE_ROWS, 1), _MOST_UNROLLED)
+        return cls(**vars(kernel), at_once=at_once, unroll=unroll)
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         assert isinstance(code, LlvmCode)
@@ -91,14 +93,19 @@ class _FusedLoop(TimeLoop):
     def run_fused(self, step: Symbolic, rows: Symbolic, skipped: Symbolic) -> None:
         code, args, lanes = self.code, self.args, self.code.width
         fused, source = _fused_products(self.products), self.phases[1].source
-        stride = self.products[0].row_bytes(args["depth"])
-        inputs = self.common + (args["staged_inputs"] + skipped * stride)
+        inputs = self.staged_input(skipped), self.products[0].row_bytes(args["depth"])
         states = code.view(self.operand(1), UINT8), args["record_bytes"]
         operands = [
-            Operands(self.products[0], inputs, stride, args["weights 0"], args["depth"]),
+            Operands(self.products[0], *inputs, args["weights 0"], args["depth"]),
             Operands(self.products[1], *states, args["weights 1"], self.length(source)),
         ]
         layer = LayerMemory(self.cell, {}, self.constants, dict(self.kernel.kinds))
+
+        start, stop = ((end + (lanes - 1)) // lanes for end in self.cut("cells"))
+        # This step's y and the next chunk's x are seldom in the core's own cache.
+        ranges = [("y", step, self.own(self.cell.result))]
+        ranges.append(("x", step + args["chunk"], (0, args["depth"])))
+        prefetchers = [_RowPrefetcher(self, *each, stop - start) for each in ranges]
 
         def memory(row: Symbolic) -> RowMemory:
             # A row that must keep its state works on the spare record instead.
@@ -112,14 +119,41 @@ class _FusedLoop(TimeLoop):
                 place = fused.index(product), self.cell.gates.index(gate)
                 return code.join([block.result(*place, row) for row in numbers])
 
+            for each in prefetchers:
+                each.fetch()
             equations = _FusedRow(code, layer, list(map(memory, numbers)), results, 0 in fused)
             equations.run_vector(self.cell.phases[1], block.number * lanes)
 
-        start, stop = ((end + (lanes - 1)) // lanes for end in self.cut("cells"))
         gemm = AmxGemm(code, [operands[i] for i in fused], rows, len(self.cell.gates))
-        gemm.run((start, stop), step & 1 != 0, epilogue, _STAGE_ROWS, self.kernel.unroll)
+        gemm.run((start, stop), step & 1 != 0, epilogue, self.kernel.at_once, self.kernel.unroll)
         if source in self.staged(0):
             self.stage_operand(1, (0, rows))
+
+
+class _RowPrefetcher:
+    """Fetches a range of each row of x or y at a step, a part with each call of the epilogue.
+
+    It goes along the rows, as the hardware's prefetcher expects, though the epilogue goes across.
+    """
+
+    def __init__(
+        self, loop: _FusedLoop, name: str, step: Symbolic, span: tuple[Any, Any], blocks: Symbolic
+    ) -> None:
+        code, (start, stop), tensor = loop.code, span, loop.args[name]
+        self._code, self._tensor, self._length = code, tensor, stop - start
+        self._stride = loop.args[f"{name}_row"]
+        self._row = code.variable(loop.position(name, step, code.index(0)) + start)
+        self._done = code.variable(code.index(0))  # elements of that row
+        self._lines = loop.kernel.at_once * tensor.dtype.itemsize // 4
+        self._gap = loop.kernel.at_once * self._length // code.maximum(self._lines * blocks, 1)
+
+    def fetch(self) -> None:
+        code, row, done = self._code, self._row.get(), self._done.get()
+        for i in range(self._lines):
+            code.prefetch(self._tensor + (row + done + i * self._gap))
+        done += self._lines * self._gap
+        self._row.set(code.where(done < self._length, row, row + self._stride))
+        self._done.set(code.where(done < self._length, done, done - self._length))
 
 
 class _FusedRow(VectorRow):

@@ -172,25 +172,29 @@ class TimeLoop(Memory):
             rows.set(code.where(self.live(first + i, row), row + 1, rows.get()))
         return steps, rows.get()
 
+    def staged_input(self, number: Symbolic | int) -> Buffer:
+        """One of the chunk's rows of x, as the input product takes it."""
+        stride = self.products[0].row_bytes(self.args["depth"])
+        return self.code.advance(self.scratch, self.args["staged_inputs"] + number * stride)
+
     def multiply_inputs(self, first: Symbolic, steps: Symbolic, rows: Symbolic) -> None:
+        """Each slice stages all the rows, which is faster than fetching them from other cores."""
         code, args, products = self.code, self.args, self.products[0]
-        staged, stride = self.common + args["staged_inputs"], products.row_bytes(args["depth"])
+        stride = products.row_bytes(args["depth"])
 
         def places(i: Symbolic) -> tuple[Buffer, Buffer]:
-            return args["x"] + self.position("x", first + i // rows, i % rows), staged + i * stride
+            return args["x"] + self.position("x", first + i // rows, i % rows), self.staged_input(i)
 
         with self.turn():
             if code.hosted:
                 lockstep.await_steps(
                     code, args["upstream"], args["upstream threads"], first + steps
                 )
-            part = [steps * rows * (self.slice + i) // self.slices for i in (0, 1)]
-            products.stage_rows(code, (part[0], part[1]), args["depth"], places)
-        with self.turn():
+            products.stage_rows(code, (0, steps * rows), args["depth"], places)
             self.multiply(
                 0,
                 rows,
-                rows=staged,
+                rows=self.staged_input(0),
                 row_stride=stride,
                 count=steps * rows,
                 depth=args["depth"],

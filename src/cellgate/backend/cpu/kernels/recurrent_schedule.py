@@ -15,10 +15,12 @@ from .packing import Packed, round_up
 
 # In vector instructions.
 _STAGE_WORK = 30  # on a vector of one gate's sums
-_BARRIER_WORK, _BARRIER_WORK_EACH = 2600, 100  # in all, and for each thread that meets there
-_GATHER_WORK = 24  # to fetch one vector of the state from another core, and to stage it
+_BARRIER_WORK, _BARRIER_WORK_EACH = 2600, 50  # in all, and for each thread that meets there
+_REMOTE_LINE_WORK = 56  # to fetch a cache line of the state from another core
+_STAGING_WORK, _QUANTIZING_WORK = 20, 10  # for a vector of a row; the second only if it is dynamic
 _FEWEST_SLICED = 2 * _BARRIER_WORK  # in the products of one step, for slices ever to pay
 
+_LINE = 64  # bytes
 _SHORTEST_CHUNK, _WAVEFRONT_CHUNKS = 12, 16  # rows, and how many chunks a wavefront aims for
 
 
@@ -49,6 +51,14 @@ class Scheduler:
         self.work = sum(p.work(rows, each) for p, each in self._products) // rows + self._stages
         self.granule = 0  # cells that a slice has a multiple of; 0 if the layer is never sliced
         self._slicings = [1]
+
+    @property
+    def _staging(self) -> int:
+        """The work of staging a row for all the products, which every slice repeats."""
+        return sum(
+            (_STAGING_WORK + _QUANTIZING_WORK * bool(p.form.dynamic)) * each.depth // self.isa.lanes
+            for p, each in self._products
+        )
 
     def allow_slices(self, threads: int, span: int, real: bool, targets: Sequence[int]) -> int:
         """Choose the granule, and give the span that suits it in place of this one.
@@ -110,10 +120,12 @@ class Scheduler:
         step = products.work(block * chunk, packed, part, whole) // chunk
         step += sum(p.work(block, each, part, whole) for p, each in recurrent)
         step += block * (self._stages if self._normed else self._stages * part // whole)
+        step += block * self._staging
         if slices > 1:
             barrier = (_BARRIER_WORK + slices * _BARRIER_WORK_EACH) * (1 + self._normed)
-            for _, each in recurrent:
-                step += barrier + block * (_GATHER_WORK * each.depth // self.isa.lanes)
+            for products, each in recurrent:
+                remote = each.depth * products.form.source.itemsize * (slices - 1) // slices
+                step += barrier + block * (_REMOTE_LINE_WORK * remote // _LINE)
         return Schedule(share, block, chunk, slices, blocks * steps * step)
 
     def most_rows(self, steps: int, batch: int) -> tuple[int, int]:

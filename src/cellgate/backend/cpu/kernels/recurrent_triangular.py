@@ -136,6 +136,8 @@ class _TriangularLoop(TimeLoop):
         inherits = alone & (step > self.chunk_start)
         looks_ahead = alone & (step + 1 < self.chunk_stop)
         descends = step & 1 != 0
+        # Slices read every weight at each step, so they start with those that are still cached.
+        self.backward = descends & ~alone
         near = code.where(descends, code.index(_UPPER), _LOWER)  # the bands that are updated first
         far = _LOWER + _UPPER - near
         self.near_sums = code.where(descends, args["upper"], args["lower"])
@@ -185,7 +187,7 @@ class _TriangularLoop(TimeLoop):
             last=(last + (across - 1)) // across,
             sums=code.view(self.scratch + sums, FLOAT32) + start * targets,
             sum_stride=stride >> 2,
-            backward=0,
+            backward=self.backward,
         )
 
     def stage_ranges(self) -> dict[Width, tuple[Symbolic, Symbolic]]:
