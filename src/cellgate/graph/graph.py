@@ -126,6 +126,11 @@ class Graph:
                 found[x].append(node)
         return found
 
+    def only_consumer(self, x: Tensor) -> Node | None:
+        """The node that reads x once, if nothing else needs x, not even as a result."""
+        readers = self.consumers[x]
+        return readers[0] if len(readers) == 1 and x not in self.results else None
+
     @cached_property
     def measures(self) -> tuple[Node, ...]:
         """The nodes that take a length from data."""

@@ -84,11 +84,6 @@ def with_chains(graph: Graph) -> Graph:
     return dataclasses.replace(graph, nodes=tuple(nodes))
 
 
-def _only_reader(graph: Graph, y: Tensor) -> Node | None:
-    readers = graph.consumers[y]
-    return readers[0] if len(readers) == 1 and y not in graph.results else None
-
-
 def _links(
     graph: Graph, node: Node | None, x: Tensor, steps: int, taken: dict[Node, Node | None]
 ) -> Iterator[Link]:
@@ -101,7 +96,7 @@ def _links(
         readers = (reader for end in node.outputs[1:] for reader in graph.consumers[end])
         deadline = min([deadline, *map(order, readers)])
         x, steps = node.outputs[0], link.steps
-        node = _only_reader(graph, x)
+        node = graph.only_consumer(x)
 
 
 def _time_axis(x: Tensor, steps: int) -> int | None:
@@ -165,7 +160,7 @@ def _joined(graph: Graph, links: list[Link], steps: int) -> tuple[list[Node], No
     """The nodes that a chain replaces, and its own."""
     nodes, last = [link.node for link in links], links[-1]
     y, ends = last.node.outputs[0], [end for node in nodes for end in node.outputs[1:]]
-    reader = _only_reader(graph, y)
+    reader = graph.only_consumer(y)
     if reader and _takes_last_step(reader, last.steps):
         between = graph.nodes[: graph.nodes.index(reader)]
         if not any(node in between for end in ends for node in graph.consumers[end]):

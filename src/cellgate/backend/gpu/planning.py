@@ -110,14 +110,9 @@ class _Fusion:
             absorbed.update([partner] if partner else [])
         return dataclasses.replace(self._graph, nodes=tuple(nodes)).pruned()
 
-    def _only_reader(self, x: Tensor) -> Node | None:
-        readers = self._graph.consumers[x]
-        alone = len(readers) == 1 and readers[0].operands.count(x) == 1
-        return readers[0] if alone and x not in self._graph.results else None
-
     def _with_epilogue(self, node: Node, operation: TunedProduct) -> tuple[Node, Node | None]:
         (y,) = node.outputs
-        reader = self._only_reader(y)
+        reader = self._graph.only_consumer(y)
         if (
             reader is None
             or not isinstance(reader.layer, Fused)
@@ -140,7 +135,7 @@ class _Fusion:
             or not isinstance(maker.layer, Fused)
             or not isinstance(before := self._operations[maker], TunedElementwise)
             or maker.outputs != (x,)
-            or self._only_reader(x) is not node
+            or self._graph.only_consumer(x) is not node
         ):
             return node
         self.calls[node.name] = _FixedCalls(operation.calls(node, *before.calls(maker)))
@@ -164,7 +159,11 @@ class _Fusion:
     def _origin(self, x: Tensor, reader: Node) -> tuple[Tensor, View]:
         """Where x can be read, without making the views that only this reader needs."""
         maker, itself = self._graph.producers.get(x), (x, View(0, row_major(x.sizes)))
-        if not maker or not isinstance(maker.layer, Viewing) or self._only_reader(x) is not reader:
+        if (
+            not maker
+            or not isinstance(maker.layer, Viewing)
+            or self._graph.only_consumer(x) is not reader
+        ):
             return itself
         (before,) = maker.operands
         if isinstance(maker.layer, Reshape) and _long_axes(before) != _long_axes(x):
@@ -190,7 +189,7 @@ class _Fusion:
 
     def _made_for(self, x: Tensor, reader: Node) -> tuple[Tensor, Node | None]:
         """The output that x reshapes, and its tuned recurrent layer if nothing else reads it."""
-        while self._only_reader(x) is reader and (maker := self._graph.producers.get(x)):
+        while self._graph.only_consumer(x) is reader and (maker := self._graph.producers.get(x)):
             if not isinstance(maker.layer, Reshape):
                 return x, maker if isinstance(self._operations[maker], TunedRecurrent) else None
             x, reader = maker.operands[0], maker

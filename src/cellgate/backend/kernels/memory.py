@@ -22,6 +22,8 @@ _MEMORY = (Tensor, Part, Scratch)
 
 @dataclass(frozen=True)
 class Place:
+    """An address, relative to one of the buffers of a run."""
+
     region: Literal["arena", "input", "output"]
     index: int  # which input or output
     offset: int  # bytes
@@ -143,8 +145,7 @@ def _joined_in_place(graph: Graph, operations: Mapping[str, Operation]) -> dict[
             node is not None
             and isinstance(operations.get(node.name), StridedOperation)
             and x is node.outputs[0]
-            and len(graph.consumers[x]) == 1
-            and x not in graph.results
+            and graph.only_consumer(x) is not None
         )
 
     found: dict[Tensor, Part] = {}
@@ -185,8 +186,10 @@ def _upstream(node: Node, wave: Sequence[Node], root: Mapping[Tensor, Tensor]) -
 
 
 class Block(NamedTuple):
+    """A buffer in the arena, which is live from node number `first` to `last`."""
+
     size: int  # bytes
-    first: int  # turn in use
+    first: int
     last: int
 
 
