@@ -99,6 +99,28 @@ def split(b: GraphBuilder, x: Tensor, axis: int, lengths: Sequence[Dim]) -> list
     return [compose.take_run(b, x, axis, *run) for run in zip(starts, lengths, strict=False)]
 
 
+def update_slice(b: GraphBuilder, x: Tensor, update: Tensor, starts: Sequence[Dim]) -> Tensor:
+    """x with a block replaced by `update`.
+
+    `starts` has the block's position on the leading axes.
+    """
+    if x.rank != update.rank or len(starts) > x.rank:
+        raise ModelError(f"a block of {list(update.shape)} does not fit in {list(x.shape)}")
+    for axis, start in enumerate(starts):
+        n, count = x.shape[axis], update.shape[axis]
+        if n == count or (start == 0 and axis and not dims.differ(n, count)):
+            continue
+        if axis + 1 < len(starts) and dims.shapes_differ(
+            x.shape[axis + 1 :], update.shape[axis + 1 :]
+        ):
+            band = compose.take_run(b, x, axis, start, count)
+            update = update_slice(b, band, update, [0] * (axis + 1) + list(starts[axis + 1 :]))
+        before = compose.take_run(b, x, axis, 0, start)
+        after = compose.take_run(b, x, axis, start + count, n - start - count)
+        return compose.concat(b, [before, update, after], axis)
+    return update
+
+
 def tile(b: GraphBuilder, x: Tensor, repeats: Sequence[Dim]) -> Tensor:
     if len(repeats) != x.rank:
         raise ModelError(f"repeats {list(repeats)} do not fit an input of shape {list(x.shape)}")

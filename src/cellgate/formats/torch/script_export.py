@@ -19,6 +19,7 @@ from ...passes.axes.request import BOTH, Request
 from .. import onnx, trials
 from .copies import constant
 from .invocation import error_summary
+from .script_symbolics import extended_exporter
 
 
 def read(module: torch.jit.ScriptModule, example: Any, free: Request) -> Graph:
@@ -39,7 +40,8 @@ def read(module: torch.jit.ScriptModule, example: Any, free: Request) -> Graph:
         file = io.BytesIO()
         try:
             outputs = [f"output_{i}" for i, _ in enumerate(framework(arrays))]
-            with warnings.catch_warnings(action="ignore"):  # about ONNX, which the user never sees
+            # The warnings are about an ONNX file that the user never sees.
+            with warnings.catch_warnings(action="ignore"), extended_exporter():
                 torch.onnx.export(
                     module,
                     given,

@@ -45,6 +45,8 @@ class ScanAssembly:
             if not (found := body.appended(k)):
                 raise NotScannable("what a trip appends depends on the counters")
             piece, mask = selections.padded(b, found[1], growth.axis)
+            if growth.at_front != body.prepends(k) or (growth.at_front and (conditional or mask)):
+                raise NotScannable("data decides what it adds to the front of a list")
             self.pieces[k] = self.result(piece), self.result(mask) if mask else None
             if isinstance(added := body.added(k), Size) and growth.amount is None:
                 amount = selections.total(b, mask) if mask else b.lengths(piece.shape[growth.axis])
@@ -78,7 +80,9 @@ class ScanAssembly:
 
     def carry_last_elements(self) -> None:
         """Carry the newest element of each value that grows, for a body that reads `tokens[-1]`."""
-        for k, (axis, _) in self.body.growing.items():
+        for k, (axis, _, at_front) in self.body.growing.items():
+            if at_front:
+                continue
             start, read, end = (
                 each[k] for each in (self.body.starts, self.body.reads, self.body.ends)
             )
@@ -168,14 +172,13 @@ class ScanAssembly:
                 parts.append(compose.take_run(b, values[k], axis, steps, rest))
             values[k] = compose.concat(b, parts, axis)
         for k, (piece, mask) in self.pieces.items():
-            axis, kept = self.body.growing[k].axis, None if mask is None else stacks[mask]
-            more = self.joined(stacks[piece], kept, axis, trips)
-            is_list = isinstance(values[k], TensorList)
-            values[k] = (
-                TensorList((*values[k].runs, more))
-                if is_list
-                else compose.concat(b, [values[k], more], axis)
-            )
+            (axis, _, at_front), kept = self.body.growing[k], None if mask is None else stacks[mask]
+            pieces = compose.flip(b, stacks[piece], 0) if at_front else stacks[piece]
+            more, start = self.joined(pieces, kept, axis, trips), values[k]
+            if isinstance(start, TensorList):
+                values[k] = TensorList((more, *start.runs) if at_front else (*start.runs, more))
+            else:
+                values[k] = compose.concat(b, [start, more], axis)
         count = trips if self.conditional else None
         items = stacks[: len(self.body.items)]
         return [*values, *(selections.selected(b, PaddedSelection(y, 0, count)) for y in items)]

@@ -128,6 +128,7 @@ class Growth(NamedTuple):
 
     axis: int
     amount: Dim | None  # in each trip; None if it is not always the same
+    at_front: bool = False  # a list that each trip prepends to, as a backward loop does
 
 
 class TracedBody(Generic[Builder]):
@@ -154,11 +155,19 @@ class TracedBody(Generic[Builder]):
             self.trip.builder.symbol(f"growth {k}") if amount is None else amount * self.trip.step
         )
 
+    def prepends(self, k: int) -> bool:
+        """Whether value k is a list to which a trip only adds at the front."""
+        read, end = self.reads[k], self.ends[k]
+        lists = isinstance(read, TensorList) and isinstance(end, TensorList)
+        return lists and end.runs != read.runs and end.runs[-len(read.runs) :] == read.runs
+
     def appended(self, k: int) -> tuple[int, list[Tensor]] | None:
-        """The axis and the parts, if a trip does nothing to value k but append those parts."""
+        """The axis and the parts, if a trip does nothing to value k but add those parts."""
         read, end = self.reads[k], self.ends[k]
         if isinstance(read, TensorList) and isinstance(end, TensorList):
             old, new = end.runs[: len(read.runs)], list(end.runs[len(read.runs) :])
+            if self.prepends(k):
+                return 0, list(end.runs[: -len(read.runs)])
             return (0, new) if old == read.runs and new else None
         both = isinstance(read, Tensor) and isinstance(end, Tensor)
         return selections.appended(self.trip.builder, read, end) if both else None

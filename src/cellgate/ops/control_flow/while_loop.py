@@ -76,10 +76,14 @@ class WhileLoop(ABC, Generic[Builder]):
         for k, value in enumerate(self.values):
             if k not in self._moving or not isinstance(value, Tensor | TensorList):
                 reads.append(trip.invariant(value))
-            elif isinstance(value, TensorList):  # the last run stands for what earlier trips added
+            elif isinstance(value, TensorList):  # one more run stands for what earlier trips added
                 like = value.runs[-1] if value.runs else Tensor((0,), BOOL)
                 added = like.like((body.added(k), *like.shape[1:]))
-                reads.append(TensorList((*trip.invariant(value).runs, added)))
+                runs, at_front = (
+                    trip.invariant(value).runs,
+                    k in self._growing and self._growing[k].at_front,
+                )
+                reads.append(TensorList((added, *runs) if at_front else (*runs, added)))
             elif growth := self._growing.get(k):
                 length = value.shape[growth.axis] + body.added(k)
                 reads.append(value.like(with_axis(value.shape, growth.axis, length)))
@@ -113,7 +117,8 @@ class WhileLoop(ABC, Generic[Builder]):
             first, before, after = scalar(self.outer, start), scalar(b, read), scalar(b, end)
             if found := probe.appended(k):
                 amount = dims.total(part.shape[found[0]] for part in found[1])
-                self._growing[k] = Growth(found[0], None if probe.trip.varies(amount) else amount)
+                fixed = None if probe.trip.varies(amount) else amount
+                self._growing[k] = Growth(found[0], fixed, probe.prepends(k))
             elif not isinstance(start, Tensor) or not isinstance(end, Tensor):
                 if end != read:
                     raise NotScannable("a trip does more to a list than append to it")

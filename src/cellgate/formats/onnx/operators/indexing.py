@@ -14,6 +14,7 @@ from ....ops import indexing
 from ....ops.builders import specializations
 from ....ops.builders.shapes import PaddedSelection
 from ....ops.control_flow import selections
+from ....ops.control_flow.scatters import as_slice_update
 from ....ops.values import Value, apply, concat, stack, where
 from ..builder import OnnxBuilder
 from ..fusions import NONZERO_SHAPE
@@ -100,8 +101,10 @@ def _scatter_reduce(
 
 @operator("ScatterND")
 def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    """It is a scatter of the rows of a matrix."""
+    """In general it is a scatter of the rows of a matrix."""
     depth = indexing.tuple_length(data, indices)
+    if reduction == "none" and (update := as_slice_update(data, indices, updates)):
+        return update
     count, width = dims.product(indices.shape[:-1]), dims.product(data.shape[depth:])
     rows = indexing.flat_index(indices, data.shape[:depth]).reshape((count, 1))
     y = scatter_elements(

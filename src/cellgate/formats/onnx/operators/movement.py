@@ -11,6 +11,7 @@ from ....ops import movement
 from ....ops.builders import specializations
 from ....ops.control_flow.static_body import moving_window
 from ....ops.movement import PadMode
+from ....passes.rules.shapes import with_axis
 from ..builder import OnnxBuilder
 from ..registry import Ints, choice, operator
 
@@ -59,8 +60,16 @@ def transpose(b: OnnxBuilder, x: Tensor, *, perm: Ints = ()) -> Tensor:
 
 @operator("Concat")
 def concat(b: OnnxBuilder, first: Tensor, *rest: Tensor, axis: int) -> Tensor:
-    """As in ONNX Runtime, an empty part need not have the others' shape."""
-    return compose.concat(b, [x for x in (first, *rest) if x.size != 0] or [first, *rest], axis)
+    """As in ONNX Runtime, an empty part need not have the others' shape.
+
+    In a loop's body, an empty first part that does fit may be a tensor that the loop appends to.
+    """
+    parts = [x for x in (first, *rest) if x.size != 0] or [first, *rest]
+    if b.depth and first not in parts and first.rank == parts[0].rank:
+        axis = axis_of(axis, first.rank)
+        fits = with_axis(parts[0].shape, axis, 0) == first.shape
+        parts = [first, *parts] if fits else parts
+    return compose.concat(b, parts, axis)
 
 
 @operator("Expand")

@@ -72,7 +72,13 @@ def at(b: OnnxBuilder, sequence: TensorList, position: Tensor) -> Tensor:
 def insert(
     b: OnnxBuilder, sequence: TensorList, item: Tensor, position: Tensor | None = None
 ) -> TensorList:
-    before, after = _cut(b, sequence, position) if position else (list(sequence.runs), [])
+    """Either end can take an item even if the sequence's length is not fixed."""
+    if position is None:
+        before, after = list(sequence.runs), []
+    elif b.dim(position, "the position") == 0:
+        before, after = [], list(sequence.runs)
+    else:
+        before, after = _cut(b, sequence, position)
     return TensorList((*before, compose.unsqueeze(b, item, 0), *after))
 
 

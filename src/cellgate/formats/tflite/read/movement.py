@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from ....errors import ModelError
@@ -13,7 +11,7 @@ from ....graph.layers.base import broadcast
 from ....graph.tensor import FLOAT32
 from ....ops.builders import specializations
 from ....ops.builders.shapes import ShapeBuilder
-from ....ops.movement import split
+from ....ops.movement import split, update_slice
 from .operator_call import OperatorCall, Translation
 
 
@@ -21,30 +19,6 @@ def zeros(builder: ShapeBuilder, like: Tensor, shape: Shape = ()) -> Tensor:
     """A tensor of real zeros, with the type and the quantization of `like`."""
     zero = Tensor.of(np.array(like.zero_point, like.dtype), like.quantization)
     return compose.broadcast_to(builder, zero, shape)
-
-
-def update_slice(builder: ShapeBuilder, x: Tensor, update: Tensor, starts: Sequence[Dim]) -> Tensor:
-    """x with a block replaced by `update`.
-
-    `starts` has the block's position on the leading axes.
-    """
-    if x.rank != update.rank or len(starts) > x.rank:
-        raise ModelError(f"a block of {list(update.shape)} does not fit in {list(x.shape)}")
-    for axis, start in enumerate(starts):
-        n, count = x.shape[axis], update.shape[axis]
-        if n == count or (start == 0 and axis and not dims.differ(n, count)):
-            continue
-        if axis + 1 < len(starts) and dims.shapes_differ(
-            x.shape[axis + 1 :], update.shape[axis + 1 :]
-        ):
-            band = compose.take_run(builder, x, axis, start, count)
-            update = update_slice(
-                builder, band, update, [0] * (axis + 1) + list(starts[axis + 1 :])
-            )
-        before = compose.take_run(builder, x, axis, 0, start)
-        after = compose.take_run(builder, x, axis, start + count, n - start - count)
-        return compose.concat(builder, [before, update, after], axis)
-    return update
 
 
 def _update_slice(call: OperatorCall) -> Tensor:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ....graph import Tensor, compose, dims
 from ....graph.layers import Gather, Require
-from .movement import update_slice, zeros
+from ....ops.movement import update_slice
+from .movement import zeros
 from .operands import EmptyList, tensor
 from .operator_call import OperatorCall, Translation
 
