@@ -20,16 +20,16 @@ from tests.support.guards import run_guarded
 
 
 @pytest.fixture
-def shares(monkeypatch):
-    """Makes threads look free, so that small layers use them; collects how steps were shared."""
+def assignments(monkeypatch):
+    """Makes threads look free, so that small layers use them; collects each step's threads."""
     found = []
 
-    def share_out(steps, threads):
-        each, used = work_split.share_out(steps, threads)
+    def assign_threads(steps, threads):
+        each, used = work_split.assign_threads(steps, threads)
         found[:] = each
         return each, used
 
-    monkeypatch.setattr(plan, "share_out", share_out)
+    monkeypatch.setattr(plan, "assign_threads", assign_threads)
     for name in (
         "_BARRIER_WORK_EACH",
         "_REMOTE_LINE_WORK",
@@ -62,7 +62,7 @@ def check(model, inputs, threads):
         ("float", {"peephole": True, "projection": True, "layer_norm": True}),
     ],
 )
-def test_slices_of_cells(shares, monkeypatch, kind, options):
+def test_slices_of_cells(assignments, monkeypatch, kind, options):
     outputs = 45 if "projection" in options else None
     layer = random_layer(kind, 37, 181, outputs, cell_log2=-12, **options)
     model = to_model(layer, state=True, valid="lengths", reverse=True)
@@ -70,12 +70,12 @@ def test_slices_of_cells(shares, monkeypatch, kind, options):
         lengths = np.int32([steps, steps // 2][:batch])
         inputs = (random_input(layer, steps, batch), *random_state(layer, batch), lengths)
         wanted = check(model, inputs, threads=5)
-        assert not steps or shares[0].args["slices"] > 1
+        assert not steps or assignments[0].args["slices"] > 1
     for side in ("start", "end"):
         assert_same(run_guarded(monkeypatch, model, inputs, side, threads=5), wanted, 0)
 
 
-def test_a_step_of_two_products(shares):
+def test_a_step_of_two_products(assignments):
     rng = np.random.default_rng(0)
     shapes = {"input": (150, 11), "recurrent": (150, 150), "bias": 150}
     gates = {
@@ -83,7 +83,7 @@ def test_a_step_of_two_products(shares):
         for name in ("update", "reset", "candidate")
     }
     check(recurrent_model(Gru(**gates)), rng.normal(size=(1, 60, 11)), threads=3)
-    assert shares[0].args["slices"] == 3
+    assert assignments[0].args["slices"] == 3
 
 
 def stack(directions):
@@ -96,20 +96,20 @@ def stack(directions):
 
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("reverse", [False, True])
-def test_stacked_layers_run_as_a_wavefront(shares, reverse, batch):
+def test_stacked_layers_run_as_a_wavefront(assignments, reverse, batch):
     model, layer = stack([reverse] * 3)
     check(model, random_input(layer, 500, batch), threads=3)
-    assert [share.thread for share in shares] == [0, 1, 2]
-    assert [share.args.get("upstream threads") for share in shares] == [None, 1, 1]
+    assert [each.first_thread for each in assignments] == [0, 1, 2]
+    assert [each.args.get("upstream threads") for each in assignments] == [None, 1, 1]
 
 
-def test_a_layer_waits_for_all_of_one_that_runs_the_other_way(shares):
+def test_a_layer_waits_for_all_of_one_that_runs_the_other_way(assignments):
     model, layer = stack([False, True, False])
     check(model, random_input(layer, 500, 1), threads=3)
-    assert [share.jobs for share in shares] == [1, 1, 1]
+    assert [each.jobs for each in assignments] == [1, 1, 1]
 
 
-def test_two_directions_run_side_by_side_in_slices(shares):
+def test_two_directions_run_side_by_side_in_slices(assignments):
     layers, net = [random_layer("float", 8, 128, seed=i) for i in range(2)], cellgate.Builder()
     x = net.input("x", (None, 1, 8))
     ends = [net.one(to_lstm(layer, reverse=i == 1), x) for i, layer in enumerate(layers)]
@@ -117,4 +117,4 @@ def test_two_directions_run_side_by_side_in_slices(shares):
     wanted = reference(model, x)
     assert_same(check(model, x, threads=8), wanted)
     # They write straight into the concatenation, which so has no step.
-    assert [(share.thread, share.ways) for share in shares] == [(0, 4), (4, 4)]
+    assert [(each.first_thread, each.threads) for each in assignments] == [(0, 4), (4, 4)]

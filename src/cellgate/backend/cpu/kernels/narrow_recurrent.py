@@ -25,7 +25,7 @@ from ...kernels.kernel import Argument, Call, Kernel, Part, StridedOperation
 from ..llvm import frame
 from ..llvm.code import LlvmCode
 from ..runtime import lockstep
-from ..runtime.work_split import Division, LockstepCall, threads_for
+from ..runtime.work_split import LockstepCall, Partition, threads_for
 from .packing import round_up
 from .recurrent import RecurrentOperation
 from .recurrent_kernel import RecurrentKernel
@@ -202,10 +202,14 @@ class NarrowRecurrent(StridedOperation):
         vectors = -(-batch // SIDE)
         work = vectors * steps * self._work
 
-        def divide(threads: int, wavefront: int) -> Division:
+        def partition(threads: int, wavefront: int) -> Partition:
             each = -(-vectors // threads_for(work, threads))
             time = each * steps * self._work
-            return Division({"share": each * SIDE}, -(-vectors // each), time, time)
+            return Partition({"share": each * SIDE}, -(-vectors // each), time, time)
 
         args = {**call.args, **self._args, "share": batch, "scratch": None}
-        return [dataclasses.replace(call, kernel=self._kernel, args=args, work=work, divide=divide)]
+        return [
+            dataclasses.replace(
+                call, kernel=self._kernel, args=args, work=work, partition=partition
+            )
+        ]

@@ -22,7 +22,7 @@ from ...kernels.norms import NormKernel, NormOperation
 from ..llvm.code import LlvmCode
 from ..llvm.instruction_set import InstructionSet
 from ..runtime.lockstep import Lockstep
-from ..runtime.work_split import Division, LockstepCall, threads_for
+from ..runtime.work_split import LockstepCall, Partition, threads_for
 
 _VECTORS = 4  # at once, so that one chain of instructions hides the latency of another
 _BLOCK = 4096  # elements of a long row that are folded by themselves
@@ -201,13 +201,13 @@ class FloatNormOperation(NormOperation):
         if isinstance(kernel, ShortRowKernel):
             return [Call(kernel, args, -(-rows // self._lanes), call.work)]
 
-        def divide(threads: int, wavefront: int) -> Division:
+        def partition(threads: int, wavefront: int) -> Partition:
             threads = threads_for(call.work, threads)
             share = -(-rows // threads)
             groups = -(-rows // share)
             slices = clamped(threads // groups, 1, count // _BLOCK)
-            return Division({"share": share, "slices": slices}, groups * slices, call.work, 0)
+            return Partition({"share": share, "slices": slices}, groups * slices, call.work, 0)
 
         partial = Scratch(4 * _FOLDS * rows * -(-count // _BLOCK))
         args |= {"partial": partial, "share": rows, "slices": 1, "thread": 0}
-        return [LockstepCall(kernel, args, 1, call.work, divide=divide)]
+        return [LockstepCall(kernel, args, 1, call.work, partition=partition)]

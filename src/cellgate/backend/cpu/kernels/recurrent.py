@@ -14,7 +14,7 @@ from ....lowering.int8_lstm import multiplier_kinds
 from ....lowering.recurrence import Recurrence
 from ...kernels.kernel import Argument, Call, Part, Scratch, StridedOperation
 from ..llvm.frame import POLL_WORK
-from ..runtime.work_split import Division, LockstepCall, threads_for
+from ..runtime.work_split import LockstepCall, Partition, threads_for
 from .gemm_selection import Target, has_many_rows, rounded_to_float16, select_gemm
 from .packing import aligned_bytes, round_up
 from .recurrent_amx import FusedKernel, can_fuse
@@ -153,14 +153,14 @@ class RecurrentOperation(StridedOperation):
         for name, start, end in zip(layer.state_names, starts, ends, strict=True):
             args[f"{name} in"], args[f"{name} out"] = start, end
 
-        def divide(threads: int, wavefront: int) -> Division:
+        def partition(threads: int, wavefront: int) -> Partition:
             plan = self.scheduler.schedule(steps, batch, threads, wavefront)
             lag = plan.time * plan.chunk // larger(steps, 1)
             lag = dims.select(below(plan.block, plan.share), plan.time, lag)
             used = -(-batch // plan.share) * plan.slices
-            return Division(self._arguments(plan), used, plan.time, lag)
+            return Partition(self._arguments(plan), used, plan.time, lag)
 
-        return [LockstepCall(self.kernel, args, 1, alone.time, divide=divide)]
+        return [LockstepCall(self.kernel, args, 1, alone.time, partition=partition)]
 
     def _arguments(self, plan: Schedule) -> dict[str, int]:
         poll_every = larger(1, POLL_WORK // (plan.chunk * plan.block * self.scheduler.work))

@@ -1,10 +1,13 @@
-"""Threads that work through the turns of one kernel together, with a barrier after each turn.
+"""A barrier with work stealing, for threads that run one kernel together.
 
-The work of a turn is cut into slices, one for each thread. A thread claims its slice, does it,
-marks it done, and waits for the others. A plain barrier would stall whenever a thread was asleep
-or had lost its core, so here a waiting thread also claims the slices of those that are not present.
-All that a slice keeps from turn to turn must therefore be in memory, and any one thread can finish
-the kernel alone. The words for this are in the threads' mailboxes.
+A *turn* is the work between two barriers, and is cut into slices, one for each thread. A thread
+claims its slice, does it, marks it done, and waits for the others. A plain barrier would stall
+whenever a thread was asleep or had given up its core, so a waiting thread also steals the slices of
+the threads that are not present. All that a slice keeps from turn to turn must therefore be in
+memory, and any one thread can finish the kernel alone.
+
+Each slice has three words in its thread's mailbox: `CLAIMED` and `DONE` count turns, and `PRESENT`
+is 1 while that thread takes part.
 """
 
 from __future__ import annotations
@@ -17,9 +20,11 @@ from ...kernels.code import Symbolic
 from ..llvm import frame
 from ..llvm.code import LlvmCode
 from . import atomics
+from .spin_wait import SpinWait
 from .thread_pool import CLAIMED, DONE, PRESENT, STEPS, mailbox
 
-_FINISHED, _LEAVE = -1, -2  # in place of a slice: the turn is over; this thread should give way
+# What `claim` gives in place of a slice when the turn is over, or the thread should leave.
+_FINISHED, _LEAVE = -1, -2
 
 
 class Lockstep:
@@ -27,7 +32,7 @@ class Lockstep:
 
     def __init__(self, code: LlvmCode, first: Symbolic, slices: Symbolic, own: Symbolic) -> None:
         self._code, self._first, self._slices, self._own = code, first, slices, own
-        self._turn, self._spinner = code.variable(code.index(0)), atomics.Spinner(code)
+        self._turn, self._wait = code.variable(code.index(0)), SpinWait(code)
         self._claimed = code.stack(code.index_type, 1)
         if code.hosted:
             _define_claim(code)
@@ -44,7 +49,7 @@ class Lockstep:
         current = code.variable(code.index(0))
 
         def claim() -> None:
-            args = self._first, self._slices, self._own, turn, self._spinner.words, self._claimed
+            args = self._first, self._slices, self._own, turn, self._wait.words, self._claimed
             code.invoke("claim", args)
             current.set(code.load(self._claimed))
 
@@ -63,11 +68,11 @@ class Lockstep:
 
 
 def _define_claim(code: LlvmCode) -> None:
-    """`claim` waits until it has claimed a slice of the turn, or all are done."""
-    words = dict.fromkeys(("spinner", "result"), code.index_type)
+    """Define `claim`, which returns once it has claimed a slice of the turn, or all are done."""
+    words = dict.fromkeys(("wait", "result"), code.index_type)
     with code.function("claim", dict.fromkeys(("first", "slices", "own", "turn")) | words) as args:
         own, slices, turn = args["own"], args["slices"], args["turn"]
-        spinner = atomics.Spinner(code, args["spinner"])
+        wait = SpinWait(code, args["wait"])
 
         def give(result: Symbolic | int) -> None:
             code.store(args["result"], 0, result)
@@ -87,8 +92,8 @@ def _define_claim(code: LlvmCode) -> None:
                         give(number)
             with code.when(~waiting.get()):
                 give(_FINISHED)
-            spinner.spin()
-            with code.when(spinner.contended & (own > 0)):  # the first stays to the end
+            wait.spin()
+            with code.when(wait.contended & (own > 0)):  # the first thread stays to the end
                 atomics.write(code, mailbox(code, args["first"] + own) + PRESENT, 0)
                 give(_LEAVE)
         code.store(args["result"], 0, _LEAVE)
@@ -103,6 +108,6 @@ def report_steps(code: LlvmCode, thread: Symbolic, steps: Symbolic) -> None:
 def await_steps(code: LlvmCode, first: Symbolic, threads: Symbolic, steps: Symbolic) -> None:
     """Wait until each of these threads has reported that many steps."""
     with code.loop(first + threads, first) as thread:
-        word, spinner = mailbox(code, thread) + STEPS, atomics.Spinner(code)
+        word, wait = mailbox(code, thread) + STEPS, SpinWait(code)
         with code.repeat(lambda: (atomics.read(code, word) < steps) & frame.running(code)):
-            spinner.spin()
+            wait.spin()

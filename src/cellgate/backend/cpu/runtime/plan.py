@@ -20,7 +20,7 @@ from ..llvm.instruction_set import InstructionSet
 from . import entry, thread_pool
 from .arguments import Arguments
 from .replay import Replay
-from .work_split import Share, alone, share_out
+from .work_split import Assignment, assign_threads, on_one_thread
 
 
 class CpuPlan(Plan):
@@ -30,8 +30,8 @@ class CpuPlan(Plan):
         """`spare` is the session's `entry.new_spare()`."""
         self._inputs, self._outputs = graph.inputs, graph.outputs
         self._arguments = Arguments(isa, len(graph.inputs))
-        shares, used = share_out(layout.steps, threads)
-        self._steps = _steps(layout.steps, shares, self._arguments)
+        assignments, used = assign_threads(layout.steps, threads)
+        self._steps = _steps(layout.steps, assignments, self._arguments)
         on_failure = functools.partial(_raise, [step.name for step in layout.steps])
         self._header = entry.python_words() | {
             "step_count": len(layout.steps),
@@ -75,17 +75,19 @@ class CpuPlan(Plan):
         return entry.table(self._header | counts, records, self._steps, self._arguments.words)
 
 
-def _steps(steps: Sequence[Step], shares: Sequence[Share], arguments: Arguments) -> list[int]:
+def _steps(
+    steps: Sequence[Step], assignments: Sequence[Assignment], arguments: Arguments
+) -> list[int]:
     """The words of the steps for a run without threads, and then for one with them."""
     words: tuple[list[int], list[int]] = [], []
     partners = control_flow.matching_branches(steps)
-    for i, (step, shared) in enumerate(zip(steps, shares, strict=True)):
+    for i, (step, threaded) in enumerate(zip(steps, assignments, strict=True)):
         kernel, start = arguments.add(step.call.kernel, step.args)
-        for table, share in zip(words, (alone(step), shared), strict=True):
-            if share.args:
-                kernel, start = arguments.add(step.call.kernel, {**step.args, **share.args})
-            table += kernel, start, share.items, share.fixed, share.thread, share.ways
-            table += share.jobs, step.call.work, partners.get(i, i) - i
+        for table, each in zip(words, (on_one_thread(step), threaded), strict=True):
+            if each.args:
+                kernel, start = arguments.add(step.call.kernel, {**step.args, **each.args})
+            table += kernel, start, each.items, each.static_items, each.first_thread, each.threads
+            table += each.jobs, step.call.work, partners.get(i, i) - i
     return words[0] + words[1]
 
 

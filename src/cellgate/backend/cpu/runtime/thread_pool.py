@@ -1,10 +1,12 @@
 """Worker threads that native code hands work to.
 
 Each worker has a mailbox. The caller posts a job there, does its own part, and then waits for the
-worker; if the worker has not begun by then, the caller takes the job back and does it. So a worker
-that is asleep, kept from its core or lost in a fork costs nothing but its help. A worker spins for
-a millisecond after a job, and then sleeps on a lock. If it finds that others want its core, it
-stays away for a while. One run holds the pool at a time; the others do their own work.
+worker. If the worker has not begun by then, the caller takes the job back and does it, so a worker
+that is asleep, preempted or lost in a fork costs nothing but its help.
+
+A worker spins for about a millisecond after a job, and then sleeps on a lock. If it finds that
+other threads want its core, it backs off for exponentially longer times. One run holds the pool at
+a time, and a run that finds it taken uses only its own thread.
 """
 
 from __future__ import annotations
@@ -28,6 +30,7 @@ from ..llvm.code import LlvmCode
 from ..llvm.instruction_set import PORTABLE
 from ..llvm.values import typed
 from . import atomics, system
+from .spin_wait import SpinWait
 
 MOST_THREADS = 64
 # A mailbox has four parts that different threads write, each in a pair of cache lines of its own.
@@ -37,24 +40,23 @@ CLAIMED, DONE, PRESENT, STEPS = 16, 32, 33, 48  # 0 when a job starts; see `lock
 _OWNER, _NEXT_ITEM = 0, 8  # in the caller's mailbox, which gets no jobs
 _IDLE, _POSTED, _TAKEN = range(3)
 _IDLE_YIELDS = 5  # before a worker sleeps
-# Microseconds for which a worker stays away from a contended core. Each nap in a row is longer.
-_SHORTEST_NAP, _LONGEST_NAP = 200, 12_800
-_GRAINS = 4  # for each thread, in the items that go to whoever is free
+_SHORTEST_BACKOFF, _LONGEST_BACKOFF = 200, 12_800  # microseconds
+_GRAINS = 4  # the dynamic items are cut into this many runs for each thread
 
 
 class Job(NamedTuple):
-    """A kernel call on `ways` threads, numbered from `thread`. The caller is thread 0.
+    """A kernel call on `threads` threads, numbered from `first_thread`. The caller is thread 0.
 
-    The first `fixed` items are split evenly, so that a thread gets the same ones in every run and
-    finds their weights in its cache. The rest go to whichever thread is free.
+    The `static_items` come first and are split evenly, so that a thread gets the same ones in every
+    run and finds their weights in its cache. The rest are dynamic: they go to whichever is free.
     """
 
     kernel: Any
     args: Any
     items: Any
-    fixed: Any
-    thread: Any
-    ways: Any
+    static_items: Any
+    first_thread: Any
+    threads: Any
 
 
 def automatic_threads() -> int:
@@ -89,11 +91,12 @@ if hasattr(os, "register_at_fork"):
 
 
 def mailboxes() -> Array:
+    """[MOST_THREADS, WORDS], at an address that never changes."""
     return _mailboxes
 
 
 def start_workers(threads: int) -> None:
-    """Make sure of `threads - 1` workers. They are not Python's, and never take its lock."""
+    """Start any of the first `threads - 1` workers that are missing. They never take the GIL."""
     if threads == 1 or _mailboxes.item(threads - 1, _LOCK):
         return
     allocate = ctypes.PYFUNCTYPE(ctypes.c_size_t)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -113,40 +116,46 @@ def worker_address() -> int:
 
 def _define_worker(code: LlvmCode, name: str) -> None:
     with code.writer.function(name, ["ptr %box"], kind="external"):
-        box = Buffer(code, "%box", code.index_type)
-
-        def sleep() -> None:
-            code.call("PyThread_acquire_lock", np.int32, 1, code.load(box, _LOCK), "i32 1")
-
-        sleep()  # takes the new lock, so that the next attempt waits
-        spinner, idle_since = atomics.Spinner(code), code.variable(code.index(0))
-        wary_until, nap = (code.variable(code.index(n)) for n in (0, _SHORTEST_NAP))
+        box, wait = Buffer(code, "%box", code.index_type), SpinWait(code)
+        _acquire_lock(code, box)  # which is new, so that the next attempt blocks
+        # These two are counted in yields.
+        idle_since, resume_at = (code.variable(code.index(0)) for _ in range(2))
+        backoff = code.variable(code.index(_SHORTEST_BACKOFF))
         with code.repeat(lambda: code.literal(True, BOOL)):
             with (
-                code.when(spinner.yields >= wary_until.get()),
+                code.when(wait.yields >= resume_at.get()),
                 code.when(atomics.swap_if(code, box + _STATE, _POSTED, _TAKEN)),
             ):
                 _run_posted(code, box)
                 atomics.write(code, box + _STATE, _IDLE)
-                idle_since.set(spinner.yields)
-            spinner.spin()
-            nap.set(code.where(spinner.calm, _SHORTEST_NAP, nap.get()))
-            with code.when(spinner.contended):
-                system.sleep(code, nap.get())
-                nap.set(code.minimum(4 * nap.get(), _LONGEST_NAP))
-                spinner.forgive()
-                wary_until.set(spinner.yields + 1)  # no job until a yield shows a free core
-                idle_since.set(wary_until.get())
-            with code.when(spinner.yields - idle_since.get() > _IDLE_YIELDS):
-                atomics.write(code, box + _ASLEEP, 1)
-                atomics.fence(code)
-                # Whoever clears the flag settles it: if a caller does, it also releases the lock.
-                stays_up = code.variable(code.literal(False, BOOL))
-                with code.when(atomics.read(code, box + _STATE) == _POSTED):
-                    stays_up.set(atomics.swap_if(code, box + _ASLEEP, 1, 0))
-                with code.when(~stays_up.get()):
-                    sleep()
-                idle_since.set(spinner.yields)
+                idle_since.set(wait.yields)
+            wait.spin()
+            backoff.set(code.where(wait.quiet, _SHORTEST_BACKOFF, backoff.get()))
+            with code.when(wait.contended):
+                system.sleep(code, backoff.get())
+                backoff.set(code.minimum(4 * backoff.get(), _LONGEST_BACKOFF))
+                wait.retry()
+                resume_at.set(wait.yields + 1)  # take no job until a yield shows a free core
+                idle_since.set(resume_at.get())
+            with code.when(wait.yields - idle_since.get() > _IDLE_YIELDS):
+                _sleep_until_posted(code, box)
+                idle_since.set(wait.yields)
+
+
+def _acquire_lock(code: LlvmCode, box: Buffer) -> None:
+    code.call("PyThread_acquire_lock", np.int32, 1, code.load(box, _LOCK), "i32 1")
+
+
+def _sleep_until_posted(code: LlvmCode, box: Buffer) -> None:
+    """A job may arrive just as the flag is set. Then the worker and the caller both try to clear
+    the flag, and the caller releases the lock only if it was the one that did."""
+    atomics.write(code, box + _ASLEEP, 1)
+    atomics.fence(code)
+    cleared = code.variable(code.literal(False, BOOL))
+    with code.when(atomics.read(code, box + _STATE) == _POSTED):
+        cleared.set(atomics.swap_if(code, box + _ASLEEP, 1, 0))
+    with code.when(~cleared.get()):
+        _acquire_lock(code, box)
 
 
 @contextmanager
@@ -162,7 +171,7 @@ def held(code: LlvmCode, address: Symbolic) -> Iterator[None]:
 
 
 def mailbox(code: LlvmCode, thread: Value) -> Buffer:
-    """In the pool that this run holds."""
+    """A thread's mailbox, in the pool that this run holds."""
     pool = code.pointer(code.load(code.frame, frame.POOL), code.index_type)
     return code.advance(pool, thread * WORDS)
 
@@ -170,27 +179,27 @@ def mailbox(code: LlvmCode, thread: Value) -> Buffer:
 def run_jobs(code: LlvmCode, job: Callable[[Value], Job], count: Symbolic) -> None:
     """Run `job(0)` to `job(count - 1)` at the same time, on threads in rising order from 0.
 
-    A job may wait for an earlier one, and only a job that runs by itself has items to spare.
+    A job may wait for an earlier one, and only a job that runs by itself may have dynamic items.
     """
     own, last = job(0), job(count - 1)
-    threads = last.thread + last.ways
+    threads = last.first_thread + last.threads
     with code.when(threads == 1):
         code.invoke_at(own.kernel, [own.args, 0, own.items])
     with code.when(threads > 1):
-        code.store(mailbox(code, 0), _NEXT_ITEM, own.fixed)
+        code.store(mailbox(code, 0), _NEXT_ITEM, own.static_items)
         with code.loop(threads) as thread:
             for word in (CLAIMED, DONE, PRESENT, STEPS):
                 code.store(mailbox(code, thread), word, 0)
         with code.loop(count) as i:
             each = job(i)
-            with code.loop(each.ways) as part:
+            with code.loop(each.threads) as part:
                 _post(code, each, part)
         atomics.fence(code)
         with code.loop(threads, 1) as thread:
             box = mailbox(code, thread)
             with code.when(atomics.swap_if(code, box + _ASLEEP, 1, 0)):
                 code.writer.call("void", "PyThread_release_lock", typed(code.load(box, _LOCK)))
-        spinner = atomics.Spinner(code)
+        wait = SpinWait(code)
         with code.loop(threads) as thread:
             box, mine = mailbox(code, thread), code.variable(thread == 0)
             with code.when(thread > 0):
@@ -198,18 +207,19 @@ def run_jobs(code: LlvmCode, job: Callable[[Value], Job], count: Symbolic) -> No
             with code.when(mine.get()):
                 _run_posted(code, box)
             with code.repeat(lambda: ~mine.get() & (atomics.read(code, box + _STATE) != _IDLE)):
-                spinner.spin()
+                wait.spin()
 
 
 def _post(code: LlvmCode, job: Job, part: Symbolic) -> None:
-    spare, thread = job.items - job.fixed, job.thread + part
+    """Put the part of a job for one of its threads in that thread's mailbox."""
+    dynamic, thread = job.items - job.static_items, job.first_thread + part
     words = {
         _FUNCTION: job.kernel,
         _FRAME: code.address(code.frame),
         _ARGS: code.address(job.args),
-        _BEGIN: job.fixed * part // job.ways,
-        _END: job.fixed * (part + 1) // job.ways,
-        _GRAIN: (spare + (_GRAINS * job.ways - 1)) // (_GRAINS * job.ways),
+        _BEGIN: job.static_items * part // job.threads,
+        _END: job.static_items * (part + 1) // job.threads,
+        _GRAIN: (dynamic + (_GRAINS * job.threads - 1)) // (_GRAINS * job.threads),
         _ITEMS: job.items,
     }
     box = mailbox(code, thread)
@@ -220,6 +230,7 @@ def _post(code: LlvmCode, job: Job, part: Symbolic) -> None:
 
 
 def _run_posted(code: LlvmCode, box: Buffer) -> None:
+    """Run the static items in a mailbox, and then dynamic ones until none is left."""
     own, code.frame = code.frame, code.pointer(code.load(box, _FRAME), code.index_type)
     function, grain, items = (code.load(box, word) for word in (_FUNCTION, _GRAIN, _ITEMS))
     args = code.pointer(code.load(box, _ARGS), UINT8)

@@ -1,7 +1,8 @@
-"""How each step of a plan is shared out between threads. No result depends on it.
+"""Which threads run each step of a plan. No result depends on it.
 
 The choice comes from estimates of the work, never from timing, so every call of a plan runs the
-same way. Conditions are numbers, not branches, so that one recorded plan serves all shapes.
+same way. Conditions are computed as the numbers 0 and 1, not with `if`, so that one recording of
+the planning serves all shapes (see `graph.recording`).
 """
 
 from __future__ import annotations
@@ -17,46 +18,46 @@ from ....graph.recording import below, clamped, example, larger
 from ...kernels.kernel import Call
 from ...kernels.memory import Step
 
-# In vector instructions, of which a core does about 5,000 in a microsecond.
+# Work and time are counted in vector instructions, of which a core does about 5,000 a microsecond.
 FORK_WORK = 8_000  # the time that it takes to hand jobs to spinning workers and collect them
-_PLAN_WORK = 100_000  # the least in a plan that is worth waking workers for
-_THREAD_WORK = 12_000  # the least for each of the first threads of a step
-_FIRST_THREADS = 8
-_FURTHER_THREAD_WORK = 250_000  # and for each of more threads, whose caches may be far apart
-_UNEVEN_WORK = 150_000  # for each thread; from here on, faster threads relieve slower ones
+_PLAN_WORK = 100_000  # a plan with less than this is not worth waking the workers for
+_THREAD_WORK, _FIRST_THREADS = 12_000, 8  # the least work for each of a step's first threads
+_FURTHER_THREAD_WORK = 250_000  # and for each thread if there are more, whose caches may be far off
+_BALANCED_WORK = 150_000  # with this much for each thread, half of the items are dealt dynamically
 
 
-class Division(NamedTuple):
-    """A way to do a `LockstepCall` with one item on each thread."""
+class Partition(NamedTuple):
+    """One way to run a `LockstepCall`, with one item on each thread."""
 
-    args: Mapping[str, int]  # those that differ from the call's own
+    args: Mapping[str, int]  # the kernel's arguments that differ from those of the call
     items: int
-    time: int  # an estimate, in vector instructions
+    time: int  # an estimate
     lag: int  # the part of that time before the first outputs are ready
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LockstepCall(Call):
-    """A call whose items wait for each other. As it stands, it is one item for one thread.
+    """A call whose items wait for each other. With its own arguments, it runs on one thread.
 
-    `divide` takes the most threads to use, and 1 if the call is part of a wavefront. The kernel's
-    arguments "thread", "upstream" and "upstream threads" say on which threads it runs, and on
-    which the layer that it waits for does.
+    `partition(threads, wavefront)` splits it between at most that many threads; `wavefront` is 1 if
+    another layer reads its outputs while it runs, or it reads another's. The kernel's argument
+    "thread" is the first of its threads. "upstream" and "upstream threads" are the first and the
+    number of those that run the layer which it waits for.
     """
 
-    divide: Callable[[int, int], Division]
+    partition: Callable[[int, int], Partition]
 
 
 @dataclass(frozen=True)
-class Share:
-    """How one step runs: see `thread_pool.Job`. `jobs` counts it and those that run with it."""
+class Assignment:
+    """The threads of one step, as in `thread_pool.Job`."""
 
     items: int
-    fixed: int
-    thread: int = 0
-    ways: int = 1
-    jobs: int = 1
-    args: Mapping[str, int] = field(default_factory=dict)
+    static_items: int
+    first_thread: int = 0
+    threads: int = 1
+    jobs: int = 1  # how many steps run at the same time, counting this one
+    args: Mapping[str, int] = field(default_factory=dict)  # those that differ from the step's
 
 
 def threads_for(work: int, threads: int) -> int:
@@ -65,64 +66,66 @@ def threads_for(work: int, threads: int) -> int:
     return clamped(larger(first, work // _FURTHER_THREAD_WORK), 1, threads)
 
 
-def share_out(steps: Sequence[Step], threads: int) -> tuple[list[Share], int]:
-    """A share for each step, and the most threads that are ever in use."""
+def assign_threads(steps: Sequence[Step], threads: int) -> tuple[list[Assignment], int]:
+    """Return an assignment for each step, and the most threads that are in use at one time."""
     if threads == 1:
-        return [alone(step) for step in steps], 1
+        return [on_one_thread(step) for step in steps], 1
     threaded = below(_PLAN_WORK, sum(step.call.work for step in steps))
     starts = [i for i, step in enumerate(steps) if not step.overlaps]
-    shares: list[Share] = []
+    found: list[Assignment] = []
     for start, stop in itertools.pairwise([*starts, len(steps)]):
-        if isinstance(steps[start].call, LockstepCall):
-            shares += _recurrent(steps[start:stop], threads, threaded)
+        group = steps[start:stop]
+        if isinstance(group[0].call, LockstepCall):
+            found += _in_lockstep(group, threads, threaded)
         else:
-            shares += (_even(step.call, select(threaded, threads, 1)) for step in steps[start:stop])
-    return shares, functools.reduce(larger, (share.thread + share.ways for share in shares), 1)
+            found += (_parallel_for(step.call, select(threaded, threads, 1)) for step in group)
+    return found, functools.reduce(larger, (each.first_thread + each.threads for each in found), 1)
 
 
-def alone(step: Step) -> Share:
-    return Share(step.call.items, step.call.items)
+def on_one_thread(step: Step) -> Assignment:
+    return Assignment(step.call.items, step.call.items)
 
 
-def _even(call: Call, threads: int) -> Share:
-    ways = clamped(threads_for(call.work, threads), 1, call.items)
-    uneven = below(ways * _UNEVEN_WORK, call.work)
-    fixed = select(uneven, larger(call.items // (2 * ways), 1) * ways, call.items)
-    return Share(call.items, clamped(fixed, 0, call.items), ways=ways)
+def _parallel_for(call: Call, threads: int) -> Assignment:
+    """Spread a call whose items are independent."""
+    used = clamped(threads_for(call.work, threads), 1, call.items)
+    balanced = below(used * _BALANCED_WORK, call.work)
+    static = select(balanced, larger(call.items // (2 * used), 1) * used, call.items)
+    return Assignment(call.items, clamped(static, 0, call.items), threads=used)
 
 
-def _recurrent(steps: Sequence[Step], threads: int, threaded: int) -> list[Share]:
-    """Layers that may overlap run either one after another, or at once on a few threads each."""
+def _in_lockstep(steps: Sequence[Step], threads: int, threaded: int) -> list[Assignment]:
+    """Run layers that may overlap either in turn on all the threads, or at once on a few each."""
     calls = [step.call for step in steps if isinstance(step.call, LockstepCall)]
-    in_turn = [call.divide(select(threaded, threads, 1), 0) for call in calls]
+    in_turn = [call.partition(select(threaded, threads, 1), 0) for call in calls]
     if len(calls) == 1:
-        return [_share(in_turn[0], 0, 1, {})]
+        return [_assignment(in_turn[0], 0, 1, {})]
     wavefront = int(any(step.upstream for step in steps))
-    allotted = _allot([example(call.work) for call in calls], threads)
-    at_once = [call.divide(n, wavefront) for call, n in zip(calls, allotted, strict=True)]
+    counts = _thread_counts([example(call.work) for call in calls], threads)
+    at_once = [call.partition(n, wavefront) for call, n in zip(calls, counts, strict=True)]
     time = functools.reduce(larger, (each.time for each in at_once)) + FORK_WORK
     time += sum(at_once[i - step.upstream].lag for i, step in enumerate(steps) if step.upstream)
     together = threaded * below(time, sum(each.time for each in in_turn))
-    shares: list[Share] = []
+    found: list[Assignment] = []
     for step, yes, no in zip(steps, at_once, in_turn, strict=True):
         args = {name: select(together, yes.args[name], no.args[name]) for name in no.args}
         chosen = no._replace(args=args, items=select(together, yes.items, no.items))
-        thread = together * (shares[-1].thread + shares[-1].ways) if shares else 0
+        first = together * (found[-1].first_thread + found[-1].threads) if found else 0
         waits = {}
         if step.upstream:
-            source = shares[-step.upstream]
-            waits = {"upstream": source.thread, "upstream threads": together * source.items}
-        shares.append(_share(chosen, thread, select(together, len(steps), 1), waits))
-    return shares
+            source = found[-step.upstream]
+            waits = {"upstream": source.first_thread, "upstream threads": together * source.items}
+        found.append(_assignment(chosen, first, select(together, len(steps), 1), waits))
+    return found
 
 
-def _share(division: Division, thread: int, jobs: int, waits: Mapping[str, int]) -> Share:
-    args = {**division.args, "thread": thread, **waits}
-    return Share(division.items, division.items, thread, larger(division.items, 1), jobs, args)
+def _assignment(split: Partition, first: int, jobs: int, waits: Mapping[str, int]) -> Assignment:
+    args = {**split.args, "thread": first, **waits}
+    return Assignment(split.items, split.items, first, larger(split.items, 1), jobs, args)
 
 
-def _allot(works: Sequence[int], threads: int) -> list[int]:
-    """One thread each, and every other to the layer whose threads have the most to do."""
+def _thread_counts(works: Sequence[int], threads: int) -> list[int]:
+    """Give each layer one thread, and each further one to the layer with the most work a thread."""
     counts = [1] * len(works)
     for _ in range(threads - len(works)):
         counts[max(range(len(works)), key=lambda i: works[i] / counts[i])] += 1
