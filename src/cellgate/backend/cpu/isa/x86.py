@@ -162,6 +162,7 @@ _narrow = partial(
     tile_rows=6,
     tile_vectors=2,
     stage_vectors=2,
+    float_stage_vectors=4,
     cache_bytes=512 << 10,
 )
 _wide = partial(
@@ -171,6 +172,7 @@ _wide = partial(
     masks_from=1,
     tile_vectors=4,
     stage_vectors=5,
+    float_stage_vectors=5,
     cache_bytes=1 << 20,
 )
 

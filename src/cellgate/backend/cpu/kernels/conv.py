@@ -81,17 +81,17 @@ class Im2col(Kernel):
 
 
 class _Convolution(Operation):
-    def __init__(
-        self, node: Node, matrix: Matrix, products: Gemm, threads: int, groups: int
-    ) -> None:
+    _gathers = False  # whether the product reads its rows in pieces
+
+    def __init__(self, node: Node, matrix: Matrix, gemm: Gemm, threads: int, groups: int) -> None:
         """`groups` may be fewer than the layer's, if the matrix is from `merged`."""
         assert isinstance(node.layer, Conv)
         self._width = matrix.weights.shape[-1] // math.prod(node.layer.extents)
         self._products = [
-            Product(node, part, products, threads, group)
+            Product(node, part, gemm, threads, group, self._gathers)
             for group, part in enumerate(_by_group(matrix, groups))
         ]
-        self._channels = range(0, self._width, products.group)  # where each group starts
+        self._channels = range(0, self._width, gemm.group)  # where each group starts
         self._im2col = Im2col(matrix.form.source, windows.rank_of(node))
         self.kernels = [self._im2col, *self._products[0].kernels]
 
@@ -135,6 +135,8 @@ class Im2colConv(_Convolution):
 
 class DirectConv(_Convolution):
     """The input is padded and staged once, by lines, and its windows are read from there."""
+
+    _gathers = True
 
     def calls(self, node: Node) -> list[Call]:
         (y,), product = node.outputs, self._products[0]

@@ -29,7 +29,7 @@ from ...kernels.kernel import Argument, Call, Kernel, Operation
 from ..llvm.code import LlvmCode
 from ..llvm.instruction_set import InstructionSet
 from .conv import Im2col, padded, window_places
-from .dense import ROWS, row_arguments, row_starts
+from .indirection import ROWS, row_arguments, row_starts
 from .transpose import HALF, SIDE, column_runs, load_columns, store_columns
 
 _RADICES = (4, 2, 3, 5)

@@ -27,28 +27,28 @@ from .prefetching import Prefetcher
 class Columns:
     """One vector of a panel's columns."""
 
-    def __init__(self, code: LlvmCode, products: Packing, panel: Buffer, number: int) -> None:
-        self._code, self._products, self._panel = code, products, panel
-        self._first = number * products.isa.lanes
+    def __init__(self, code: LlvmCode, packing: Packing, panel: Buffer, number: int) -> None:
+        self._code, self._packing, self._panel = code, packing, panel
+        self._first = number * packing.isa.lanes
 
     def weights(self, k: Symbolic) -> Buffer:
-        """Those of the group at depth k."""
-        products = self._products
-        body = self._code.view(self._panel + products.header_bytes, products.storage)
-        return body + self._first * products.group + k * products.panel_columns
+        """The address of these columns' weights for the group at depth k."""
+        packing = self._packing
+        body = self._code.view(self._panel + packing.header_bytes, packing.storage)
+        return body + self._first * packing.group + k * packing.panel_columns
 
     def start(self) -> Symbolic:
         """The sums before any product is added."""
-        code, form = self._code, self._products.form
+        code, form = self._code, self._packing.form
         if form.dynamic:
             return code.spread(code.literal(0, INT32), code.isa.lanes)
         return self._header("bias", form.result)
 
     def result(self, total: Symbolic, row: Buffer, depth: Symbolic) -> Symbolic:
-        """From the sums of a staged row."""
-        code, products, form = self._code, self._products, self._products.form
-        words = products.row_words(code, row, depth) if products.has_row_words else row
-        if products.operand == SIGNS_APART:
+        """The epilogue: correct a staged row's sums for zero points, and scale them to floats."""
+        code, packing, form = self._code, self._packing, self._packing.form
+        words = packing.row_words(code, row, depth) if packing.has_row_words else row
+        if packing.operand == SIGNS_APART:
             total = total - code.load(words, ROW_NEGATIVES)
         if form.offset_weights:
             total = total - self._header("zeros", INT32) * code.load(words, ROW_SUM)
@@ -60,38 +60,40 @@ class Columns:
         return total
 
     def _header(self, name: str, dtype: DType) -> Symbolic:
-        start = self._products.header.index(name) * self._products.panel_columns + self._first
+        start = self._packing.header.index(name) * self._packing.panel_columns + self._first
         return self._code.load_vector(self._code.view(self._panel, dtype) + start, self._code.width)
 
 
 class Tile:
+    """The sums of some rows and panels. Each vector of sums may be kept in several parts."""
+
     def __init__(
-        self, code: LlvmCode, products: Packing, rows: Sequence[Buffer], panels: Sequence[Buffer]
+        self, code: LlvmCode, packing: Packing, rows: Sequence[Buffer], panels: Sequence[Buffer]
     ) -> None:
-        self.code, self.products, self.panels = code, products, panels
-        self.rows = [code.view(row, products.operand) for row in rows]
+        self.code, self.packing, self.panels = code, packing, panels
+        self.rows = [code.view(row, packing.operand) for row in rows]
         self.vectors = [
-            Columns(code, products, panel, v)
+            Columns(code, packing, panel, v)
             for panel in panels
-            for v in range(products.isa.tile_vectors)
+            for v in range(packing.isa.tile_vectors)
         ]
         starts = (vector.start() for vector in self.vectors)
-        parts = [code.open_sums(start) if products.form.integer else [start] for start in starts]
+        parts = [code.open_sums(start) if packing.form.integer else [start] for start in starts]
         # Paired panels add to the int32 sums so seldom that int16 ones deserve the registers more.
-        crowded = products.paired and 2 * len(rows) * len(parts) + 4 > products.isa.registers
+        crowded = packing.paired and 2 * len(rows) * len(parts) + 4 > packing.isa.registers
         variable = code.variable_in_memory if crowded else code.variable
         self.sums = [[list(map(variable, vector)) for vector in parts] for _ in rows]
 
     def add(self, k: Symbolic, element: Symbolic) -> None:
         """Add the products of the group at depth k, which starts at this element of each row."""
-        code, products, lanes = self.code, self.products, self.code.width
-        integer = products.form.integer
+        code, packing, lanes = self.code, self.packing, self.code.width
+        integer = packing.form.integer
 
         def load(vector: Columns) -> Symbolic:
             place = vector.weights(k)
             if integer:
-                return code.load_weights(place, products.operand)
-            return code.load_halves(place) if products.half else code.load_vector(place, lanes)
+                return code.load_weights(place, packing.operand)
+            return code.load_halves(place) if packing.half else code.load_vector(place, lanes)
 
         if not integer and len(self.panels) > 1:  # here it is the rows that fit in registers
             elements = [code.spread(code.load(row + element), lanes) for row in self.rows]
@@ -99,8 +101,8 @@ class Tile:
                 for x, sums in zip(elements, self.sums, strict=True):
                     sums[v][0].set(code.fma(x, w, sums[v][0].get()))
             return
-        # With signs apart there are no registers for the weights, so each row reads them again.
-        kept = None if products.operand == SIGNS_APART else list(map(load, self.vectors))
+        # Sign-magnitude rows leave no registers for the weights, so each row reads them again.
+        kept = None if packing.operand == SIGNS_APART else list(map(load, self.vectors))
         for row, sums in zip(self.rows, self.sums, strict=True):
             at = row + element
             group = code.load_group(at) if integer else code.spread(code.load(at), lanes)
@@ -110,10 +112,12 @@ class Tile:
                 for part, value in zip(parts, new, strict=True):
                     part.set(value)
 
-    def add_pairs(self, element: Callable[[Symbolic], Symbolic], ahead: Prefetcher | None) -> None:
+    def add_pairs(
+        self, element: Callable[[Symbolic], Symbolic], prefetcher: Prefetcher | None
+    ) -> None:
         """Add all the products of a paired panel. `element` finds a depth's place in a row."""
         code, (panel,) = self.code, self.panels
-        head = code.view(panel + self.products.header_bytes, INT32)
+        head = code.view(panel + self.packing.header_bytes, INT32)
         listed, body = code.view(head + PAIR_LIST, "uint16"), panel + code.load(head, PAIR_WEIGHTS)
         quads, stop = (code.load(head, word) for word in (PAIR_QUAD_GROUPS, PAIR_GROUPS))
         size = len(self.vectors) * code.isa.bytes
@@ -121,8 +125,8 @@ class Tile:
             with code.loop(last, first, count) as i:
                 starts = [element(code.index(code.load(listed + i, j))) for j in range(count)]
                 self._add_in_int16(starts, code.view(body + i * size, INT8))
-                if ahead:
-                    ahead.fetch(count // 2)
+                if prefetcher:
+                    prefetcher.fetch(count // 2)
 
     def _add_in_int16(self, starts: Sequence[Symbolic], weights: Buffer) -> None:
         """Sum the products of these groups in int16, and only then add them to the sums."""
@@ -142,11 +146,11 @@ class Tile:
             total.set(code.add_neighbours(total.get(), value))
 
     def results(self, depth: Symbolic) -> list[list[Symbolic]]:
-        """By row, then by vector."""
+        """The finished vectors, as a list for each row."""
         code, found = self.code, []
         for row, sums in zip(self.rows, self.sums, strict=True):
             parts = ([part.get() for part in vector] for vector in sums)
-            totals = (code.close_sums(p) if self.products.form.integer else p[0] for p in parts)
+            totals = (code.close_sums(p) if self.packing.form.integer else p[0] for p in parts)
             pairs = zip(self.vectors, totals, strict=True)
             found.append([vector.result(total, row, depth) for vector, total in pairs])
         return found

@@ -21,7 +21,7 @@ from ...kernels.kernel import Argument, Call, Kernel, Operation
 from ..llvm.code import LlvmCode
 from ..llvm.instruction_set import InstructionSet
 from .conv import Im2col, padded, window_places
-from .dense import ROWS, row_arguments, row_starts
+from .indirection import ROWS, row_arguments, row_starts
 from .packing import aligned_bytes, round_up
 
 _TALLEST = 8  # rows of a tile; more would not keep their addresses in registers

@@ -294,6 +294,7 @@ class TimeLoop(Memory):
                 VectorRow(code, layer, group, span).run(stages)
                 done.set(done.get() + count)
         with code.loop(rows, done.get()) as row, code.when(self.live(step, row)):
+            self.prefetch_row(step, row, *layer.ranges["outputs"])
             VectorRow(code, layer, [self.row_memory(row, skipped)], self.kernel.span).run(stages)
 
     def stage_ranges(self) -> dict[Width, tuple[Symbolic, Symbolic]]:

@@ -90,11 +90,27 @@ class Memory(Slices):
         """Take over the cache lines of y and of `publish`, or the barrier would wait for them."""
         if not self.lockstep or self.normed:
             return
-        code, row = self.code, self.code.index(0)
+        row = self.code.index(0)
         targets = [(self.exchange(i, later, row), self.phases[i].source) for i in products]
         targets.append((self.args["y"] + self.position("y", step, row), self.cell.result))
         with self.when_sliced():
             for target, vector in targets:
-                start, stop = self.own(vector)
-                with code.loop(stop, start, 64 // target.dtype.itemsize) as i:
-                    code.prefetch(target + i, write=True)
+                self._prefetch(target, *self.own(vector))
+
+    def prefetch_row(self, step: Symbolic, row: Symbolic, start: Symbolic, stop: Symbolic) -> None:
+        """Fetch some of a row's outputs at this step, and once its inputs for the next chunk.
+
+        Neighbouring rows lie far apart in x and y, which defeats the hardware's prefetchers.
+        """
+        code, args = self.code, self.args
+        with code.when(code.present(args["y"])):
+            self._prefetch(args["y"] + self.position("y", step, row), start, stop)
+        later = step + args["chunk"]
+        with code.when((start == 0) & (later < args["steps"]) & (self.rows > 1)):
+            self._prefetch(
+                args["x"] + self.position("x", later, row), 0, args["depth"], write=False
+            )
+
+    def _prefetch(self, buffer: Buffer, start: Any, stop: Symbolic, write: bool = True) -> None:
+        with self.code.loop(stop, start, 64 // buffer.dtype.itemsize) as i:
+            self.code.prefetch(buffer + i, write)

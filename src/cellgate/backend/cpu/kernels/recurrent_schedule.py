@@ -137,7 +137,8 @@ def stage_span(isa: InstructionSet, real: bool, cells: int) -> int:
     """How many cells a stage takes at once. Each turn of its loop waits out the equations' latency,
     which costs about as much as one more vector of cells."""
     vector = _vector(isa, real)
-    spans = (vector * count for count in range(1, isa.stage_vectors + 1))
+    most = isa.float_stage_vectors if real else isa.stage_vectors
+    spans = (vector * count for count in range(1, most + 1))
     return min(spans, key=lambda span: -(-cells // span) * (span + vector))
 
 
@@ -148,7 +149,7 @@ def interleaved_rows(isa: InstructionSet, real: bool, cells: int, span: int) -> 
     """
     span = isa.lanes if cells <= isa.lanes else span
     room = isa.stage_vectors * _vector(isa, real) // span if isa.stage_vectors > 1 else 1
-    return max(count for count in (1, 2, 4) if count <= room), span
+    return max(count for count in (1, 2, 4) if count <= max(room, 1)), span
 
 
 def _vector(isa: InstructionSet, real: bool) -> int:

@@ -34,7 +34,8 @@ from ...kernels.placeholder_shapes import placeholder_shape
 from ..llvm.code import LlvmCode
 from ..llvm.instruction_set import InstructionSet
 from .conv import Im2col, padded
-from .dense import GemmKernel, Product
+from .dense import Product
+from .gemm_kernel import GemmKernel
 from .gemm_selection import select_gemm
 from .packing import round_up
 

@@ -36,6 +36,7 @@ class Processor:
     matrix_tiles: bool = False  # it has AMX
     slow_halves: bool = False  # widening float16 takes the same execution ports as multiplying
     stage_vectors: int = 1  # how many vectors of cells a recurrent stage works on at once, at most
+    float_stage_vectors: int = 1  # the same within one row of floats, whose latencies are longer
     block_rows: int = 48  # rows whose inputs a recurrent layer multiplies at once; sets its scratch
     cache_bytes: int = 1 << 20  # of the cache that a core has to itself
 
