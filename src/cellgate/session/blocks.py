@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from ..backend.base import BlockLoop, Shortcut
 from ..errors import ModelError, UnsupportedError
-from ..graph import Array, DType, Graph, Tensor, binding
+from ..graph import Array, DType, Graph, Node, Tensor, binding
 from ..graph.layers import MatMul, Recurrent, Weighted
 from ..graph.scan import Scan
 from ..passes.folding import FoldingBuilder
@@ -26,13 +26,15 @@ from . import boundary
 from .planner import Shapes
 from .program import Program
 
-_BLOCK_BYTES = 1 << 19  # of the largest tensor of a block
+_BLOCK_BYTES = 1 << 17  # of the largest tensor of a block
+_LARGE_CHUNK_BYTES = 1 << 15  # likewise, of a chunk that is too large for a block in the cache
+_CACHED_WEIGHTS, _SHORTEST_UNCACHED_BLOCK = 1 << 20, 96  # more weights need longer blocks to repay
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 1024
 _FULL_SPEED_ROWS = 100  # from here on, more rows do not speed up a matrix product on the CPU
 _FEWEST_BATCHED = 3  # consecutive chunks; fewer run faster one by one
 _FEWEST_ROWS_A_THREAD = 8  # with fewer, threads share each layer, so as to read its weights once
 _LEAST_WORK_A_THREAD = 400_000  # multiplies, which take as long as waking a thread
-_LOOPS = 256  # that are kept, for different numbers of chunks
+_LOOPS = 1024  # that are kept, for different numbers of chunks
 
 
 class Blocks(ABC):
@@ -56,7 +58,13 @@ class Blocks(ABC):
         self.outputs, self.new_state = shown.outputs[:returned], chunk.outputs[returned:]
         tensors = (*chunk.inputs, *chunk.producers)
         self._largest = max(max(math.prod(x.sizes) * x.dtype.itemsize for x in tensors), 1)
-        self.block = min(max(_BLOCK_BYTES // self._largest, _SHORTEST_BLOCK), _LONGEST_BLOCK)
+        cached = sum(map(_weights, chunk.nodes)) <= _CACHED_WEIGHTS
+        least = _SHORTEST_BLOCK if cached or self._is_large else _SHORTEST_UNCACHED_BLOCK
+        self.block = min(max(_BLOCK_BYTES // self._largest, least), _LONGEST_BLOCK)
+
+    @property
+    def _is_large(self) -> bool:
+        return self._largest >= _LARGE_CHUNK_BYTES
 
     @classmethod
     def fitting(
@@ -83,7 +91,7 @@ class Blocks(ABC):
             if graph is None:
                 return None
             kept = len(graph.outputs) - len(self.outputs)
-            graph = self._devices.optimized(graph)
+            graph = self._devices.optimized(_with_own_layers(graph))
             graph = graph if self._raw else boundary.with_float_outputs(graph, kept)
             return Program(graph, self._devices, len(self.state), kept)
         except (ModelError, UnsupportedError):  # such as one axis more than a tensor may have
@@ -172,7 +180,7 @@ class ConsecutiveChunks(Blocks):
 
     def _batch_graph(self) -> Graph | None:
         on_cpu = self._devices.backends[0].name == "cpu"
-        if on_cpu and self.block == _SHORTEST_BLOCK and _at_full_speed(self._chunk):
+        if on_cpu and self._is_large and _at_full_speed(self._chunk):
             return None
         return batching.over_chunks(self._chunk, self.stacked, len(self.state))
 
@@ -228,8 +236,7 @@ class ParallelStreams(Blocks):
     def _work(self) -> int:
         """Roughly how many multiplies a chunk takes. Any other operation counts as several."""
         return sum(
-            math.prod(y.sizes[:-1]) * sum(math.prod(w.sizes) for _, w in node.layer.parameters())
-            + 8 * math.prod(y.sizes)
+            math.prod(y.sizes[:-1]) * _weights(node) + 8 * math.prod(y.sizes)
             for node in self._chunk.nodes
             for y in node.outputs[:1]
         )
@@ -240,6 +247,17 @@ def even_slices(start: int, stop: int, longest: int) -> Iterator[slice]:
     count = -((start - stop) // longest)
     edges = (start + (stop - start) * i // max(count, 1) for i in range(count + 1))
     return itertools.starmap(slice, itertools.pairwise(edges))
+
+
+def _weights(node: Node) -> int:
+    return sum(math.prod(w.sizes) for _, w in node.layer.parameters())
+
+
+def _with_own_layers(graph: Graph) -> Graph:
+    """A session prepares a layer once, for the shapes that it first has. A copy of the layer gets
+    the kernels that suit a batch."""
+    nodes = (dataclasses.replace(node, layer=node.layer.replace()) for node in graph.nodes)
+    return dataclasses.replace(graph, nodes=tuple(nodes))
 
 
 def _at_full_speed(chunk: Graph) -> bool:

@@ -15,16 +15,16 @@ from ..passes.cells.chaining import as_steps
 from ..passes.editing import with_unique_names
 from ..passes.loops import split
 from ..passes.loops.bodies import body_of
-from ..passes.rules import movement
+from ..passes.rules import caches, movement
 from ..passes.rules.simplifier import Simplifier, apply
 from .packed_state import Unpacked
 
-_COUNT = dims.free("count")
+_COUNT = dims.free("count", usual=16)  # so that backends choose their kernels for many rows
 
 
 def over_streams(step: Graph, stacked: Sequence[bool]) -> Graph:
     """A bound graph for many streams: its `stacked` inputs and all outputs gain a first axis."""
-    return _looped(step, stacked, 0)
+    return _looped(apply((*movement.RULES, *caches.RULES), step), stacked, 0)
 
 
 def over_chunks(step: Graph, stacked: Sequence[bool], state: int) -> Graph:

@@ -10,6 +10,7 @@ from ...graph.layers import Reshape
 from ..base import BlockLoop, Options, Plan, Shortcut
 from ..kernels import memory
 from ..kernels.backend import KernelBackend
+from ..kernels.concat_fusion import fuse_concats
 from ..kernels.copies import COPY, copy
 from ..kernels.kernel import Operation
 from .isa import host
@@ -35,6 +36,9 @@ class CpuBackend(KernelBackend):
     @property
     def description(self) -> str:
         return f"{self.isa.name}, {self.threads} thread{'s' * (self.threads > 1)}"
+
+    def optimize(self, graph: Graph) -> Graph:
+        return super().optimize(fuse_concats(graph))
 
     def prepare(self, node: Node) -> Operation | None:
         if isinstance(node.layer, Reshape):

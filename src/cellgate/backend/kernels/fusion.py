@@ -22,7 +22,7 @@ _STEPS = 24  # in one kernel, at most: longer ones run out of registers and are 
 def fuse(graph: Graph) -> Graph:
     graph = dataclasses.replace(graph, nodes=tuple(_with_sums_apart(graph)))
     graph = dataclasses.replace(graph, nodes=tuple(_with_loops_fused(graph)))
-    exact = not any(map(_may_stretch, graph.nodes))
+    exact = not any(map(may_stretch, graph.nodes))
     rounded = graph.rounded_types
     nodes: list[Node] = []
     # A group stays open until something outside it needs one of its values.
@@ -96,7 +96,7 @@ def _with_fused_body(scan: Scan) -> Scan:
     return scan.replace(body=fuse(scan.body))
 
 
-def _may_stretch(node: Node) -> bool:
+def may_stretch(node: Node) -> bool:
     """Whether two different lengths meet, one of them free: it could turn out to be 1.
 
     Shapes that look equal after such a node need not be.

@@ -30,7 +30,7 @@ class MapStep(NamedTuple):
 
 class MapOperand(NamedTuple):
     dtype: str
-    stride: int | None  # along the vectorized axis: 1, 0 for a broadcast, or None for any
+    stride: int | None  # along the vectorized axis: 1, 2, 0 for a broadcast, or None for any
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ class MapKernel(Kernel):
         longest = max(axes, default=inner, key=lambda axis: axis.length)
         if inner.length < loop_nest.SHORT and longest.length > loop_nest.SHORT * inner.length:
             inner = longest
-        strides = (stride if stride in (0, 1) else None for stride in inner.strides)
+        known = (0, 1, 2) if _has_gaps_to_itself(axes, inner, len(rest["results"])) else (0, 1)
+        strides = (stride if stride in known else None for stride in inner.strides)
         operands = tuple(map(MapOperand, dtypes, strides))
         wide = inner.length >= _LONG and all(s.stride is not None for s in operands)
         return cls(operands, vectors=_VECTORS if transcendental and wide else 1, **rest)
@@ -146,15 +147,28 @@ class MapKernel(Kernel):
 
     def _inner(self, axes: list[loop_nest.Axis]) -> loop_nest.Axis:
         """Remove the axis to vectorize: the innermost with the strides that this kernel expects."""
+        pairs = any(operand.stride == 2 for operand in self.operands)
         fits = [
             i
             for i, axis in enumerate(axes)
             if all(s.stride in (n, None) for s, n in zip(self.operands, axis.strides, strict=True))
+            and (not pairs or _has_gaps_to_itself(axes, axis, len(self.results)))
         ]
         if not fits:
             return loop_nest.take_last([], len(self.operands))
         short = len(fits) > 1 and axes[fits[-1]].length < loop_nest.SHORT
         return axes.pop(max(fits, key=lambda i: axes[i].length) if short else fits[-1])
+
+
+def _has_gaps_to_itself(
+    axes: Sequence[loop_nest.Axis], inner: loop_nest.Axis, outputs: int
+) -> bool:
+    """Whether no other item writes between the elements that `inner` visits at a stride of 2.
+
+    A vector store at that stride writes back what lies in between, which would be a data race.
+    """
+    spaced = [i for i in range(-outputs, 0) if inner.strides[i] == 2]
+    return all(axis.strides[i] % 2 == 0 for axis in axes for i in spaced)
 
 
 def _blocks(axis: loop_nest.Axis, size: int, corner: tuple[int, int]) -> loop_nest.Axis:

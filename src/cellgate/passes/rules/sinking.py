@@ -54,7 +54,7 @@ def _before(layer: Layer, order: Sequence[int]) -> Layer | None:
     return None if isinstance(layer, ByRow) and order[-1] != len(order) - 1 else layer
 
 
-def _transposed_input(b: Simplifier, layer: Layer, x: Tensor, *rest: Tensor) -> Tensor | None:
+def transposed_input(b: Simplifier, layer: Layer, x: Tensor, *rest: Tensor) -> Tensor | None:
     turn = b.made_by(x, Transpose)
     if not turn or not (early := _before(layer, turn.order)):
         return None
@@ -184,7 +184,7 @@ def _reshaped_window(b: Simplifier, layer: Conv | Pool, x: Tensor) -> Tensor | N
 
 
 RULES: Rules = (
-    (ByRow | Convert | Pad | Reduce | Slice, _transposed_input),
+    (ByRow | Convert | Pad | Reduce | Slice, transposed_input),
     (Gather, _transposed_table),
     (Concat | Elementwise, _transposed_inputs),
     (Reshape, _reshaped_transpose),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....graph import Array, Dim
-from ....graph.dims import bounds
+from ....graph.dims import bounds, usual
 from ....graph.tensor import FLOAT16, INT16, UINT8
 from ....lowering.matrix import Matrix
 from ..llvm.instruction_set import InstructionSet
@@ -44,8 +44,9 @@ def rounded_to_float16(matrix: Matrix) -> Matrix:
 
 
 def has_many_rows(batch: Dim, *others: Dim) -> bool:
-    """Whether a product is likely to get several rows. A free batch is taken to be one row."""
-    return any(bounds(n)[0] >= _MANY_ROWS for n in (batch, *others)) or not all(
+    """Whether a product is likely to get several rows. A free batch is taken to be what the
+    model was exported with, or else one row."""
+    return any((usual(n) or bounds(n)[0]) >= _MANY_ROWS for n in (batch, *others)) or not all(
         isinstance(n, int) for n in others
     )
 

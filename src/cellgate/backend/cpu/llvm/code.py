@@ -337,14 +337,19 @@ class _Span(Span):
                 if self.count is None
                 else code.load_partial(first, self.width, self.count)
             )
+        if self._is_every_other(stride):
+            lanes = [i + (i >= self.width) for i in range(0, 2 * self.width, 2)]
+            return code.shuffle(
+                *(code.load_vector(at, self.width) for at in self._pair(first)), lanes
+            )
         if self.count is None:
             return code.load(
                 first, code.constant_vector(range(self.width), code.index_type) * stride
             )
-        lanes = [code.minimum(self.count - 1, i) * stride for i in range(self.width)]
+        places = [code.minimum(self.count - 1, i) * stride for i in range(self.width)]
         result = code.spread(code.load(first), self.width)
         for i in range(1, self.width):
-            result = code.with_lane(result, i, code.load(first, lanes[i]))
+            result = code.with_lane(result, i, code.load(first, places[i]))
         return result
 
     def store(self, buffer: Buffer, value: Value, stride: Value = 1) -> None:
@@ -352,12 +357,25 @@ class _Span(Span):
         value = code.spread(
             value if isinstance(value, Symbolic) else code.literal(value, buffer.dtype), self.width
         )
-        if not (isinstance(stride, int) and stride == 1):
+        if self._is_every_other(stride):  # the elements in between are written back as they are
+            width, pair = self.width, self._pair(first)
+            for odd, old in enumerate([code.load_vector(at, width) for at in pair]):
+                own = [width + (i + odd * width) // 2 for i in range(width)]
+                lanes = [own[i] if i % 2 == odd else i for i in range(width)]
+                code.store_vector(pair[odd], code.shuffle(old, value, lanes))
+        elif not (isinstance(stride, int) and stride == 1):
             code.store_each(first, value, self.width if self.count is None else self.count, stride)
         elif self.count is None:
             code.store_vector(first, value)
         else:
             code.store_partial(first, value, self.count)
+
+    def _is_every_other(self, stride: Value) -> bool:
+        return isinstance(stride, int) and stride == 2 and self.count is None and self.width > 1
+
+    def _pair(self, first: Buffer) -> tuple[Buffer, Buffer]:
+        """Two vectors that cover the span at a stride of 2. They overlap, to end where it does."""
+        return first, first + (self.width - 1)
 
     def keep(self, value: Value, neutral: Value) -> Symbolic:
         value = self.code.spread(value, self.width)
