@@ -23,7 +23,7 @@ from ...kernels.kernel import Operation
 from ...kernels.pooling import PoolOperation
 from ...kernels.reductions import ReduceOperation
 from ..llvm.instruction_set import InstructionSet
-from . import fft, gather, narrow_dense, narrow_recurrent, winograd
+from . import fft, gather, narrow_dense, narrow_recurrent, short_conv, winograd
 from .conv import DirectConv, Im2colConv, merged
 from .dense import DenseOperation
 from .depthwise import DepthwiseOperation
@@ -98,6 +98,8 @@ def _weighted(node: Node, target: Target) -> Operation:
     in_place = not (products.has_row_words or products.tiles)
     kind = DirectConv if in_place and depth * count % products.group == 0 else Im2colConv
     fast = kind(node, matrix, products, target.threads, groups)
+    if short_conv.suits(layer, matrix):
+        return short_conv.ShortConv(node, fast, matrix, products, target.threads)
     return WithNanRepair(node, fast) if count > 1 and not matrix.form.integer else fast
 
 
