@@ -32,6 +32,10 @@ _WIDEST_SPARSE = 96  # up to this state, a matrix for each head is faster as one
 _BY_ROW = ("parts", "bias", "weight_zero", "scales")  # of a `Matrix`
 
 
+class ExactScan(Scan):
+    """A loop that has to round as its layers do outside one, and so never becomes a cell."""
+
+
 @remembered
 def as_recurrent(scan: Scan) -> CustomRecurrent | None:
     """A recurrent layer that equals the loop, or None if its body is no cell.
@@ -39,6 +43,8 @@ def as_recurrent(scan: Scan) -> CustomRecurrent | None:
     The layer takes the sequence as [steps, batch, inputs], and each state as [batch, width].
     """
     body, (states, sequences, wholes) = scan.body, scan.groups(scan.body.inputs)
+    if isinstance(scan, ExactScan):
+        return None
     if not states or len(sequences) != 1 or wholes or len(body.outputs) > len(states) + 1:
         return None
     floats = all(x.dtype == FLOAT32 for x in (*body.inputs, *body.outputs))

@@ -23,6 +23,7 @@ from ..graph.scan import Scan
 from ..passes.folding import FoldingBuilder
 from ..streaming import batching
 from . import boundary
+from .batch_kernels import prepared_for_batches
 from .planner import Shapes
 from .program import Program
 
@@ -91,7 +92,9 @@ class Blocks(ABC):
             if graph is None:
                 return None
             kept = len(graph.outputs) - len(self.outputs)
-            graph = self._devices.optimized(_with_own_layers(graph))
+            graph = prepared_for_batches(graph, self.single)
+            if graph is None:
+                return None
             graph = graph if self._raw else boundary.with_float_outputs(graph, kept)
             return Program(graph, self._devices, len(self.state), kept)
         except (ModelError, UnsupportedError):  # such as one axis more than a tensor may have
@@ -251,13 +254,6 @@ def even_slices(start: int, stop: int, longest: int) -> Iterator[slice]:
 
 def _weights(node: Node) -> int:
     return sum(math.prod(w.sizes) for _, w in node.layer.parameters())
-
-
-def _with_own_layers(graph: Graph) -> Graph:
-    """A session prepares a layer once, for the shapes that it first has. A copy of the layer gets
-    the kernels that suit a batch."""
-    nodes = (dataclasses.replace(node, layer=node.layer.replace()) for node in graph.nodes)
-    return dataclasses.replace(graph, nodes=tuple(nodes))
 
 
 def _at_full_speed(chunk: Graph) -> bool:

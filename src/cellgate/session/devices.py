@@ -57,6 +57,10 @@ class Devices:
                 self._prepared[node.name, node.layer] = self._prepare(node)
         return {node.name: self._prepared[node.name, node.layer] for node in nodes}
 
+    def reuse(self, node: Node, prepared: Node) -> None:
+        """Run a node with the kernels of another, which is prepared already."""
+        self._prepared[node.name, node.layer] = self._prepared[prepared.name, prepared.layer]
+
     def _prepare(self, node: Node) -> Any:
         """Nodes with the same weights, such as the steps of an unrolled loop, pack them once."""
         layer, owner = node.layer, self.backend_of(node)

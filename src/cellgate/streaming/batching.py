@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from ..graph import Graph, dims
-from ..graph.scan import Scan
+from ..lowering.custom_cells import ExactScan
 from ..passes.cells.chaining import as_steps
 from ..passes.editing import with_unique_names
 from ..passes.loops import split
@@ -46,7 +46,7 @@ def _looped(step: Graph, stacked: Sequence[bool], count: int) -> Graph:
     b.inputs, b.name = list(outer.values()), "chunks"
     parts = Unpacked(as_steps(body, everywhere=True), count)
     starts, body = parts.starts(b, [outer[x] for x in states]), apply(movement.RULES, parts.body)
-    scan = Scan(body=body, steps=_COUNT, carried=len(starts), sequences=len(sequences))
+    scan = ExactScan(body=body, steps=_COUNT, carried=len(starts), sequences=len(sequences))
     inputs = [*starts, *(outer[x] for x in (*sequences, *wholes))]
     outputs = split(b, scan, inputs)
     finals = parts.ends(b, outputs[: len(starts)])

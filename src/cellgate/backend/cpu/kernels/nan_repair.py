@@ -16,7 +16,7 @@ from ....graph import DType, Node
 from ....graph.recording import larger
 from ....graph.tensor import FLOAT32
 from ...kernels.accumulators import Accumulator
-from ...kernels.code import Code, Symbolic
+from ...kernels.code import Buffer, Code, Symbolic
 from ...kernels.conv import ConvOperation
 from ...kernels.kernel import Call, Kernel, Operation
 
@@ -36,21 +36,29 @@ class RepairNan(Kernel):
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         first = item * args["block"]
         stop = code.minimum(first + args["block"], args["total"])
-        y, count = args["y"] + first * args["outputs"], (stop - first) * args["outputs"]
-        totals, share = (
-            [Accumulator(code, "sum", FLOAT32) for _ in range(_VECTORS)],
-            count // _VECTORS,
-        )
-        for span in code.spans(share):
-            for k, total in enumerate(totals):
-                total.add(span.load(y + k * share), span)
-        for span in code.spans(count - _VECTORS * share):
-            totals[0].add(span.load(y + _VECTORS * share), span)
-        for total in totals[1:]:
-            totals[0].add(total.lanes)
-        whole = totals[0].whole
-        with code.when(whole != whole), code.loop(stop * args["parts"], first * args["parts"]) as i:
+        y, outputs = args["y"], args["outputs"]
+        with (
+            code.when(_may_hold_nan(code, y + first * outputs, (stop - first) * outputs)),
+            code.loop(stop, first) as position,
+            # No other position may change: it may belong to another row of the batch.
+            code.when(_may_hold_nan(code, y + position * outputs, outputs)),
+            code.loop((position + 1) * args["parts"], position * args["parts"]) as i,
+        ):
             self.plain.emit(code, args, i)
+
+
+def _may_hold_nan(code: Code, y: Buffer, count: Symbolic) -> Symbolic:
+    """Whether the sum of these elements is NaN."""
+    totals, share = [Accumulator(code, "sum", FLOAT32) for _ in range(_VECTORS)], count // _VECTORS
+    for span in code.spans(share):
+        for k, total in enumerate(totals):
+            total.add(span.load(y + k * share), span)
+    for span in code.spans(count - _VECTORS * share):
+        totals[0].add(span.load(y + _VECTORS * share), span)
+    for total in totals[1:]:
+        totals[0].add(total.lanes)
+    whole = totals[0].whole
+    return whole != whole
 
 
 class WithNanRepair(Operation):
