@@ -69,7 +69,7 @@ class Case:
         self.chunks = tuple(random_chunks(path, x) for x in signals)
         self.rows = tuple(x[:ACTIVE, 0] for x in self.chunks)
         ours = [*(x.name for x in (*signals, *self.state)), *self.fixed]
-        self.order = [ours.index(name) for name in self.names]
+        self.order = ours != self.names and [ours.index(name) for name in self.names]
         self.groups = itertools.cycle(
             [RANDOM.permutation(CALLERS)[:ACTIVE].tolist() for _ in range(7)]
         )
@@ -145,12 +145,14 @@ class Case:
     def in_order(self, signals, state):
         """The inputs as the file takes them."""
         values = [*signals, *state, *self.fixed.values()]
-        return [values[i] for i in self.order]
+        return [values[i] for i in self.order] if self.order else values
 
     def batch_axes(self):
-        """Of each state, if the file itself leaves them free."""
-        declared = onnxruntime.InferenceSession(self.path).get_inputs()
-        declared = [declared[self.names.index(x.name)] for x in self.state]
+        """Of each state, if the file itself leaves them free, coming in and going out."""
+        file = onnxruntime.InferenceSession(self.path)
+        declared = [file.get_inputs()[self.names.index(x.name)] for x in self.state]
+        if any(all(isinstance(n, int) for n in y.shape) for y in file.get_outputs()):
+            return None
         free = [[a for a, n in enumerate(x.shape) if not isinstance(n, int)] for x in declared]
         return [axes[0] for axes in free] if all(free) else None
 

@@ -11,7 +11,7 @@ import pytest
 
 import cellgate
 from cellgate.graph import Tensor, compose
-from cellgate.graph.layers import Gather
+from cellgate.graph.layers import Conv, Gather, LayerNorm, Reduce
 from harness.lstm_models import assert_same, to_lstm, to_model
 from harness.random_layers import random_layer
 from harness.shared import shared
@@ -238,3 +238,73 @@ def test_a_signal_stops_a_recording_and_changes_no_state():
     with pytest.raises(KeyboardInterrupt):
         stream.run_many(chunks)
     assert_same(stream.state.values(), before.values(), 0)
+
+
+def own_cell(b, x, h):
+    """A loop of this step could run as a cell, whose norm adds in another order."""
+    total = b.apply("add", b.dense(x, normal(12, 40)), b.dense(h, normal(12, 12)))
+    return b.apply("tanh", b.one(LayerNorm(weights=normal(12), bias=normal(12)), total))
+
+
+def summed(*axes):
+    def step(b, x, h):
+        y = b.one(Reduce(function="sum", axes=axes), x)
+        return b.apply("add", b.reshape(b.one(Reduce(function="max", axes=(1, 2)), y), (1, 1)), h)
+
+    return step
+
+
+def convolved(feeds_back, groups=1):
+    def step(b, x, h):
+        weights = normal(32, 3, 3, 32 // groups) / 9
+        window = {"strides": (1, 1), "dilations": (1, 1), "padding": ((1, 1),) * 2}
+        if feeds_back:
+            x = b.apply("add", x, b.one(Reduce(function="max", axes=(1,)), h))
+        y = b.one(Conv(weights=weights, groups=groups, **window), x)
+        y = b.reshape(b.one(Reduce(function="max", axes=(1, 2)), y), (1, 32))
+        return b.apply("tanh", b.dense(y, normal(12, 32) / 9))
+
+    return step
+
+
+# A step from x and h to the next h, the shape that x is declared with, and the one that it has.
+SHAPE_DEPENDENT = {
+    "own cell": (own_cell, (1, 40), (1, 40)),
+    "short free axis": (summed(2), (1, 6, None), (1, 6, 7)),
+    "one frame": (summed(1), (1, 20, None), (1, 20, 1)),
+    "every axis": (summed(0, 1, 2), (1, 1, 7), (1, 1, 7)),
+    "winograd": (convolved(False), (1, None, None, 32), (1, 3, 3, 32)),
+    "winograd in a cycle": (convolved(True), (1, None, None, 32), (1, 3, 3, 32)),
+    "merged groups": (convolved(False, 8), (1, 5, 5, 32), (1, 5, 5, 32)),
+}
+
+
+@pytest.mark.parametrize("name", SHAPE_DEPENDENT)
+def test_layers_whose_kernels_depend_on_shapes_keep_their_bits_even_beside_a_nan(name):
+    (step, declared, shape), b = SHAPE_DEPENDENT[name], Sketch()
+    h = step(b, b.input("x", declared), b.input("h", (1, 12)))
+    session, x = cellgate.Session(cellgate.Model(b.done(h))), normal(20, *shape)
+    one, many, *streams = (session.stream({"y0": "h"}) for _ in range(2 + len(x)))
+    assert_same(many.run_many(x), [np.stack([one.run(chunk)[0] for chunk in x])], 0)
+    x[7].flat[3] = np.nan
+    wanted = [copy.copy(stream).run(chunk)[0] for stream, chunk in zip(streams, x, strict=True)]
+    np.testing.assert_array_equal(session.run_streams(streams, x)[0], wanted)
+
+
+def test_a_repeated_call_still_checks_its_streams(tagger):
+    streams, rows = [tagger.stream() for _ in range(3)], np.int32([[1], [2], [3]])
+    alone = tagger.stream()
+    for _ in range(3):
+        assert_same([tagger.run_streams(streams, rows)[0][:1]], alone.run(rows[:1]), 0)
+    for given, values, message in [
+        ([*streams[:2], streams[0]], rows, "stream 2 is stream 0 again"),
+        ([*streams[:2], None], rows, "stream 2 is not one of"),
+        (streams, rows * 4, "stream 2: layer 'gather'"),
+    ]:
+        with pytest.raises(cellgate.InputError, match=message):
+            tagger.run_streams(given, values)
+    with pytest.raises(cellgate.InputError, match="stream 0 is not one of"):
+        cellgate.Session(tagger.model).run_streams(streams, rows)
+    streams[1].reset()
+    (y,) = tagger.run_streams(streams, rows)
+    assert_same([y[:1], y[1:2]], [*alone.run(rows[:1]), *tagger.run(rows[1:2])], 0)

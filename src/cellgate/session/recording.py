@@ -12,7 +12,7 @@ from ..errors import InputError, needing_memory
 from ..graph import Array
 from .blocks import ConsecutiveChunks, even_slices
 from .chunks import Chunks, blaming, stacked_outputs
-from .stream_programs import StreamPrograms
+from .stream_programs import StreamPrograms, remember
 
 
 @needing_memory("run the chunks")
@@ -58,7 +58,8 @@ def _in_blocks(
         loop = blocks.native(chunks.count, chunks.dtypes)
         with contextlib.suppress(InputError):  # the slabs below find the chunk that is to blame
             if loop and (outputs := loop(tuple(chunks.values), state)) is not None:
-                programs.remember_loop(chunks, loop)
+                if programs.can_repeat(chunks):
+                    remember(programs.recording_loops, chunks.values[0].shape, loop)
                 return outputs
     outputs = [np.empty((chunks.count, *y.sizes), y.dtype) for y in blocks.outputs]
     for slab in even_slices(len(first), chunks.count, blocks.slab):

@@ -9,16 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..backend.base import Shortcut
 from ..errors import InputError, needing_memory
 from ..graph import Array, Size, Tensor
 from . import arrays
 from .blocks import ParallelStreams, even_slices
 from .chunks import Chunks, blaming, stacked_outputs
 from .packed_state import Layout, pack, pack_rows
+from .planner import Shapes
 from .stream import Stream, StreamSource
-from .stream_programs import StreamPrograms
+from .stream_programs import StreamPrograms, remember
 
 _MOST_STREAMS = 2048  # in one native call, which keeps a few words for each on its stack
+_REPEATS = 1024  # that are kept, for different numbers of streams
 _NO_ARRAYS: list[Any] = []  # never changed: `Stream` unpacks its state into a new list
 
 
@@ -30,10 +33,51 @@ class _Group(NamedTuple):
     layout: Layout | None  # None for new streams whose first state is computed from their input
 
 
-@needing_memory("run the streams")
+class _Result(NamedTuple):
+    outputs: list[Any]
+    group: _Group  # with the new states
+    loop: Shortcut | None = None  # if one native call ran all the streams
+
+
+class _Repeat(NamedTuple):
+    """How a call ran that left the layout of its streams' state as it was."""
+
+    loop: Shortcut
+    shapes: Shapes  # in which the loop takes the inputs
+    input_axis: int | None  # see `_as_rows`
+
+
 def run_streams(session: StreamSource, streams: Sequence[Stream], inputs: Any) -> list[Any]:
     """See `Session.run_streams`."""
     streams = list(streams) if isinstance(streams, Iterable) else [streams]
+    outputs = _repeated(session, streams, inputs)
+    return _checked_run(session, streams, inputs) if outputs is None else outputs
+
+
+def _repeated(session: StreamSource, streams: list[Stream], inputs: Any) -> list[Any] | None:
+    """Run a call like an earlier one, with the fewest steps in Python. None if it is unlike any."""
+    values = inputs if type(inputs) is tuple else (inputs,)
+    try:
+        first, count = streams[0], len(streams)
+        programs, layout = first._programs, first._layout
+        loop, shapes, axis = programs.batch_loops[layout, count, *[v.shape for v in values]]
+        packed = [stream._packed for stream in streams if stream._layout is layout]
+        if first._session is not session or len(set(streams)) < count:
+            return None
+        if any(type(v) is not np.ndarray for v in values):
+            return None
+        outputs = loop(tuple(map(np.ndarray.reshape, values, shapes)), packed)
+    except (AttributeError, LookupError, InputError, MemoryError):  # the checked way explains
+        return None
+    if outputs is None:
+        return None
+    for stream, state in zip(streams, packed, strict=True):
+        stream._packed = state
+    return _as_rows(programs, outputs, axis)
+
+
+@needing_memory("run the streams")
+def _checked_run(session: StreamSource, streams: list[Stream], inputs: Any) -> list[Any]:
     programs = _shared_programs(session, streams)
     wanted = programs.later.inputs
     values = list(map(_cleaned, arrays.in_order(inputs, wanted), wanted))
@@ -41,26 +85,33 @@ def run_streams(session: StreamSource, streams: Sequence[Stream], inputs: Any) -
         _input_axis(x, programs.input_batch_axes[x.name], v, len(streams))
         for x, v in zip(wanted, values, strict=True)
     ]
-    values = [v if a is None else _as_chunks(v, a) for v, a in zip(values, axes, strict=True)]
-    chunks = Chunks(values, wanted, "streams")
+    stacked = [v if a is None else _as_chunks(v, a) for v, a in zip(values, axes, strict=True)]
+    chunks = Chunks(stacked, wanted, "streams")
     if chunks.count != len(streams):
         raise InputError(f"there are {len(streams)} streams, but {chunks.count} rows of input")
 
     groups = _grouped(programs, streams, chunks)
     results = [_advanced(programs, chunks, group) for group in groups]
     if len(groups) == 1:
-        outputs = results[0][0]
+        outputs = results[0].outputs
     else:
         rows = {
             i: [y[row] for y in found]
-            for found, group in results
+            for found, group, _ in results
             for row, i in enumerate(group.members)
         }
         outputs = stacked_outputs([rows[i] for i in range(len(streams))])
-    if (first := next((axis for axis in axes if axis is not None), None)) is not None:
-        pairs = zip(outputs, programs.output_batch_axes, strict=True)
-        outputs = [_as_rows(y, axis, first) for y, axis in pairs]
-    for _, (members, packed, layout) in results:
+    input_axis = next((axis for axis in axes if axis is not None), None)
+    outputs = _as_rows(programs, outputs, input_axis)
+    loop, layout = results[0].loop, groups[0].layout
+    only_reshaped = all(
+        a is None or set(v.shape[:a]) <= {1} for v, a in zip(values, axes, strict=True)
+    )
+    if loop and only_reshaped and results[0].group.layout is layout and programs.can_repeat(chunks):
+        key = layout, chunks.count, *[v.shape for v in values]
+        repeat = _Repeat(loop, tuple([v.shape for v in stacked]), input_axis)
+        remember(programs.batch_loops, key, repeat, _REPEATS)
+    for _, (members, packed, layout), _ in results:
         advanced = streams if len(groups) == 1 else [streams[i] for i in members]
         for stream, state in zip(advanced, packed, strict=True):
             stream._packed, stream._layout, stream._state = state, layout, _NO_ARRAYS
@@ -112,7 +163,15 @@ def _as_chunks(value: Array, axis: int) -> Array:
     return rows.reshape(len(rows), *value.shape[:axis], 1, *value.shape[axis + 1 :])
 
 
-def _as_rows(chunks: Any, axis: int | None, input_axis: int) -> Any:
+def _as_rows(programs: StreamPrograms, outputs: list[Any], input_axis: int | None) -> list[Any]:
+    """The outputs in the form of the inputs: as rows, if those had the streams on a batch axis."""
+    if input_axis is None:
+        return outputs
+    pairs = zip(outputs, programs.output_batch_axes, strict=True)
+    return [_output_rows(y, axis, input_axis) for y, axis in pairs]
+
+
+def _output_rows(chunks: Any, axis: int | None, input_axis: int) -> Any:
     """One output with the streams on its batch axis. If it has none, they stay on a first one."""
     shape = chunks[0].shape
     if axis is None:
@@ -152,8 +211,8 @@ def _packed(programs: StreamPrograms, state: Sequence[Any] | None) -> tuple[byte
     return pack(state), programs.layout(tuple([x.shape for x in state]))
 
 
-def _advanced(programs: StreamPrograms, chunks: Chunks, group: _Group) -> tuple[list[Any], _Group]:
-    """A group's outputs, and the group with its new states. This changes no stream."""
+def _advanced(programs: StreamPrograms, chunks: Chunks, group: _Group) -> _Result:
+    """Run one group. This changes no stream."""
     members, packed, layout = group
     steering = chunks.steering(programs.later.controls)
     with contextlib.suppress(InputError):  # running them one by one names the stream
@@ -163,14 +222,16 @@ def _advanced(programs: StreamPrograms, chunks: Chunks, group: _Group) -> tuple[
             given = chunks if len(members) == chunks.count else chunks.selected(members)
             if blocks and (found := _in_blocks(blocks, given, packed, layout)):
                 after = programs.layout(tuple([y.sizes for y in blocks.new_state]))
-                return found[0], _Group(members, found[1], after)
+                whole = given is chunks and chunks.count <= _MOST_STREAMS
+                loop = blocks.native(chunks.count, chunks.dtypes) if whole else None
+                return _Result(found[0], _Group(members, found[1], after), loop)
     rows, states = [], []
     for i, own in zip(members, packed, strict=True):
         state = [row[0, ...] for row in layout.unpack([own])] if layout else []
         with blaming(f"stream {i}"):
             rows.append(programs.run(tuple(chunks[i]), state))
         states.append(_packed(programs, state))
-    return stacked_outputs(rows), _Group(members, [own for own, _ in states], states[0][1])
+    return _Result(stacked_outputs(rows), _Group(members, [own for own, _ in states], states[0][1]))
 
 
 def _in_blocks(

@@ -53,8 +53,9 @@ class StreamPrograms:
         self._shortcuts: dict[Shapes, Shortcut] = {}
         self._blocks: dict[Hashable, Any] = {}
         self._layouts: weakref.WeakValueDictionary[Shapes, Layout] = weakref.WeakValueDictionary()
-        # By the shape of the first input, the loops that `run_many` tries before any other check.
+        # The native loops that `run_many` and `run_streams` try before any check in Python.
         self.recording_loops: dict[Hashable, Shortcut] = {}
+        self.batch_loops: dict[Hashable, Any] = {}
 
     def _program(self, graph: Graph, given: int) -> Program:
         count = len(self.state)
@@ -101,10 +102,9 @@ class StreamPrograms:
             remember(self._blocks, key, found, _BLOCKS)
         return found
 
-    def remember_loop(self, chunks: Chunks, loop: Shortcut) -> None:
-        """Let `run_many` try this loop first. It cannot check a control value for each chunk."""
-        if not any(chunks.stacked[i] for i in self.later.controls):
-            remember(self.recording_loops, chunks.values[0].shape, loop)
+    def can_repeat(self, chunks: Chunks) -> bool:
+        """Whether a native loop checks all of such a call. It sees one value of each control."""
+        return not any(chunks.stacked[i] for i in self.later.controls)
 
     def layout(self, shapes: Shapes) -> Layout:
         """Of a packed state whose arrays have these shapes."""

@@ -28,7 +28,6 @@ class Unpacked:
     def __init__(self, body: Graph, count: int) -> None:
         self._states, self._b = body.inputs[:count], Editor()
         self._ids: dict[Tensor, Array] = {}  # an id for each element, which moves with it
-        self._originals: list[Array] = []  # the ids of the tensors in which elements first appear
         self._next_id = 0
         for x in self._states:
             self._ids_of(x)
@@ -75,7 +74,6 @@ class Unpacked:
         if x not in self._ids:
             first, self._next_id = self._next_id, self._next_id + int(np.prod(x.sizes))
             self._ids[x] = np.arange(first, self._next_id, dtype=INT32).reshape(x.sizes)
-            self._originals += [self._ids[x]] * (self._next_id > first)
         return self._ids[x]
 
     def _follow(self, node: Node) -> None:
@@ -155,19 +153,11 @@ class Unpacked:
         return None
 
     def _sliced(self, ids: Array) -> Tensor | None:
-        """Slice these elements out of the tensor in which they first appear."""
-        for whole in self._originals:
-            x, first = self._known.get(whole.tobytes()), ids.flat[0] - whole.flat[0]
-            last = ids.flat[-1] - whole.flat[0]
-            if x and 0 <= first <= last < whole.size:
-                starts, ends = (
-                    tuple(map(int, np.unravel_index(i, whole.shape))) for i in (first, last)
-                )
-                block = whole[tuple(slice(a, b + 1) for a, b in zip(starts, ends, strict=True))]
-                if block.tobytes() == ids.tobytes():
-                    cut = ly.Slice(starts=starts, counts=block.shape, steps=(1,) * block.ndim)
-                    y = self._b.one(cut, compose.reshape(self._b, x, whole.shape))
-                    return compose.reshape(self._b, y, ids.shape)
+        """Slice these elements out of a known tensor, such as a cache joined with a new frame."""
+        for key, x in self._known.items():
+            whole = np.frombuffer(key, ids.dtype).reshape(x.sizes)
+            if whole.size > ids.size and (block := _block_of(whole, ids)):
+                return compose.reshape(self._b, self._b.one(block, x), ids.shape)
         return None
 
     def _cover(self, ids: Array, axis: int) -> list[Tensor] | None:
@@ -204,6 +194,17 @@ def _moved_operands(node: Node) -> Sequence[Tensor]:
     return moved if all(x.quantization == y.quantization for x in moved) else ()
 
 
+def _block_of(whole: Array, ids: Array) -> ly.Slice | None:
+    """Return the slice of `whole` that holds exactly these ids in this order, if there is one."""
+    starts, ends = (np.argwhere(whole == ids.flat[i]).tolist() for i in (0, -1))
+    if not starts or not ends:
+        return None
+    block = whole[tuple(map(slice, starts[0], np.add(ends[0], 1)))]
+    if block.tobytes() != ids.tobytes():
+        return None
+    return ly.Slice(starts=tuple(starts[0]), counts=block.shape, steps=(1,) * block.ndim)
+
+
 def _empty(like: Tensor) -> Tensor:
     return Tensor.of(np.zeros(like.sizes, like.dtype), like.quantization)
 
@@ -214,6 +215,9 @@ def _gathered(
     """Gather the elements `ids` from sources that hold the elements `held_ids`."""
     if not ids.size:
         return _empty(like)
+    for x, own in zip(sources, held_ids, strict=True):
+        if own.ndim and (block := _block_of(own, ids)):
+            return compose.reshape(b, b.one(block, compose.reshape(b, x, own.shape)), like.shape)
     holders = [
         (x, own.ravel())
         for x, own in zip(sources, held_ids, strict=True)

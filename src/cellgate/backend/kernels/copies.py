@@ -11,7 +11,7 @@ from .kernel import Call, Operation
 from .map_kernel import MapKernel, MapOperand
 from .placeholder_shapes import placeholder_shape, with_placeholders
 
-_BYTES = MapKernel((MapOperand("uint8", 1),) * 2, 1, (), (0,))
+_BYTES = MapKernel((MapOperand("uint8", 1),) * 2, 1, (), (0,), vectors=4)
 COPY = (_BYTES,)
 
 

@@ -73,7 +73,8 @@ class TripCopyKernel(Kernel):
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         trip, first = code.index(code.load(args["counter"], TRIP)), item * ITEM_ELEMENTS
         x, y = (args[name] + (trip * args[f"{name} stride"] + first) for name in "xy")
-        for span in code.spans(code.minimum(args["count"] - first, ITEM_ELEMENTS)):
+        count = code.minimum(args["count"] - first, ITEM_ELEMENTS)
+        for span in code.wide_spans(count, max(4 // x.dtype.itemsize, 1)):
             span.store(y, span.load(x))
 
 

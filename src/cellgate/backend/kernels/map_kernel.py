@@ -68,7 +68,9 @@ class MapKernel(Kernel):
         strides = (stride if stride in known else None for stride in inner.strides)
         operands = tuple(map(MapOperand, dtypes, strides))
         wide = inner.length >= _LONG and all(s.stride is not None for s in operands)
-        return cls(operands, vectors=_VECTORS if transcendental and wide else 1, **rest)
+        copies_bytes = not rest["steps"] and dtypes[0] == "uint8"  # a vector has few lanes for them
+        unrolled = wide and (transcendental or copies_bytes)
+        return cls(operands, vectors=_VECTORS if unrolled else 1, **rest)
 
     def signature(self) -> dict[str, DType | None]:
         found: dict[str, DType | None] = dict.fromkeys(

@@ -38,6 +38,9 @@ class LlvmCode(VectorValues):
             return float_math.FUNCTIONS[function](self, *operands)
         return float_math.from_library(self, function, *operands)
 
+    def exp_nonpositive(self, x: Value) -> Value:
+        return float_math.exp_nonpositive(self, x)
+
     def register_width(self, *operands: Value) -> int:
         """The lanes of these integers that fill a register; 0 if they are too few or too wide."""
         x = self.alike(*operands)[0]
@@ -339,9 +342,8 @@ class _Span(Span):
             )
         if self._is_every_other(stride):
             lanes = [i + (i >= self.width) for i in range(0, 2 * self.width, 2)]
-            return code.shuffle(
-                *(code.load_vector(at, self.width) for at in self._pair(first)), lanes
-            )
+            low, high = (code.load_vector(at, self.width) for at in self._pair(first))
+            return code.shuffle(low, high, lanes)
         if self.count is None:
             return code.load(
                 first, code.constant_vector(range(self.width), code.index_type) * stride
