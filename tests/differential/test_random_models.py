@@ -8,8 +8,8 @@ from .ways import Tally, try_seed
 
 # These draw rare combinations: one step before a stride, a branch on the length with no layer along
 # time, a dropped step before a padded and strided window, a slice of five axes, `[1:]` of two
-# steps, and a warm-up that leaves a recurrent layer one step.
-RARE = [624, 1776, 1965, 2480, 2729, 4897]
+# steps, a warm-up that leaves a recurrent layer one step, and strides that do.
+RARE = [624, 1776, 1965, 2480, 2729, 4897, 20397]
 
 
 @pytest.mark.parametrize("seed", [*range(24), *RARE])

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..errors import InputError, UnsupportedError
+from ..errors import UnsupportedError
 from ..graph import Graph, Node, binding, dims
 from ..graph.layers import Layer, Recurrent
 from ..graph.variants import from_the_start
 from ..passes.axes.recurrences import recurrences
 from ..passes.editing import with_layers
 from .chunking.refusals import UnclearTimeError
-from .static_shapes import lengths_by_call, with_static_shapes
+from .static_shapes import with_static_shapes
 from .stream_plan import StreamPlan, checked_carry, is_stateful, plan, stateful_layers
 
 
@@ -43,32 +42,26 @@ def fixed_calls(
     """Make each call equal `session.run`, or if stateful the next chunk of a stream.
 
     `lengths` has a length for each free axis, and `chosen` says whether the user gave them. Calls
-    are stateful by default if `is_stateful` says so, or if they take one step each. A model without
-    a stream is refused if the user asked for one, by `stateful` or by choosing a single step.
+    are stateful by default if `is_stateful` says so, or if each takes one step of the input. A
+    model without a stream is refused if the user asked for one, by `stateful` or by choosing one
+    step.
     """
     required = is_stateful(graph, carry, stateful)
     by_default = stateful is None and graph.calls.stateful is None
     if required or (by_default and _may_take_one_step(graph, lengths)):
         try:
             found = _plan(graph, lengths, checked_carry(carry), axis)
-            steps = 1 if found.steps is None else dims.substitute(found.steps, lengths)
-            required |= found.steps == 1 or (chosen and found.steps is not None and steps == 1)
-            if required or steps == 1:
-                return _as_stream(found, lengths)
-            if _strides_to_one_step(found, lengths):
-                with contextlib.suppress(InputError):  # no chunk can have these lengths
-                    return _as_stream(found, lengths)
+            if found.steps is not None:  # a free axis that the user left to us is no request
+                required |= dims.substitute(found.steps, lengths if chosen else {}) == 1
+            if required or found.steps is None or dims.substitute(found.steps, lengths) == 1:
+                chunk, warm_up = with_static_shapes(found, lengths)
+                return Calls(chunk, found.carry, warm_up)
         except UnsupportedError as error:
             if required or (chosen and _has_one_free_step(graph, lengths)):
                 raise UnsupportedError(
                     f"{error}. With stateful=False each call is a whole sequence"
                 ) from None
     return Calls(with_layers(from_the_start(binding.bind(graph, lengths)), _stateless))
-
-
-def _as_stream(found: StreamPlan, lengths: Mapping[str, int]) -> Calls:
-    graph, warm_up = with_static_shapes(found, lengths)
-    return Calls(graph, found.carry, warm_up)
 
 
 def _stateless(node: Node) -> Layer | None:
@@ -95,13 +88,6 @@ def _may_take_one_step(graph: Graph, lengths: Mapping[str, int]) -> bool:
     inner = (dims.substitute(n, lengths) for x in graph.inputs for n in x.shape[1:])
     steps = (dims.substitute(each.steps, lengths) for each in recurrences(graph))
     return 1 in inner or any(dims.bounds(n)[1] <= 1 for n in steps)
-
-
-def _strides_to_one_step(found: StreamPlan, lengths: Mapping[str, int]) -> bool:
-    """Whether strides make a chunk into one step of each carried layer, once contexts are full."""
-    settled = lengths_by_call(found.graph, lengths)[-1]
-    carried = (each for each in recurrences(found.graph) if each.node.name in found.layers)
-    return {dims.substitute(each.steps, settled) for each in carried} == {1}
 
 
 def _has_one_free_step(graph: Graph, lengths: Mapping[str, int]) -> bool:

@@ -42,7 +42,7 @@ def with_static_shapes(
     plan: StreamPlan, lengths: Mapping[str, int]
 ) -> tuple[Graph, tuple[int, ...]]:
     """Return the graph of one call, which keeps its own state, and the warm-up of each output."""
-    *early, settled = lengths_by_call(plan.graph, lengths)
+    *early, settled = _lengths_by_call(plan.graph, lengths)
 
     def delay(x: Tensor) -> int:
         missing = (
@@ -92,7 +92,7 @@ def with_static_shapes(
     return graph, tuple(map(warm_up, plan.graph.outputs))
 
 
-def lengths_by_call(graph: Graph, lengths: Mapping[str, int]) -> list[dict[str, int]]:
+def _lengths_by_call(graph: Graph, lengths: Mapping[str, int]) -> list[dict[str, int]]:
     """Return the lengths of inputs and contexts in each call, until they no longer change."""
     axes = [
         (v, repr(n), first, after)
