@@ -46,7 +46,8 @@ class ShortConv(Operation):
         @functools.cache
         def product(first: int, stop: int) -> Product:
             taps = matrix.weights[..., first * channels : stop * channels]
-            return Product(node, dataclasses.replace(matrix, parts=taps), gemm, threads, first)
+            part = dataclasses.replace(matrix, parts=taps)
+            return Product(node, part, gemm, threads, first, gathers=True)
 
         self._usual, self._product, self.kernels = usual, product, usual.kernels
 
