@@ -10,7 +10,7 @@ from cellgate.backend.cpu.isa import host
 from cellgate.backend.cpu.kernels.gemm import Gemm
 from cellgate.backend.cpu.kernels.packing import aligned_bytes
 from cellgate.backend.cpu.llvm import compiler
-from cellgate.backend.cpu.llvm.processor import SIGNS_APART
+from cellgate.backend.cpu.llvm.processor import SIGN_MAGNITUDE
 from cellgate.graph.tensor import INT8
 from cellgate.lowering.matrix import Form
 
@@ -102,7 +102,7 @@ def streaming(integer, weights, rows, paired=False):
 def peak(integer, small_weights=False):
     """As `streaming`, from the first-level cache. `small_weights` allow sums in int16."""
     isa = host.chosen()
-    if integer and small_weights and isa.operand == SIGNS_APART:
+    if integer and small_weights and isa.operand == SIGN_MAGNITUDE:
         return streaming(integer, 16384, 6, paired=True)
     return streaming(integer, 4096, 4 if isa.bytes == 64 else 2 if integer else 3)
 

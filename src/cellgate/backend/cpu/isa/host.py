@@ -17,7 +17,7 @@ VARIABLE = "CELLGATE_ISA"
 
 @functools.cache
 def instruction_sets() -> tuple[InstructionSet, ...]:
-    """Those that this processor has, best first."""
+    """The instruction sets that this processor has, best first."""
     if PORTABLE.architecture == "aarch64":
         from . import arm
 
@@ -36,7 +36,7 @@ def instruction_sets() -> tuple[InstructionSet, ...]:
 
 
 def chosen() -> InstructionSet:
-    """The best, unless the environment variable names another."""
+    """The best instruction set, unless the environment variable names another."""
     available = {isa.name: isa for isa in instruction_sets()}
     name = os.environ.get(VARIABLE) or next(iter(available))
     if name not in available:

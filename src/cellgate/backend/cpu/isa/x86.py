@@ -14,7 +14,7 @@ from ....graph import DType
 from ....graph.tensor import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from ...kernels.code import Buffer, Symbolic
 from ..llvm.instruction_set import InstructionSet
-from ..llvm.processor import SIGNS_APART
+from ..llvm.processor import SIGN_MAGNITUDE
 from . import x86_float, x86_int32
 from .x86_activations import X86Activations
 from .x86_intrinsics import BY_SIZE, X86Intrinsics
@@ -22,12 +22,12 @@ from .x86_intrinsics import BY_SIZE, X86Intrinsics
 
 class X86Code(X86Intrinsics):
     def load_group(self, row: Buffer) -> Symbolic:
-        if row.dtype != SIGNS_APART:
+        if row.dtype != SIGN_MAGNITUDE:
             return super().load_group(row)
         return self.join([self.load_group(self.view(row, INT32) + i) for i in (0, 1)])
 
     def load_weights(self, packed: Buffer, operand: DType) -> Symbolic:
-        if operand != SIGNS_APART:
+        if operand != SIGN_MAGNITUDE:
             return super().load_weights(packed, operand)
         # Volatile, or LLVM would keep them for the next row, and push sums out of registers.
         return self.load_vector(self.view(packed, INT8), self.isa.bytes, volatile=True)
@@ -57,7 +57,7 @@ class X86Code(X86Intrinsics):
         return self.call(BY_SIZE["vpermd"][self.isa.bytes], value.dtype, value.width, value, lanes)
 
     def store_partial(self, buffer: Buffer, value: Symbolic, count: Symbolic) -> None:
-        """Before AVX-512, in pieces of falling size: AMD's masked stores are very slow."""
+        """Without AVX-512, store pieces of falling size, since AMD's masked stores are slow."""
         if self.isa.bytes == 64 or value.width < 4:
             super().store_partial(buffer, value, count)
             return
@@ -129,7 +129,7 @@ class X86Code(X86Intrinsics):
         return self.by_register(2 * lanes, packed, x)
 
     def scaled_product(self, gate: Value, x: Value, bits: int) -> Value:
-        """On magnitudes, where ties go up, and without leaving 16 bits."""
+        """Multiplies magnitudes, whose ties round up, and so needs only 16-bit instructions."""
         if not 15 <= bits <= 30:
             return super().scaled_product(gate, x, bits)
         if bits == 15:
@@ -179,7 +179,7 @@ _wide = partial(
 # Best first.
 SETS = (
     _wide(name="avx512vnni", features=(*_AVX512, "avx512vnni"), operand=UINT8),
-    _wide(name="avx512", features=_AVX512, operand=SIGNS_APART),
+    _wide(name="avx512", features=_AVX512, operand=SIGN_MAGNITUDE),
     _narrow(name="avxvnni", features=(*_AVX2, "avxvnni"), operand=UINT8),
-    _narrow(name="avx2", features=_AVX2, operand=SIGNS_APART),
+    _narrow(name="avx2", features=_AVX2, operand=SIGN_MAGNITUDE),
 )

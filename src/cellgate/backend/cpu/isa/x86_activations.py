@@ -17,7 +17,7 @@ class X86Activations(Activations16):
     lanes: X86Intrinsics
 
     def quarter_square(self, t2: Value) -> Value:
-        """That is 0, 1 or 2, and this line steps up near enough to where it does."""
+        """The term is only ever 0, 1 or 2, and a linear function gives the same final results."""
         return self.lanes.on_words("pmulhw", t2, 302)
 
     def halfway_to_one(self, y: Value) -> Value:

@@ -14,7 +14,7 @@ from ..llvm.code import LlvmCode
 
 
 def high_product(code: LlvmCode, width: int, a: Value, b: Value) -> Symbolic:
-    """Bits 31 to 62 of each product are wanted."""
+    """The rounding doubling high product, which is bits 31 to 62 of each int64 product."""
     uniform = not isinstance(b, Symbolic) or b.width == 1
 
     def one(a: Symbolic, b: Symbolic) -> Symbolic:
@@ -27,13 +27,16 @@ def high_product(code: LlvmCode, width: int, a: Value, b: Value) -> Symbolic:
 
 
 def rescale(code: LlvmCode, width: int, x: Symbolic, by: NarrowMultiplier, away: bool) -> Value:
-    """M, or M↑ unless `away`. With x doubled, H is the upper word of the product."""
+    """Rescale with ties `away` from zero or up: M and M↑ of docs/arithmetic.md.
+
+    With x doubled, the high product is the upper word of the int64 product.
+    """
     if isinstance(by, ShortMultiplier) and width == 16:
         return _rescale_in_float(code, x, by, away)
     mantissa, left, right = (code.cast(part, INT32) for part in by)
 
     def upper(doubled: Symbolic, mantissa: Symbolic, half: Symbolic) -> Symbolic:
-        """One addition brings the half of each rounding."""
+        """Adds the rounding halves of the high product and of the shift at once."""
         nudges = ((word << 32) + (1 << 31) for word in _even_and_odd(code, half))
         products = _products(code, doubled, mantissa, uniform=right.width == 1)
         even, odd = (code.bitcast(a + b, INT32) for a, b in zip(products, nudges, strict=True))
@@ -76,6 +79,6 @@ def _products(code: LlvmCode, a: Symbolic, b: Symbolic, uniform: bool) -> list[S
 
 
 def _even_and_odd(code: LlvmCode, x: Symbolic) -> list[Symbolic]:
-    """Each as the lower words of int64 lanes."""
+    """The even lanes and the odd ones, each as the lower words of int64 lanes."""
     odd = code.shuffle(x, x, (i | 1 for i in range(x.width)))
     return [code.bitcast(x, INT64), code.bitcast(odd, INT64)]

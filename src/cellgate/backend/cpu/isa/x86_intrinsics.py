@@ -29,7 +29,7 @@ BY_SIZE = {
 
 class X86Intrinsics(LlvmCode):
     def on_words(self, instruction: str, *operands: Value) -> Symbolic:
-        """An instruction of int16 values."""
+        """Apply an instruction on int16 lanes to values of any width."""
         width = self.register_width(*operands)
         one = partial(self.call, BY_SIZE[instruction][2 * width], INT16, width)
         return self.by_register(width, one, *operands)

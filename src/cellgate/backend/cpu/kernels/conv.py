@@ -33,7 +33,7 @@ def _segment_start(number: int, positions: int) -> int:
 
 @dataclass(frozen=True)
 class Im2col(Kernel):
-    """Writes each position's window as a row. An item is a segment, counted from `skipped`.
+    """Writes each position's window as a row. A work item is a `Segment` after the `skipped` ones.
 
     Along the last axis a window is `runs` runs of `run` adjacent elements, `gap` apart.
     """
@@ -66,7 +66,7 @@ class Im2col(Kernel):
                 for span in code.spans(code.clamp(length - (start + at * stride), low, run) - low):
                     span.store(target + (at * depth + low), span.load(source + (at * stride + low)))
 
-            # From both ends, until the runs that are left lie wholly inside.
+            # Copy the runs that reach into the padding first, from both ends of the segment.
             left, right = code.variable(first), code.variable(stop)
             with code.repeat(lambda: (left.get() < stop) & (start + left.get() * stride < 0)):
                 clipped(left.get())
@@ -84,7 +84,7 @@ class _Convolution(Operation):
     _gathers = False  # whether the product reads its rows in pieces
 
     def __init__(self, node: Node, matrix: Matrix, gemm: Gemm, threads: int, groups: int) -> None:
-        """`groups` may be fewer than the layer's, if the matrix is from `merged`."""
+        """`groups` is less than the layer's number of groups if `merged` made the matrix."""
         assert isinstance(node.layer, Conv)
         self._width = matrix.weights.shape[-1] // math.prod(node.layer.extents)
         self._products = [
@@ -97,7 +97,7 @@ class _Convolution(Operation):
 
 
 class Im2colConv(_Convolution):
-    """For integer windows that are staged one by one, or do not lie in whole groups."""
+    """Copies each window to a row, for integer products that cannot read windows in place."""
 
     def calls(self, node: Node) -> list[Call]:
         layer, (x,), (y,), product = node.layer, node.operands, node.outputs, self._products[0]
@@ -165,7 +165,7 @@ def window_places(node: Node, x: Tensor, pitch: int) -> tuple[list[loop_nest.Axi
 
 
 def padded(node: Node, im2col: Im2col, positions: Sequence[int]) -> tuple[list[Call], Tensor]:
-    """The node's input with all the zeros that its windows need for that many positions."""
+    """Pad the node's input for that many output positions. Returns the calls and the result."""
     layer, (x,) = node.layer, node.operands
     assert isinstance(layer, Conv)
     axes = zip(positions, layer.strides, layer.extents, layer.dilations, strict=True)
@@ -176,7 +176,7 @@ def padded(node: Node, im2col: Im2col, positions: Sequence[int]) -> tuple[list[C
     y, line = x.like((batch, *lengths, channels)), lengths[-1] * channels
     if problem := next(y.problems(), None):
         raise InputError(f"layer {node.name!r}: the input with its padding {problem}")
-    # Each line is the one window of its row.
+    # im2col does the padding, with each whole line as one window.
     for axis, n in enumerate((*lengths[:-1], 1)):
         args |= {f"positions {axis}": n, f"extent {axis}": 1, f"stride {axis}": 1}
     args |= {"x": x, "rows": y, "channels": channels, "zero": x.zero_point}
@@ -185,7 +185,7 @@ def padded(node: Node, im2col: Im2col, positions: Sequence[int]) -> tuple[list[C
 
 
 def merged(layer: Conv, matrix: Matrix, count: int) -> Matrix:
-    """With each `count` groups as one, in which an output has zeros for the others' channels."""
+    """Merge each `count` groups into one, whose weights are zero across the old groups."""
     outputs, *_, width = layer.weights.sizes
     own = np.arange(outputs) // (outputs // layer.groups) % count
     chosen = (own[:, None] == np.arange(count))[:, None, :, None]

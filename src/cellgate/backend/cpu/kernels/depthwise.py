@@ -27,7 +27,7 @@ _TILE = 8  # positions whose depthwise sums are in registers together
 
 @dataclass(frozen=True)
 class Depthwise(Kernel):
-    """An item is a segment; lanes are channels. The window's last axis is unrolled."""
+    """A work item is a `Segment`, and lanes are channels. The window's last axis is unrolled."""
 
     source: DType
     result: DType

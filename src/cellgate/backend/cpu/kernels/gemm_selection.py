@@ -12,15 +12,15 @@ from ....graph.dims import bounds, usual
 from ....graph.tensor import FLOAT16, INT16, UINT8
 from ....lowering.matrix import Matrix
 from ..llvm.instruction_set import InstructionSet
-from ..llvm.processor import SIGNS_APART
+from ..llvm.processor import SIGN_MAGNITUDE
 from .gemm import Gemm
 
-_SHALLOW = 32  # a product under this depth repays neither a pass over each row nor a tile
+_SHALLOW = 32  # under this depth, neither staging whole rows nor AMX pays for itself
 _SHALLOWEST_PAIRED_ROW = 256  # under this depth, a single row does not repay the list of pairs
 _MANY_ROWS = 4
 _DEEPEST_PAIRED = 1 << 16  # since the list of groups holds depths as uint16
-# The time for a group in a quad, in a pair, and with signs apart.
-_QUAD_COST, _PAIR_COST, _SIGNS_APART_COST = 1.0, 1.13, 1.55
+# The time for a group in a quad, in a pair, and in sign-magnitude form.
+_QUAD_COST, _PAIR_COST, _SIGN_MAGNITUDE_COST = 1.0, 1.13, 1.55
 _SAMPLED_PANELS = 8
 _FEWEST_HALVES = 1 << 13  # weights; fewer are in the first-level cache anyway
 
@@ -34,7 +34,7 @@ class Target(NamedTuple):
 
 
 def rounded_to_float16(matrix: Matrix) -> Matrix:
-    """Unless it is an integer one, or has a weight that is too large for that."""
+    """Round a float matrix, unless one of its weights would overflow."""
     if matrix.form.integer:
         return matrix
     with np.errstate(over="ignore"):
@@ -54,19 +54,21 @@ def has_many_rows(batch: Dim, *others: Dim) -> bool:
 def select_gemm(
     isa: InstructionSet, matrix: Matrix, windows: bool = False, many_rows: bool = True
 ) -> Gemm:
-    """With `windows`, a row may be any runs of staged rows."""
-    products = _microkernel(isa, matrix, windows, many_rows)
-    size = len(matrix.parts) * matrix.parts[0].size * products.storage.itemsize
-    # Narrow vectors leave the shared cache time to keep up, but not main memory.
-    near = isa.cache_bytes // 4 if isa.bytes == 64 else 2 * isa.cache_bytes
-    return replace(products, prefetches=size > near)
+    """Choose the microkernel. `windows` asks for one that can read a row in pieces."""
+    gemm = _microkernel(isa, matrix, windows, many_rows)
+    size = len(matrix.parts) * matrix.parts[0].size * gemm.storage.itemsize
+    # With narrow vectors the shared cache keeps up by itself, and only main memory is too slow.
+    largest_cached = isa.cache_bytes // 4 if isa.bytes == 64 else 2 * isa.cache_bytes
+    if gemm.paired:  # prefetching slows its loop, which has no registers to spare
+        largest_cached *= 4
+    return replace(gemm, prefetches=size > largest_cached)
 
 
 def _microkernel(isa: InstructionSet, matrix: Matrix, windows: bool, many_rows: bool) -> Gemm:
     form, depth = matrix.form, matrix.parts[0].shape[-1]
     if not form.integer:
         return Gemm(isa, form, half=isa.converts_halves and _are_halves(matrix))
-    if form.source == INT16 or isa.operand != SIGNS_APART:
+    if form.source == INT16 or isa.operand != SIGN_MAGNITUDE:
         tiles = isa.matrix_tiles and form.source != INT16 and depth >= _SHALLOW and not windows
         return Gemm(isa, form, tiles=tiles)
     few_registers = isa.registers <= 16
@@ -75,7 +77,7 @@ def _microkernel(isa: InstructionSet, matrix: Matrix, windows: bool, many_rows: 
         paired = Gemm(
             replace(isa, operand=UINT8, tile_rows=rows, tile_vectors=2), form, paired=True
         )
-        if _paired_cost(paired, matrix.weights) < _SIGNS_APART_COST:
+        if _paired_cost(paired, matrix.weights) < _SIGN_MAGNITUDE_COST:
             return paired
     if windows or depth < _SHALLOW:
         return Gemm(replace(isa, operand=INT16), form)
@@ -83,7 +85,7 @@ def _microkernel(isa: InstructionSet, matrix: Matrix, windows: bool, many_rows: 
 
 
 def _are_halves(matrix: Matrix) -> bool:
-    """Whether they are float16, or are many and would lose nothing as that."""
+    """Whether the weights are float16, or are many and would lose nothing as float16."""
     first = matrix.parts[0]
     if first.dtype == FLOAT16 or first.size * len(matrix.parts) < _FEWEST_HALVES:
         return bool(first.dtype == FLOAT16)
@@ -91,15 +93,15 @@ def _are_halves(matrix: Matrix) -> bool:
         return all(np.array_equal(w.astype(FLOAT16), w) for w in (first[0], *matrix.parts))
 
 
-def _paired_cost(products: Gemm, weights: Array) -> float:
+def _paired_cost(gemm: Gemm, weights: Array) -> float:
     """The mean time for a group, judged by a sample of the columns."""
     from .pairing import pair_up
 
-    columns, across = weights.reshape(-1, weights.shape[-1]), products.panel_columns
+    columns, across = weights.reshape(-1, weights.shape[-1]), gemm.panel_columns
     panels = min(_SAMPLED_PANELS, -(-len(columns) // across))
     chosen = columns[np.linspace(0, len(columns) - 1, panels * across).astype(int)]
-    whole = np.pad(chosen, ((0, 0), (0, -chosen.shape[1] % products.group)))
-    grouped = products.by_group(whole.reshape(panels, across, -1))
+    whole = np.pad(chosen, ((0, 0), (0, -chosen.shape[1] % gemm.group)))
+    grouped = gemm.by_group(whole.reshape(panels, across, -1))
     pairs = pair_up(grouped)
     time = 4 * pairs.quads * _QUAD_COST + 2 * (pairs.counts - 2 * pairs.quads) * _PAIR_COST
     return float(time.mean() / grouped.shape[1])

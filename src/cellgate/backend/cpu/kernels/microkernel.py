@@ -9,7 +9,7 @@ from ....graph.tensor import FLOAT32, INT8, INT32, UINT8
 from ...kernels.code import Buffer, Symbolic
 from ..isa.x86 import X86Code
 from ..llvm.code import LlvmCode
-from ..llvm.processor import SIGNS_APART
+from ..llvm.processor import SIGN_MAGNITUDE
 from .packing import (
     PAIR_GROUPS,
     PAIR_LIST,
@@ -48,7 +48,7 @@ class Columns:
         """The epilogue: correct a staged row's sums for zero points, and scale them to floats."""
         code, packing, form = self._code, self._packing, self._packing.form
         words = packing.row_words(code, row, depth) if packing.has_row_words else row
-        if packing.operand == SIGNS_APART:
+        if packing.operand == SIGN_MAGNITUDE:
             total = total - code.load(words, ROW_NEGATIVES)
         if form.offset_weights:
             total = total - self._header("zeros", INT32) * code.load(words, ROW_SUM)
@@ -102,7 +102,7 @@ class Tile:
                     sums[v][0].set(code.fma(x, w, sums[v][0].get()))
             return
         # Sign-magnitude rows leave no registers for the weights, so each row reads them again.
-        kept = None if packing.operand == SIGNS_APART else list(map(load, self.vectors))
+        kept = None if packing.operand == SIGN_MAGNITUDE else list(map(load, self.vectors))
         for row, sums in zip(self.rows, self.sums, strict=True):
             at = row + element
             group = code.load_group(at) if integer else code.spread(code.load(at), lanes)

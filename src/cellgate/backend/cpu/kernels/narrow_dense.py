@@ -30,7 +30,7 @@ _SUMMING = 3  # what adding up one result's lanes costs, in multiplies
 
 @dataclass(frozen=True)
 class DotKernel(Kernel):
-    """An item is a block of rows. Each is `runs` runs of `run` elements, starting at `places`."""
+    """A work item is a block of rows. A row is `runs` runs of `run` elements, at `places`."""
 
     outputs: int
 
@@ -49,7 +49,7 @@ class DotKernel(Kernel):
             code.load_vector(args["bias"], lanes),
         )
         with code.loop(count, step=tall) as first:
-            # Past the last row, that row is done again.
+            # A tile that reaches past the last row repeats that row.
             places = (code.load(starts, code.minimum(first + i, count - 1)) for i in range(tall))
             rows, at = [args["x"] + place for place in places], code.variable(code.index(0))
             sums = [code.variable(zero) for _ in range(tall * outputs)]
@@ -71,7 +71,7 @@ class DotKernel(Kernel):
 
 
 def _lane_sums(code: LlvmCode, vectors: list[Symbolic]) -> Symbolic:
-    """Lane i is the sum of vector i. Each is added up in the same order, wherever it stands."""
+    """Reduce vector i into lane i. The order of the additions is the same for every i."""
     lanes = len(vectors)
     while len(vectors) > 1:
         halves = [range(odd, 2 * lanes, 2) for odd in (0, 1)]

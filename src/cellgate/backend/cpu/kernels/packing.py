@@ -8,7 +8,7 @@ With u = q + shift the staged value of q, z' = z + shift and C the column sums o
 
     sum (w - wz)(q - z)  =  sum w u  -  z' C  -  wz sum u
 
-The second term is folded into the bias unless each row has its own z. With `SIGNS_APART`, `dot`
+The second term is folded into the bias unless each row has its own z. With `SIGN_MAGNITUDE`, `dot`
 takes |u| times ~w for a negative u, which is w u + u, so the sum of the negative u comes off too.
 Each float sum adds its terms in the order of the depth, so it does not depend on the tile.
 """
@@ -28,7 +28,7 @@ from ....lowering.matrix import Form, Matrix
 from ...kernels.code import Buffer, Symbolic
 from ..llvm.code import LlvmCode
 from ..llvm.instruction_set import InstructionSet
-from ..llvm.processor import SIGNS_APART
+from ..llvm.processor import SIGN_MAGNITUDE
 
 ROW_SUM, ROW_NEGATIVES, ROW_ZERO, ROW_SCALE = range(4)  # the words after a staged row
 # The int32 words after a paired panel's header: how many groups are in quads and how many there are
@@ -85,7 +85,7 @@ class Packing:
 
     @property
     def group(self) -> int:
-        if self.operand == SIGNS_APART:
+        if self.operand == SIGN_MAGNITUDE:
             return 4
         return self.isa.group_bytes // self.operand.itemsize if self.form.integer else 1
 
@@ -121,7 +121,7 @@ class Packing:
     @property
     def has_row_words(self) -> bool:
         """Whether staging needs a whole row at once, as `stage_rows` has and `staged` has not."""
-        return bool(self.form.dynamic or self.form.offset_weights or self.operand == SIGNS_APART)
+        return bool(self.form.dynamic or self.form.offset_weights or self.operand == SIGN_MAGNITUDE)
 
     def padded_depth(self, depth: Value) -> Value:
         return round_up(depth, _AMX_DEPTH if self.tiles else self.group)

@@ -35,7 +35,7 @@ class Pairs(NamedTuple):
 
 
 def pair_up(weights: Array) -> Pairs:
-    """From int8 [panels, groups, bytes of a group]."""
+    """Arrange int8 weights of shape [panels, groups, bytes of a group] in pairs and quads."""
     panels, depth, size = weights.shape
     entries = np.array(weights).reshape(-1, size)
     loads = _loads(entries)
@@ -62,7 +62,7 @@ def pair_up(weights: Array) -> Pairs:
 
 
 def _loads(entries: Array) -> Array:
-    """For each int16 of each group, the sum of its positive weights; then that of its negative."""
+    """What each group adds to each int16: the sums of its positive, then its negative weights."""
     words = entries.view("<i2")
     low, high = words << 8 >> 8, words >> 8
     positive = np.maximum(low, 0) + np.maximum(high, 0)
@@ -71,7 +71,7 @@ def _loads(entries: Array) -> Array:
 
 
 def _match(loads: Array, panel: Array) -> tuple[Array, Array]:
-    """The two groups of each pair, with -1 for no partner.
+    """Match groups, or pairs, within each panel. Returns both members, with -1 for no partner.
 
     In each round, the heavier half of a panel's unmatched groups try one of the lighter half each.
     """
@@ -92,6 +92,6 @@ def _match(loads: Array, panel: Array) -> tuple[Array, Array]:
 
 
 def _ranks(keys: Array) -> Array:
-    """How many equal ones come before each of some sorted numbers."""
+    """For each of some sorted numbers, how many equal ones come before it."""
     counts = np.bincount(keys)
     return np.arange(len(keys)) - (np.cumsum(counts) - counts)[keys]

@@ -20,7 +20,7 @@ from .gemm import Gemm
 
 @dataclass(frozen=True)
 class LayerMemory:
-    """What all the rows share."""
+    """The constants and ranges that all the rows share."""
 
     cell: Cell
     ranges: Mapping[Width, tuple[Symbolic, Symbolic]]  # the first element to do, and the end
@@ -29,7 +29,7 @@ class LayerMemory:
 
 
 class Sums(NamedTuple):
-    """One target's results. The `targets` of a product take turns, a vector at a time."""
+    """One target's results. Those of a product's `targets` are interleaved, a vector at a time."""
 
     parts: Sequence[Buffer]  # partial sums, which are added in this order
     targets: int
@@ -46,7 +46,7 @@ class RowMemory:
 
 
 class VectorRow(Row):
-    """A value has a piece of a span for each row. Only a single row can have sums."""
+    """A value holds some cells of each row. Stages that sum over a row take one row at a time."""
 
     lanes: LlvmCode
 

@@ -15,7 +15,7 @@ from ....arithmetic.primitives import Value
 from ....graph.tensor import FLOAT32, INT8, INT32
 from ...kernels.code import Buffer, Symbolic
 from ..llvm.code import LlvmCode
-from ..llvm.processor import SIGNS_APART
+from ..llvm.processor import SIGN_MAGNITUDE
 from .packing import ROW_NEGATIVES, ROW_SCALE, ROW_SUM, ROW_ZERO, Packing
 
 
@@ -23,7 +23,7 @@ class Staging(Packing):
     def staged(self, code: LlvmCode, values: Symbolic) -> Symbolic:
         """Integers as `dot` takes them, but with their signs still in place."""
         converted: Symbolic = code.cast(
-            values, INT8 if self.operand == SIGNS_APART else self.operand
+            values, INT8 if self.operand == SIGN_MAGNITUDE else self.operand
         )
         return converted + self.shift % 256 if self.shift else converted
 
@@ -64,7 +64,7 @@ class Staging(Packing):
                 values = self.staged(
                     code, dynamic.quantize(code, values, scale) if form.dynamic else values
                 )
-            if self.operand == SIGNS_APART:
+            if self.operand == SIGN_MAGNITUDE:
                 values = span.keep(values, 0)
                 negatives.set(negatives.get() + code.cast(code.minimum(values, 0), INT32))
                 code.store_vector(target + code.lane(span.index, 0), _sign_magnitude(code, values))
@@ -77,14 +77,14 @@ class Staging(Packing):
             code.store(code.view(words, FLOAT32), ROW_SCALE, scale.scale)
         if form.offset_weights:
             code.store(words, ROW_SUM, code.across("sum", total.get()))
-        if self.operand == SIGNS_APART:
+        if self.operand == SIGN_MAGNITUDE:
             code.store(words, ROW_NEGATIVES, code.across("sum", negatives.get()))
 
 
 def _sign_magnitude(code: LlvmCode, values: Symbolic) -> Symbolic:
     magnitudes, signs = (code.bitcast(x, INT32) for x in (code.abs(values), values >> 7))
     order = (i // 2 + i % 2 * signs.width for i in range(2 * signs.width))
-    staged: Symbolic = code.bitcast(code.shuffle(magnitudes, signs, order), SIGNS_APART)
+    staged: Symbolic = code.bitcast(code.shuffle(magnitudes, signs, order), SIGN_MAGNITUDE)
     return staged
 
 

@@ -52,27 +52,27 @@ _IMAGES: dict[str, DType | None] = {
 _NO_BOUNDS = np.array(UNBOUNDED, np.float32)
 
 
-def _of_inputs(d0: Value, d1: Value, d2: Value, d3: Value) -> Sequence[Value]:
+def _input_transform(d0: Value, d1: Value, d2: Value, d3: Value) -> Sequence[Value]:
     return d0 - d2, d1 + d2, d2 - d1, d1 - d3
 
 
-def _of_weights(g0: Value, g1: Value, g2: Value) -> Sequence[Value]:
+def _weight_transform(g0: Value, g1: Value, g2: Value) -> Sequence[Value]:
     return g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2
 
 
-def _of_products(m0: Value, m1: Value, m2: Value, m3: Value) -> Sequence[Value]:
+def _output_transform(m0: Value, m1: Value, m2: Value, m3: Value) -> Sequence[Value]:
     return m0 + m1 + m2, m1 - m2 - m3
 
 
-def _both_ways(change: Callable[..., Sequence[Value]], grid: Iterable[Any]) -> list[Value]:
-    """Along the rows of a square and then down its columns. The result is in row-major order."""
+def _transform_2d(change: Callable[..., Sequence[Value]], grid: Iterable[Any]) -> list[Value]:
+    """Transform the rows of a square and then its columns. The result is in row-major order."""
     columns = map(change, *(change(*row) for row in grid))
     return [value for row in zip(*columns, strict=True) for value in row]
 
 
 @dataclass(frozen=True)
 class Winograd(Kernel):
-    """An item is a `part` of the tiles. It takes them in turns, through scratch memory of its own.
+    """A work item is `part` tiles, which pass through its own scratch memory a few at a time.
 
     A tile's 16 terms are a row of the product's input, and then a row of its output. Its pixels
     lie the layer's dilations apart: `down` and `across`.
@@ -105,7 +105,7 @@ class Winograd(Kernel):
 
 @dataclass(frozen=True)
 class Transform(Kernel):
-    """One end of `Winograd` by itself. An item is a tile, counted from `skipped`."""
+    """The input or the output transform alone. A work item is a tile after the `skipped` ones."""
 
     of_inputs: bool
 
@@ -139,7 +139,7 @@ def _to_terms(code: Code, args: Mapping[str, Any], tile: Symbolic, terms: Buffer
     pixels, channels = _pixels(code, args, "input", tile, 4), args["input channels"]
     for span in code.spans(channels):
         square = ([span.load(pixel) for pixel, _ in row] for row in pixels)
-        for i, value in enumerate(_both_ways(_of_inputs, square)):
+        for i, value in enumerate(_transform_2d(_input_transform, square)):
             span.store(terms + i * channels, value)
 
 
@@ -148,7 +148,9 @@ def _from_terms(code: Code, args: Mapping[str, Any], tile: Symbolic, terms: Buff
     clamp, term = output_clamp(code, {"bounds": args["output bounds"]}), args["outputs"] // _TERMS
     for span in code.spans(args["output channels"]):
         square = ([span.load(terms + (4 * i + j) * term) for j in range(4)] for i in range(4))
-        for (pixel, inside), value in zip(places, _both_ways(_of_products, square), strict=True):
+        for (pixel, inside), value in zip(
+            places, _transform_2d(_output_transform, square), strict=True
+        ):
             with code.when(inside):
                 span.store(pixel, clamp(value))
 
@@ -175,7 +177,7 @@ class WinogradConv(Operation):
         bias = np.zeros((_TERMS, grid.shape[2]), np.float32)
         bias[5] = matrix.bias  # the term that every output adds
         with np.errstate(all="ignore"):
-            weights = np.stack(_both_ways(_of_weights, grid))
+            weights = np.stack(_transform_2d(_weight_transform, grid))
         terms = dataclasses.replace(matrix, parts=weights, bias=bias)
         self._product = Product(node, terms, select_gemm(isa, terms), threads)
         self._isa, self._bounds = isa, bounds_of(node.layer)

@@ -58,7 +58,7 @@ class LlvmCode(VectorValues):
         return sums + (even + odd)
 
     def open_sums(self, start: Symbolic) -> list[Symbolic]:
-        """One vector of int32 sums, in the parts that the product's inner loop keeps."""
+        """Split a vector of int32 sums into the accumulators that the inner loop keeps."""
         return [start]
 
     def add_products(
@@ -82,14 +82,14 @@ class LlvmCode(VectorValues):
         return widened
 
     def load_halves(self, packed: Buffer) -> Symbolic:
-        """A vector of float16 as float32, on a processor that `converts_halves`."""
+        """Load a vector of float16 as float32. The processor must be one that `converts_halves`."""
         halves, wide = self.load_vector(packed, self.width), ir.type_name(FLOAT32, self.width)
         return self.emit(f"fpext {typed(halves)} to {wide}", FLOAT32, self.width)
 
     # Memory
 
     def prefetch(self, buffer: Buffer, write: bool = False) -> None:
-        """Into the second-level cache, or for `write` away from other cores. It never faults."""
+        """Fetch a line into the second-level cache, or to `write` it. It never faults."""
         flags = f"i32 {int(write)}", f"i32 {2 + write}", "i32 1"
         self.writer.call("void", "llvm.prefetch.p0", f"ptr {buffer.text}", *flags)
 
@@ -203,14 +203,14 @@ class LlvmCode(VectorValues):
         return variable
 
     def variable_in_memory(self, first: Symbolic) -> Variable:
-        """One that never takes up a register."""
+        """A variable that never takes up a register, and whose value LLVM cannot reason about."""
         variable = _Slot(self, self.stack(first.dtype, first.width), first.width, volatile=True)
         variable.set(first)
         return variable
 
     @contextmanager
     def repeat(self, condition: Callable[[], Symbolic]) -> Iterator[None]:
-        """`while condition():`"""
+        """A loop that runs while the condition holds."""
         test, body, done = (self.writer.fresh(hint) for hint in ("test", "body", "done"))
         self.writer.do(f"br label %{test}")
         self.writer.label(test)
@@ -282,7 +282,7 @@ class LlvmCode(VectorValues):
             yield args
 
     def invoke(self, name: str, args: Sequence[Value]) -> None:
-        """Call one that `function` defined."""
+        """Call a function that `function` defined."""
         self.writer.call("void", name, f"ptr {self.frame.text}", *map(self._argument, args))
 
     def invoke_at(self, address: Symbolic, args: Sequence[Value]) -> None:

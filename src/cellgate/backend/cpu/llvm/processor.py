@@ -10,8 +10,9 @@ import numpy as np
 from ....graph import DType
 from ....graph.tensor import INT16
 
-# As an operand: int8 values in groups of four magnitudes, then four bytes of 0 or -1 for the signs.
-SIGNS_APART = np.dtype(np.uint16)
+# Stands for int8 operands in sign-magnitude form, which take two bytes each: a group of four
+# magnitudes is followed by four bytes of 0 or -1 for their signs.
+SIGN_MAGNITUDE = np.dtype(np.uint16)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,13 +43,13 @@ class Processor:
 
     @property
     def architecture(self) -> str:
-        """Of the code, which under emulation is not that of the machine."""
+        """The architecture of the generated code, which under emulation is not the machine's."""
         name: str = (self.triple or llvm.get_process_triple()).partition("-")[0]
         return "aarch64" if name == "arm64" else name
 
     @property
     def lanes(self) -> int:
-        """Of float32 or int32."""
+        """How many float32 or int32 elements a vector holds."""
         return self.bytes // 4
 
     @property

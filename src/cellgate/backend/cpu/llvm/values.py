@@ -93,7 +93,7 @@ class VectorValues(Code):
         return self.emit(shuffle, value.dtype, width)
 
     def shuffle(self, a: Symbolic, b: Symbolic, lanes: Iterable[int]) -> Symbolic:
-        """Lanes by number, counting through `a` and then `b`."""
+        """Select lanes by number, counting through `a` and then `b`."""
         order = self.constant_vector(lanes, INT32)
         return self.emit(
             f"shufflevector {typed(a)}, {typed(b)}, {typed(order)}", a.dtype, order.width
@@ -237,7 +237,7 @@ class VectorValues(Code):
         )
 
     def together(self, *computations: Callable[[], Value]) -> list[Value]:
-        """Deal the instructions out in turn: a processor looks ahead over only two long chains."""
+        """Interleave the computations, since a processor's window holds only two long chains."""
         lines, streams, results = self.writer.lines, [], []
         for compute in computations:
             self.writer.lines = []
