@@ -35,7 +35,7 @@ def measure(inputs, cells, steps, batch):
         layer = random_layer(kind, inputs, cells)
         session = cellgate.Session(to_model(layer), raw=True, threads=1)
         contenders[name] = partial(session.run, random_input(layer, steps, batch))
-    return race(contenders, burst=0.02)
+    return race(contenders, rounds=7, burst=0.02)
 
 
 def main():

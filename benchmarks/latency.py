@@ -31,6 +31,7 @@ from harness.random_layers import random_input, random_layer
 from . import rivals
 
 SHAPES = [(128, 256, 40, 1), (256, 256, 150, 1), (512, 512, 100, 1), (256, 256, 50, 16)]
+KINDS = {"float32": "float", "dynamic int8": "hybrid"}
 _TURNS, _TURN_SECONDS, _TURN_CALLS = 4, 0.06, 60  # a turn has at least this many of both
 _PAUSE = 0.05  # seconds, in which the previous contender's threads stop spinning
 _WORDS = 1 << 15  # that each thread of the control reads again and again
@@ -95,7 +96,9 @@ def measure(kind, shape, threads, pool):
     median = np.median(first)
     calls = max(_TURN_CALLS, int(_TURN_SECONDS / median))
     time.sleep(_PAUSE)
-    vectors = int(10**5 * median / np.median(control_turn(pool, threads, 10**5, _TURN_CALLS)))
+    vectors = 10**5
+    for _ in range(2):
+        vectors = int(vectors * median / np.median(control_turn(pool, threads, vectors, calls)))
     turns = {
         "cellgate": functools.partial(turn, ours, calls),
         "control": functools.partial(control_turn, pool, threads, vectors, calls),
@@ -112,13 +115,13 @@ def measure(kind, shape, threads, pool):
 def main(threads=None):
     threads, rows = threads or thread_pool.automatic_threads(), []
     with ThreadPoolExecutor(threads) as pool:
-        for kind in ("float", "hybrid"):
+        for name, kind in KINDS.items():
             for shape in SHAPES:
                 second, found = measure(kind, shape, threads, pool)
                 spreads = (f"{p99 / median:.2f}" for median, p99 in found.values())
                 (ours, _), _, (theirs, _) = found.values()
                 times = (f"{seconds * 1e3:.2f}" for seconds in (ours, theirs))
-                rows.append((kind, shape, *spreads, f"{second / ours:.2f}", *times))
+                rows.append((name, shape, *spreads, f"{second / ours:.2f}", *times))
     heads = ("p99", "control's", "rival's", "second", "ms", "rival's")
     print(table(("type", "shape", *heads), rows))
 

@@ -1,4 +1,7 @@
-"""How a recurrent layer is cut up for vectors, caches and threads. No result depends on it."""
+"""How a recurrent layer is tiled for vectors, caches and threads. No result depends on it.
+
+The choice comes from a cost model, whose constants were fitted to timings on 4 and 8 cores.
+"""
 
 from __future__ import annotations
 
@@ -13,44 +16,45 @@ from ..runtime.work_split import FORK_WORK, threads_for
 from .gemm import Gemm
 from .packing import Packed, round_up
 
-# In vector instructions.
-_STAGE_WORK = 30  # on a vector of one gate's sums
-_BARRIER_WORK, _BARRIER_WORK_EACH = 2600, 50  # in all, and for each thread that meets there
+# Times, in vector instructions.
+_STAGE_WORK = 30  # for the equations, on a vector of one gate's sums
+_BARRIER_WORK, _BARRIER_WORK_EACH = 2600, 50  # for a barrier, and for each of its threads
 _REMOTE_LINE_WORK = 56  # to fetch a cache line of the state from another core
 _STAGING_WORK, _QUANTIZING_WORK = 20, 10  # for a vector of a row; the second only if it is dynamic
-_FEWEST_SLICED = 2 * _BARRIER_WORK  # in the products of one step, for slices ever to pay
+_FEWEST_SLICED = 2 * _BARRIER_WORK  # a step with less work in its products is never sliced
 
 _LINE = 64  # bytes
-_SHORTEST_CHUNK, _WAVEFRONT_CHUNKS = 12, 16  # rows, and how many chunks a wavefront aims for
+# A wavefront aims for this many chunks, each of at least so many rows of inputs.
+_WAVEFRONT_CHUNKS, _SHORTEST_CHUNK = 16, 12
 
 
 class Schedule(NamedTuple):
-    """See `recurrent_kernel`."""
+    """The sizes of the loops in `recurrent_kernel`."""
 
     share: int  # rows of a group
-    block: int
-    chunk: int
-    slices: int
+    block: int  # rows that go through the time loop together
+    chunk: int  # steps whose inputs are multiplied at once
+    slices: int  # threads that split the cells of a group
     time: int  # an estimate, in vector instructions
 
 
 class Scheduler:
-    """For one layer: its input product, then its others. Work is for one row and step.
+    """Chooses the schedules of one layer. Its `work` is the time for one row and step.
 
-    Conditions are numbers, not branches, so that one recording serves all shapes.
+    As in `work_split`, conditions on the input's shape are computed as numbers, not with `if`.
     """
 
     def __init__(
         self, products: Sequence[Gemm], packed: Sequence[Packed], cells: int, normed: bool
     ) -> None:
-        """The stages of a `normed` cell need whole rows, so slices share only its products."""
+        """The input's product comes first. The stages of a `normed` cell are never sliced."""
         self.isa, self._cells, self._normed = products[0].isa, cells, normed
         self._products = list(zip(products, packed, strict=True))
         self._stages = _STAGE_WORK * packed[1].columns // self.isa.lanes
         rows = self.isa.block_rows
         self.work = sum(p.work(rows, each) for p, each in self._products) // rows + self._stages
         self.granule = 0  # cells that a slice has a multiple of; 0 if the layer is never sliced
-        self._slicings = [1]
+        self._slicings = [1]  # the numbers of slices that are worth trying
 
     @property
     def _staging(self) -> int:
@@ -61,9 +65,10 @@ class Scheduler:
         )
 
     def allow_slices(self, threads: int, span: int, real: bool, targets: Sequence[int]) -> int:
-        """Choose the granule, and give the span that suits it in place of this one.
+        """Choose the granule, and return a span that suits it, to use in place of `span`.
 
-        A slice is whole spans, and whole panels of each product, which has so many targets.
+        A slice must consist of whole spans, and of whole panels of each product. `targets` says how
+        many gates each product is for, and `real` whether the cell works in float.
         """
         isa = self.isa
         if threads == 1 or sum(p.work(1, each) for p, each in self._products) < _FEWEST_SLICED:
@@ -82,7 +87,7 @@ class Scheduler:
         return span
 
     def alone(self, steps: int, batch: int) -> Schedule:
-        """For one thread."""
+        """The schedule for one thread."""
         return self._cut(steps, batch, 1, self.isa.block_rows)
 
     def schedule(self, steps: int, batch: int, threads: int, wavefront: int) -> Schedule:
@@ -108,11 +113,11 @@ class Scheduler:
         return best
 
     def _cut(self, steps: int, share: int, slices: int, rows: int) -> Schedule:
-        """For groups of `share` rows, whose inputs are multiplied about `rows` at a time."""
+        """The schedule for groups of `share` rows, with about `rows` rows of inputs in a chunk."""
         blocks = -(-share // self.isa.block_rows)
         block = -(-share // blocks)
         chunk = clamped(rows // block, 1, steps)
-        part, whole = 1, 1
+        part, whole = 1, 1  # the fraction of the cells in the largest slice
         if slices > 1:
             whole = -(-self._cells // self.granule)
             part = -(-whole // slices)
@@ -129,13 +134,15 @@ class Scheduler:
         return Schedule(share, block, chunk, slices, blocks * steps * step)
 
     def most_rows(self, steps: int, batch: int) -> tuple[int, int]:
-        """Of a block and of a chunk, in any schedule."""
+        """The most rows that a block and a chunk have in any schedule, which sizes the scratch."""
         return smaller(batch, self.isa.block_rows), smaller(steps * batch, self.isa.block_rows)
 
 
 def stage_span(isa: InstructionSet, real: bool, cells: int) -> int:
-    """How many cells a stage takes at once. Each turn of its loop waits out the equations' latency,
-    which costs about as much as one more vector of cells."""
+    """How many cells a stage takes in one iteration of its loop.
+
+    Each iteration waits out the equations' latency, which costs as much as one more vector.
+    """
     vector = _vector(isa, real)
     most = isa.float_stage_vectors if real else isa.stage_vectors
     spans = (vector * count for count in range(1, most + 1))
