@@ -22,7 +22,7 @@ from cellgate.quantizer import rounding
 from cellgate.quantizer.calibrate import ranges
 from cellgate.quantizer.cells import fused_lstm, recipe
 from cellgate.quantizer.convert import products
-from cellgate.quantizer.search import static, tuning
+from cellgate.quantizer.schemes import static_trials, tuning
 from cellgate.text import table
 from harness import accuracy_data as data
 
@@ -42,16 +42,16 @@ def without_shift(parts, moments):
 
 # What to replace in the quantizer so that it does without each technique.
 TECHNIQUES = {
-    "equalising channels": [(static, "find_equalisers", lambda *_: [])],
+    "equalising channels": [(static_trials, "find_equalisers", lambda *_: [])],
     "compensated rounding": [(rounding, "_compensated", without_feedback)],
     "bias correction": in_rounding(without_shift),
     "range search": [(ranges, "response_of", lambda node: None)],
     "margins for unseen tails": [(ranges, "likely_range", lambda s, *_: ranges.hull(s.extremes))],
-    "relieving saturated gates": [(fused_lstm, "relieved", lambda layer, rows: layer)],
+    "relieving saturated gates": [(fused_lstm, "desaturated", lambda layer, rows: layer)],
     "limiting the cell's range": [(tuning, "_CELL_LIMITS", ())],
-    "clipping the LSTM's input": [(tuning, "_MANY", np.inf)],
+    "clipping the LSTM's input": [(tuning, "_MANY_SEQUENCES", np.inf)],
     "refitting the dense layer": [(tuning, "refitted", lambda *_: ())],
-    "splitting channels": [(static, "splittable", lambda *_: False)],
+    "splitting channels": [(static_trials, "splittable", lambda *_: False)],
 }
 
 

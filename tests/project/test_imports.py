@@ -24,8 +24,8 @@ ORDER = {
     "cellgate.backend": "base reference kernels cpu embedded gpu",
     "cellgate.backend.cpu": "llvm isa runtime kernels backend",
     "cellgate.backend.gpu": "kernels nvidia operations planning backend opencl cuda",
-    "cellgate.quantizer": "storage operator_support progress naming statistics rounding cells "
-    "calibrate convert transform search lengths report pipeline",
+    "cellgate.quantizer": "progress config memo layer_names roles storage operator_support "
+    "statistics rounding cells calibrate convert transform search schemes lengths report pipeline",
 }
 
 

@@ -11,9 +11,9 @@ from cellgate.layers import RELU, Elementwise
 from cellgate.quantizer.calibrate import ranges
 from cellgate.quantizer.cells import fused_lstm
 from cellgate.quantizer.progress import silently
-from cellgate.quantizer.rounding import Part, round_weights
-from cellgate.quantizer.search import static, tuning
-from cellgate.quantizer.search.fallback import layers_to_spare
+from cellgate.quantizer.rounding import Columns, round_weights
+from cellgate.quantizer.schemes import static_trials, tuning
+from cellgate.quantizer.search.fallback import fallback_layers
 from cellgate.quantizer.statistics import MomentCollector, SpreadCollector
 from cellgate.quantizer.storage import Storage
 
@@ -47,7 +47,7 @@ def test_compensated_rounding_beats_nearest_on_new_rows():
     seen, new = rng.normal(size=(2, 2000, 10)) @ mixing + rng.normal(2, 0.3, (2, 2000, 100))
 
     def quality(moments):
-        rounded = round_weights([Part(weights[None, None])], moments)
+        rounded = round_weights([Columns(weights[None, None])], moments)
         found = new @ (rounded.values[0][0, 0] * rounded.steps[0]).T + rounded.shift[0, 0]
         return decibels([new @ weights.T], [found])
 
@@ -116,7 +116,7 @@ def test_weights_are_centred_under_layer_norm():
     assert snr(model, cellgate.quantize(model, SAMPLES, full_integer=True), UNSEEN) > 30
 
 
-def test_a_gate_whose_input_term_saturates_is_relieved(monkeypatch):
+def test_a_gate_whose_input_term_saturates_is_desaturated(monkeypatch):
     """Cell 0 holds h at 1, and cancels a bias of 12 in the other cells' candidates."""
     layer = lstm()
     steady = (np.arange(12) == 0)[:, None]
@@ -132,7 +132,7 @@ def test_a_gate_whose_input_term_saturates_is_relieved(monkeypatch):
     model = chain(with_inputs(layer, rigged))
     samples, unseen = (draw(4, (1, 500, 6), seed) for seed in (0, 1))
     relieved = snr(model, cellgate.quantize(model, samples, full_integer=True), unseen)
-    monkeypatch.setattr(fused_lstm, "relieved", lambda layer, rows: layer)
+    monkeypatch.setattr(fused_lstm, "desaturated", lambda layer, rows: layer)
     assert relieved > snr(model, cellgate.quantize(model, samples, full_integer=True), unseen) + 10
 
 
@@ -141,7 +141,7 @@ def test_a_channel_with_both_a_wide_range_and_large_weights_is_split(monkeypatch
     model = chain(lstm(32), shape=(1, 10, 32))
     samples, unseen = ([x**5 * loud for x in draw(100, (1, 10, 32), seed)] for seed in (0, 1))
     small = cellgate.quantize(model, samples, min_snr=0)
-    monkeypatch.setattr(static, "splittable", lambda *_: False)
+    monkeypatch.setattr(static_trials, "splittable", lambda *_: False)
     plain = cellgate.quantize(model, samples, min_snr=0)
     assert snr(model, small, unseen) > snr(model, plain, unseen) + 1
 
@@ -166,7 +166,7 @@ def test_rare_large_inputs_are_clipped_where_the_gates_saturate_anyway(monkeypat
     model = chain(lstm())
     samples, unseen = ([np.random.default_rng(seed).standard_t(2, (400, 10, 6))] for seed in (0, 1))
     clipped = snr(model, cellgate.quantize(model, samples, full_integer=True, min_snr=0), unseen)
-    monkeypatch.setattr(tuning, "_MANY", np.inf)
+    monkeypatch.setattr(tuning, "_MANY_SEQUENCES", np.inf)
     whole = snr(model, cellgate.quantize(model, samples, full_integer=True, min_snr=0), unseen)
     assert clipped > whole + 1
 
@@ -205,15 +205,15 @@ def test_a_target_out_of_reach_leaves_everything_in_float():
 
 
 @pytest.mark.parametrize(
-    ("target", "spared"), [(5, ""), (15, "b"), (21.5, "bd"), (22.5, "bdc"), (30, "bdr")]
+    ("target", "fallen"), [(5, ""), (15, "b"), (21.5, "bd"), (22.5, "bdc"), (30, "bdr")]
 )
-def test_the_fewest_layers_are_spared_and_recurrent_ones_last(target, spared):
+def test_the_fewest_layers_fall_back_and_recurrent_ones_last(target, fallen):
     noise = {"a": 1e-6, "b": 0.1, "c": 8e-4, "d": 0.004, "r": 0.0055}
 
     def measure(integer):
         return -10 * np.log10(sum(noise[name] for name in integer) + 1e-30)
 
-    assert layers_to_spare(list(noise), {"r"}, target, measure, measure, silently) == set(spared)
+    assert fallback_layers(list(noise), {"r"}, target, measure, measure, silently) == set(fallen)
 
 
 def test_lucky_measurements_bring_no_layer_back():
@@ -227,4 +227,4 @@ def test_lucky_measurements_bring_no_layer_back():
         ranked = integer == set(names[len(names) - len(integer) :])
         return true_snr(integer) + (0 if ranked else 6)
 
-    assert len(layers_to_spare(names, set(), 24.5, measure, true_snr, silently)) == 7
+    assert len(fallback_layers(names, set(), 24.5, measure, true_snr, silently)) == 7

@@ -1,6 +1,8 @@
 """The integer GRU, simple RNN and LSTM with unusual activations: accuracy, and the same bits."""
 
 import functools
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from numpy.testing import assert_array_equal
 import cellgate
 from cellgate import Activation, Quantization, Tensor
 from cellgate.formats.tflite.file.decoded import File
+from cellgate.quantizer import cells
 from tests.exporter import judge
 from tests.formats.tflite.files import MODES, litert, micro
 from tests.formats.tflite.saving import agree, run, saved
@@ -195,3 +198,11 @@ def test_invalid_integer_layers_are_refused():
         x = net.input("x", (1, 2, 6), "int8", node.inputs[0].quantization)
         with pytest.raises(cellgate.Error, match=message):
             cellgate.Session(net.model(net.one(wrong, x)))
+
+
+def test_only_the_recipes_know_the_kinds_of_cell():
+    root = Path(cells.__file__).parents[1]
+    kinds = re.compile(r"\b(Lstm|Gru|Rnn|SingleState)|[\"'.](lstm|gru|rnn)\b")
+    others = [path for path in root.rglob("*.py") if path.parent.name != "cells"]
+    assert others
+    assert not [path.name for path in others if kinds.search(path.read_text(encoding="utf-8"))]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import math
 from collections.abc import Iterable, Mapping
@@ -13,14 +12,12 @@ from typing import Any, get_args
 from ..errors import InputError
 from ..quantizer import pipeline
 from ..quantizer.calibrate.samples import Samples
-from ..quantizer.naming import named_layers
-from ..quantizer.operator_support import Scheme, Settings
+from ..quantizer.config import Config, Metric, Scheme
+from ..quantizer.layer_names import named_layers
 from ..quantizer.progress import silently, with_bar
 from ..quantizer.report import measurement
 from ..quantizer.report.comparison import Comparison
-from ..quantizer.report.outcome import Report
-from ..quantizer.search.metric import Metric
-from ..quantizer.search.schemes import Request
+from ..quantizer.report.summary import Report
 from ..streaming import keeping_variable_tensors
 from .model import Model, graph_of
 
@@ -89,18 +86,12 @@ def quantize(
         graph = keeping_variable_tensors(graph)
     kept = named_layers(graph, () if keep_float is None else keep_float)
     given = None if samples is None else Samples(graph, samples, carry, stateful)
-    if given and given.plan and not full_integer:
-        kept |= given.plan.running_sums
-    settings, track = Settings(scheme, full_integer), with_bar if progress else silently
-    calls = graph.calls
-    if given and not carry:  # carried state stays in the inputs and outputs, for the caller to feed
-        calls = dataclasses.replace(calls, stateful=given.streaming or None)
-    request = Request(settings, min_snr, kept, metric, backend, track)
-    graph, report = pipeline.quantize(graph, given, request)
+    track = with_bar if progress else silently
+    config = Config(scheme, full_integer, min_snr, kept, metric, backend, track)
+    graph, report = pipeline.quantize(graph, given, config)
     if report.needs_attention:
         LOG.warning("%s", report)
-    calls = graph.calls if graph.calls.no_stream and not calls.no_stream else calls
-    return QuantizedModel(dataclasses.replace(graph, calls=calls), report, metadata=model.metadata)
+    return QuantizedModel(graph, report, metadata=model.metadata)
 
 
 def compare(

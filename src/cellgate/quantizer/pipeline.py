@@ -1,177 +1,157 @@
-"""The steps of quantization, in order."""
+"""The steps of quantization, in order.
+
+1. `transform.decompositions` replaces the layers that have no integer kernel.
+2. One of `schemes` calibrates and tunes the graph. It can then quantize any set of its layers.
+3. `search` chooses the set, by trials on the samples, and cross-validates it.
+4. `lengths` checks the result on longer streams and at other lengths, and repairs or bounds it.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ..errors import InputError
 from ..graph import Graph, Tensor
 from ..graph.layers import Recurrent
-from ..passes.loops import unrolled
 from .calibrate.samples import Samples
+from .config import Config
 from .lengths import streams
-from .lengths.checking import Lengths, Standard, bounded, typical
+from .lengths.bounds import with_bounds, with_usual_lengths
+from .lengths.checker import LengthChecker
 from .lengths.growth import growing_layers
-from .lengths.repair import Chosen, Repair
-from .report.outcome import Report
-from .search import schemes
+from .lengths.repair import repaired
+from .lengths.tolerance import Tolerance
+from .report.summary import Report
+from .schemes import dynamic, static
+from .search.cross_validation import cross_validate
 from .search.evaluation import Evaluator, Trial
-from .search.fidelity import AIM, FLOOR, Fidelity
-from .search.metric import Scorer
-from .search.schemes import Request
-from .search.selection import Options, Selection
-from .transform.rewrites import (
-    with_usual_lengths,
-    without_constant_divisors,
-    without_divisions,
-    without_hypotenuses,
-    without_layer_norms,
-)
-
-_FOLDS = 3
-_LARGE = 10**6  # weights; past this, one fold has to do
-_MANY = 10**5  # layers times samples; likewise
-_PLENTY = 1000  # samples; with so many, those held out would fare like the rest
+from .search.fidelity import AIM, FLOOR
+from .search.objective import Candidate
+from .search.selection import SearchSpace, select
+from .transform.decompositions import decomposed
 
 
-def quantize(graph: Graph, samples: Samples | None, request: Request) -> tuple[Graph, Report]:
-    scheme = request.settings.scheme
+def quantize(graph: Graph, samples: Samples | None, config: Config) -> tuple[Graph, Report]:
     if samples is None:
-        if scheme != "dynamic":
-            raise InputError(f"scheme {scheme!r} needs samples; only 'dynamic' needs none")
-        options = schemes.dynamic_options(graph, request)
-        trial, layers = options.make(set(options.candidates)), tuple(options.candidates)
-        notes = _notes(graph, options, trial, layers, request)
-        return trial.graph, Report(scheme, 0, {}, {}, AIM, options.unable, notes, layers)
-    if scheme == "dynamic":
-        options, evaluator, scorer = schemes.tuned_dynamic_options(graph, samples, request)
-        chosen, target = _chosen(options, evaluator, scorer, request)
-        result, report = _finished(options, evaluator, chosen, target, {}, request)
-        return with_usual_lengths(result, samples, set()), report
-    return _static(_rewritten(graph, request), samples, request)
+        result, report = _without_samples(graph, config)
+        return replace(result, calls=graph.calls), report
+    if samples.plan and not config.full_integer:
+        config = replace(config, keep_float=config.keep_float | samples.plan.running_sums)
+    if config.scheme == "dynamic":
+        result, report = _dynamic(graph, samples, config)
+    else:
+        result, report = _static(decomposed(graph, config), samples, config)
+    if result.calls.no_stream and not graph.calls.no_stream:
+        return result, report
+    result = replace(result, calls=graph.calls)
+    # Carried state stays in the inputs and outputs, for the caller to feed.
+    if not samples.carry:
+        result = replace(result, calls=replace(result.calls, stateful=samples.streaming or None))
+    return result, report
 
 
-def _rewritten(graph: Graph, request: Request) -> Graph:
-    """Replace layers that have no integer form by equivalent ones that have."""
-    graph = unrolled(graph)  # so that each step of a short loop has its own ranges
-    graph, kept = without_constant_divisors(graph), request.keep_float
-    if not request.settings.full_integer:
-        return graph
-    return without_divisions(without_hypotenuses(without_layer_norms(graph, kept), kept), kept)
+def _without_samples(graph: Graph, config: Config) -> tuple[Graph, Report]:
+    if config.scheme != "dynamic":
+        raise InputError(f"scheme {config.scheme!r} needs samples; only 'dynamic' needs none")
+    space = dynamic.uncalibrated_space(graph, config)
+    trial, layers = space.make(frozenset(space.layers)), tuple(space.layers)
+    notes = _notes(graph, space, trial, layers, config)
+    return trial.graph, Report(config.scheme, 0, {}, {}, AIM, space.float_layers, notes, layers)
+
+
+def _dynamic(graph: Graph, samples: Samples, config: Config) -> tuple[Graph, Report]:
+    space, objective = dynamic.search_space(graph, samples, config)
+    chosen, target = select(space, objective, config)
+    report = _report(space, chosen, target, {}, config)
+    return with_usual_lengths(chosen.trial().graph, samples, ()), report
 
 
 def _static(
-    graph: Graph, samples: Samples, request: Request, growing: Sequence[Tensor] | None = None
+    graph: Graph, samples: Samples, config: Config, growing: Sequence[Tensor] | None = None
 ) -> tuple[Graph, Report]:
-    """`growing` is the state that grows without bound, if the samples are a replayed stream."""
-    may_spare = not request.settings.full_integer and request.target != -math.inf
-    by_length = growing_layers(graph)
-    unsteady = dict.fromkeys(by_length if may_spare else (), "its range depends on the length")
+    """`growing` is the state that grows without bound, once the samples are a replayed stream."""
+    by_length, unsteady = growing_layers(graph), dict[str, str]()
+    if config.may_fall_back:
+        unsteady = dict.fromkeys(by_length, "its range depends on the length")
     if growing:
-        why = "its values keep growing along the stream"
-        unsteady |= {name: why for name in growing_layers(graph, growing) if name not in by_length}
-    options, evaluator, scorer = schemes.static_options(graph, samples, request, unsteady)
-    first, target = _chosen(options, evaluator, scorer, request)
-
-    held_out, seen = (
-        _held_out(options, first.integer, evaluator, request),
-        first.selection.outputs(first.integer),
-    )
-    gaps = {name: seen[name].snr - y.snr for name, y in held_out.items() if y.snr < seen[name].snr}
-    standard = Standard(None if scorer else request.target, gaps)
-
-    def holds(chosen: Chosen, other: Evaluator) -> bool:
-        reported, trial = (
-            chosen.selection.outputs(chosen.integer),
-            chosen.selection.make(chosen.integer),
-        )
-        return standard.margin(reported, typical(other, trial), relative=False) >= 0
+        along_stream = _along_stream(graph, growing)
+        unsteady |= dict.fromkeys(along_stream, "its values keep growing along the stream")
+    space, objective = static.search_space(graph, samples, config, unsteady)
+    first, target = select(space, objective, config)
+    evaluator = objective.evaluator
+    held_out = cross_validate(space, first.integer, evaluator, config.track)
+    tolerance = Tolerance.of(first.outputs, held_out, None if config.metric else config.target)
 
     if samples.streaming and growing is None and first.integer:
-        growing = streams.growing_state(evaluator) if request.target != -math.inf else []
-        overflows = not first.integer.isdisjoint(
-            growing_layers(graph, growing).keys() - by_length.keys()
-        )
-        if overflows or not holds(first, evaluator.on(streams.replayed(samples))):
-            result, report = _static(graph, streams.replayed(samples), request, growing)
-            return result, dataclasses.replace(report, samples=samples.count)
+        growing = _state_to_replay_for(first, evaluator, tolerance, config)
+        if growing is not None:
+            result, report = _static(graph, streams.replayed(samples), config, growing)
+            return result, replace(report, samples=samples.count)
 
-    lengths, chosen = Lengths(evaluator, standard), first
-    blamed = {axis for name in first.integer for axis in by_length.get(name, ())}
-    if not blamed:
-        chosen = Repair(lengths, evaluator, scorer, target, may_spare)(
-            first, options, request.track
-        )
-    reasons = dict.fromkeys(sorted(first.integer - chosen.integer), "to hold at other lengths")
-    result, report = _finished(options, evaluator, chosen, target, reasons, request)
-    if chosen.selection is not first.selection:  # its scales have seen parts of every sample
+    checker, chosen = LengthChecker(evaluator, tolerance), first
+    unsteady_axes = {axis for name in first.integer for axis in by_length.get(name, ())}
+    if not unsteady_axes:
+        chosen = repaired(first, target, space, checker, config)
+    if chosen.make is not first.make:  # its scales have seen parts of every sample
         held_out = {}
-    elif chosen != first:
-        held_out = _held_out(options, chosen.integer, evaluator, request)
-    bounds = lengths.bounds(chosen.selection.make(chosen.integer), report.outputs, blamed)
-    accepted = {axis.label: interval for axis, interval in bounds.items()}
-    result = with_usual_lengths(result, samples, {n for axis in bounds for n in axis.names})
-    result, stream = (
-        bounded(result, bounds),
-        None if samples.streaming else streams.as_a_stream(evaluator),
-    )
-    if stream and not holds(chosen, stream):
+    elif chosen.integer != first.integer:
+        held_out = cross_validate(space, chosen.integer, evaluator, config.track)
+    bounds = checker.bounds(chosen, unsteady_axes)
+
+    result = with_bounds(with_usual_lengths(chosen.trial().graph, samples, bounds), bounds)
+    stream = None if samples.streaming else streams.as_a_stream(evaluator)
+    if stream and tolerance.margin(chosen, stream) < 0:
         result = streams.without_stream(result)
-    return result, dataclasses.replace(report, held_out=held_out, lengths=accepted)
+    reasons = dict.fromkeys(first.integer - chosen.integer, "to hold at other lengths")
+    report = _report(space, chosen, target, reasons, config)
+    accepted = {axis.label: interval for axis, interval in bounds.items()}
+    return result, replace(report, held_out=held_out, lengths=accepted)
 
 
-def _chosen(
-    options: Options, evaluator: Evaluator, scorer: Scorer | None, request: Request
-) -> tuple[Chosen, float]:
-    """The layers to put in integers, and the target that was used."""
-    selection, names, target = (
-        Selection(options.make, evaluator, scorer),
-        options.candidates,
-        request.target,
+def _along_stream(graph: Graph, growing: Sequence[Tensor]) -> set[str]:
+    """The layers whose ranges grow only because this state does."""
+    return growing_layers(graph, growing).keys() - growing_layers(graph).keys()
+
+
+def _state_to_replay_for(
+    chosen: Candidate, evaluator: Evaluator, tolerance: Tolerance, config: Config
+) -> list[Tensor] | None:
+    """None if the scales hold along a longer stream. Otherwise, any state that keeps growing."""
+    growing = streams.growing_state(evaluator) if config.target != -math.inf else []
+    if chosen.integer & _along_stream(evaluator.graph, growing):
+        return growing
+    longer = evaluator.on(streams.replayed(evaluator.samples))
+    return None if tolerance.margin(chosen, longer) >= 0 else growing
+
+
+def _report(
+    space: SearchSpace, chosen: Candidate, target: float, reasons: Mapping[str, str], config: Config
+) -> Report:
+    """`reasons` are for the layers that fell back to float for something other than the target."""
+    evaluator = chosen.objective.evaluator
+    goal = f"to reach a score of {target:.4g}" if config.metric else f"to reach {target:g} dB"
+    fallen = {name: reasons.get(name, goal) for name in space.layers if name not in chosen.integer}
+    layers = tuple(name for name in space.layers if name in chosen.integer)
+    return Report(
+        scheme=config.scheme,
+        samples=evaluator.samples.count,
+        outputs=chosen.outputs,
+        held_out={},
+        target=target if config.metric or config.target is not None else max(target, FLOOR),
+        float_layers={**space.float_layers, **fallen},
+        notes=_notes(evaluator.graph, space, chosen.trial(), layers, config),
+        integer_layers=layers,
+        score=chosen.score if config.metric else None,
     )
-    if request.settings.full_integer:
-        least = scorer.least_tolerable if scorer else FLOOR
-        return Chosen(selection, frozenset(names)), least if target is None else target
-    target = selection.default_target(names) if target is None else target
-    spared = selection.spared(names, target, request.track)
-    return Chosen(selection, frozenset(names) - spared), target
-
-
-def _finished(
-    options: Options,
-    evaluator: Evaluator,
-    chosen: Chosen,
-    target: float,
-    reasons: Mapping[str, str],
-    request: Request,
-) -> tuple[Graph, Report]:
-    """`reasons` are for layers that were left in float for something other than the target."""
-    selection, integer = chosen
-    goal = f"to reach a score of {target:.4g}" if request.metric else f"to reach {target:g} dB"
-    spared = {n: reasons.get(n, goal) for n in options.candidates if n not in integer}
-    trial = selection.make(integer)
-    layers = tuple(name for name in options.candidates if name in integer)
-    report = Report(
-        request.settings.scheme,
-        evaluator.samples.count,
-        selection.outputs(integer),
-        {},
-        target if request.metric or request.target is not None else max(target, FLOOR),
-        {**options.unable, **spared},
-        _notes(evaluator.graph, options, trial, layers, request),
-        layers,
-        selection.score(integer) if request.metric else None,
-    )
-    return trial.graph, report
 
 
 def _notes(
-    graph: Graph, options: Options, trial: Trial, integer: Iterable[str], request: Request
+    graph: Graph, space: SearchSpace, trial: Trial, integer: Sequence[str], config: Config
 ) -> dict[str, str]:
-    notes = {name: options.notes[name] for name in integer if name in options.notes}
-    arithmetic = "int16" if request.settings.full_integer else "float"
+    notes = {name: space.notes[name] for name in integer if name in space.notes}
+    arithmetic = "int16" if config.full_integer else "float"
     notes |= dict.fromkeys(trial.added, f"added in {arithmetic}, to even out channels")
     # Without these, the report would seem to say that quantizing such a layer cost nothing.
     return notes | {
@@ -179,18 +159,3 @@ def _notes(
         for node in graph.nodes
         if isinstance(node.layer, Recurrent) and node.outputs[0].quantization
     }
-
-
-def _held_out(
-    options: Options, integer: Set[str], evaluator: Evaluator, request: Request
-) -> dict[str, Fidelity]:
-    """Cross-validation: each part of the samples is judged with scales taken from the rest."""
-    if not (options.recalibrated and integer) or len(evaluator.samples.kept) >= _PLENTY:
-        return {}
-    totals, folds = evaluator.totals(), list(evaluator.samples.folds(_FOLDS))
-    weights = sum(w.array.size for n in evaluator.graph.nodes for _, w in n.layer.parameters())
-    observed = len(evaluator.graph.nodes) * len(evaluator.samples.kept)
-    folds = folds[:1] if weights > _LARGE or observed > _MANY else folds
-    for rest, part in request.track(folds, "Checking on samples held out"):
-        evaluator.on(part).add(totals, options.recalibrated(rest)(integer))
-    return {name: errors.result() for name, errors in totals.items() if folds}

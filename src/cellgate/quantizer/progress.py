@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 class Track(Protocol):
     def __call__(self, items: Iterable[T], title: str) -> Iterable[T]:
-        """The same items."""
+        """Give the same items, and perhaps show progress as they are taken."""
 
 
 def silently(items: Iterable[T], title: str) -> Iterable[T]:

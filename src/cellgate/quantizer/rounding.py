@@ -19,15 +19,15 @@ from ..graph.tensor import INT16, INT32, INT64
 from .statistics import Moments
 from .storage import Storage
 
-LEVELS = 127
+LEVELS = 127  # of a weight, on each side of zero
 BIAS_LEVELS = 2**29  # a bias may take this much of an int32 sum, and the products the rest
-_BLOCK = 64
+_BLOCK = 64  # columns whose errors are passed on in one matrix product
 _DAMPING = 0.005  # of the mean variance
 
 
 @dataclass(frozen=True)
-class Part:
-    """Columns with scales of their own, such as an LSTM's input weights."""
+class Columns:
+    """Some columns of a matrix that have their own scales, such as an LSTM's input weights."""
 
     weights: Array  # [groups, scales, rows that share a scale, columns]
     finest: Array | float = 0.0  # [groups, scales]: below this scale, the bias would overflow
@@ -46,6 +46,11 @@ class Rounded:
     shift: Array  # [groups, scales, rows]: what to add to the bias
 
 
+def finest_step(bias: Array, source: Storage) -> Array:
+    """The least weight scale at which a bias of this magnitude fits its share of an int32 sum."""
+    return bias / (source.scale.step * BIAS_LEVELS)
+
+
 def integer_bias(values: Array, steps: Array | float, source: Storage) -> Tensor:
     """Quantize a bias to the accumulator's scale. 16x8 kernels take int64."""
     scale = Quantization(tuple(np.atleast_1d(np.multiply(steps, source.scale.step)).tolist()))
@@ -58,8 +63,11 @@ def nearest(weights: Array, step: Array) -> Array:
     return rounded
 
 
-def round_weights(parts: Sequence[Part], moments: Moments | None) -> Rounded:
-    """The parts stand side by side, and `moments` describe what they multiply."""
+def round_weights(parts: Sequence[Columns], moments: Moments | None) -> Rounded:
+    """Round one matrix, whose parts stand side by side. `moments` describe what it multiplies.
+
+    Without moments, each weight is rounded to nearest.
+    """
     widths = [part.weights.shape[-1] for part in parts]
     cuts = np.cumsum(widths)[:-1]
     weights = np.concatenate([part.weights for part in parts], -1)
@@ -75,9 +83,20 @@ def round_weights(parts: Sequence[Part], moments: Moments | None) -> Rounded:
     return Rounded(np.split(values.astype(np.int8), cuts, -1), steps, shift)
 
 
+def per_tensor(
+    weights: Array, bias: Array, source: Storage, moments: Moments | None
+) -> tuple[Tensor, Tensor]:
+    """A matrix in int8 with one scale, and its corrected bias in integers."""
+    finest = finest_step(np.abs(bias).max(), source)
+    rounded = round_weights([Columns(weights[None, None], finest)], moments)
+    step = rounded.steps[0].item()
+    matrix = Tensor.of(rounded.values[0][0, 0], Quantization(step))
+    return matrix, integer_bias(bias + rounded.shift.ravel(), step, source)
+
+
 def int8_matrix(weights: Tensor) -> Tensor:
     """Quantize weights per tensor, rounding to nearest."""
-    rounded = round_weights([Part(weights.real().reshape(1, 1, 1, -1))], None)
+    rounded = round_weights([Columns(weights.real().reshape(1, 1, 1, -1))], None)
     return Tensor.of(
         rounded.values[0].reshape(weights.sizes), Quantization(rounded.steps[0].item())
     )
@@ -107,6 +126,7 @@ def _factor(moments: Moments, steps: Array) -> tuple[Array, Array, Array]:
 
 
 def _compensated(weights: Array, steps: Array, order: Array, feedback: Array) -> Array:
+    """Round the columns in this order, each after adding the feedback of the earlier errors."""
     groups, depth = len(weights), len(order)
 
     def by_turn(array: Array) -> Array:

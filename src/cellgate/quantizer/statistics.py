@@ -1,4 +1,4 @@
-"""What calibration remembers. The size of each depends on the model, never on the samples."""
+"""The statistics of calibration, and their collectors. Their size never grows with the samples."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ _BATCH_VALUES = 1 << 15  # that are gathered before any arithmetic is done on th
 _BATCH_ROWS = 256  # or this many rows for a deep covariance, which costs as much to update
 _DEEPEST = 4096  # columns; past this a covariance takes too much memory
 _FEW_CHANNELS = 32  # up to this, NumPy reduces a transposed copy faster than the rows themselves
-_RUNS = 16  # at most, and at least half as many
-_DRAWN = 1 << 15  # values that stand for a tensor's distribution
+_RUNS = 16  # of consecutive rows whose extremes are kept; at least half as many are in use
+_RESERVOIR_VALUES = 1 << 15  # that stand for a tensor's distribution
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Spread:
 
     lows: Array  # [runs, channels]: the least value in each of a few runs of consecutive rows
     highs: Array  # [runs, channels]
-    drawn: Array  # [rows, channels], drawn evenly from all
+    reservoir: Array  # [rows, channels]: a uniform random sample of all the rows
     count: int  # of all rows
 
     @staticmethod
@@ -57,16 +57,22 @@ class Spread:
 
     def rescaled(self, centre: Array, unit: Array) -> Spread:
         """The spread of (x - centre) / unit."""
-        lows, highs, drawn = ((x - centre) / unit for x in (self.lows, self.highs, self.drawn))
-        return Spread(lows, highs, drawn, self.count)
+        lows, highs, reservoir = (
+            (x - centre) / unit for x in (self.lows, self.highs, self.reservoir)
+        )
+        return Spread(lows, highs, reservoir, self.count)
 
     def floored(self, least: float) -> Spread:
-        lows, highs, drawn = (np.maximum(x, least) for x in (self.lows, self.highs, self.drawn))
-        return Spread(lows, highs, drawn, self.count)
+        """The spread of max(x, least)."""
+        lows, highs, reservoir = (
+            np.maximum(x, least) for x in (self.lows, self.highs, self.reservoir)
+        )
+        return Spread(lows, highs, reservoir, self.count)
 
     def taken(self, channels: Array) -> Spread:
-        lows, highs, drawn = (x[:, channels] for x in (self.lows, self.highs, self.drawn))
-        return Spread(lows, highs, drawn, self.count)
+        """The spread of x[..., channels]."""
+        lows, highs, reservoir = (x[:, channels] for x in (self.lows, self.highs, self.reservoir))
+        return Spread(lows, highs, reservoir, self.count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +89,7 @@ class Moments:
         return Moments((self.mean - centre) / unit, covariance, self.count)
 
     def taken(self, columns: Array) -> Moments:
+        """The moments of x[..., columns]."""
         covariance = self.covariance[:, columns][:, :, columns]
         return Moments(self.mean[:, columns], covariance, self.count)
 
@@ -98,7 +105,7 @@ class CellStatistics:
 
     cell_peak: float  # the largest magnitude of the last state, c in an LSTM, at any step
     start: tuple[float, float]  # the least and the largest h that a sequence started from
-    rows: Array  # x and the h before it, side by side, at steps drawn evenly from all
+    rows: Array  # x and the h before it, side by side, at a random sample of the steps
     hidden: Spread  # h before any projection
     hidden_moments: Moments | None  # only with a projection
     resting: bool  # every step started from h = 0, so the samples say little about the state
@@ -148,12 +155,17 @@ class Collector(ABC, Generic[T]):
 
 
 class SpreadCollector(Collector[Spread]):
+    """`rows` is the least number that the reservoir holds, however wide they are."""
+
     def __init__(self, channels: int, rows: int = 16) -> None:
         super().__init__((channels,))
-        # Of the values and of their negatives, for each run of `_run` rows.
+        # The maxima of the values and of their negatives, for each run of `_run` rows.
         self._peaks, self._run = np.full((_RUNS, 2, channels), -np.inf), 1
-        self._room, self._random = max(_DRAWN // max(channels, 1), rows), np.random.default_rng(0)
-        self._drawn, self._tickets = np.empty((0, channels), np.float32), np.empty(0)
+        self._room, self._random = (
+            max(_RESERVOIR_VALUES // max(channels, 1), rows),
+            np.random.default_rng(0),
+        )
+        self._reservoir, self._tickets = np.empty((0, channels), np.float32), np.empty(0)
 
     def _absorb(self, rows: Array) -> None:
         while self.count + len(rows) > _RUNS * self._run:
@@ -175,20 +187,20 @@ class SpreadCollector(Collector[Spread]):
             rows, tickets = rows[lucky], tickets[lucky]
         tickets = np.concatenate([self._tickets, tickets])
         best = np.argpartition(tickets, min(self._room, len(tickets)) - 1)[: self._room]
-        self._drawn, self._tickets = (
-            np.concatenate([self._drawn, rows]).take(best, 0),
+        self._reservoir, self._tickets = (
+            np.concatenate([self._reservoir, rows]).take(best, 0),
             tickets[best],
         )
 
     def _result(self) -> Spread:
         peaks = self._peaks[: math.ceil(self.count / self._run)]
-        return Spread(-peaks[:, 1], peaks[:, 0], self._drawn, self.count)
+        return Spread(-peaks[:, 1], peaks[:, 0], self._reservoir, self.count)
 
 
 class MomentCollector(Collector[Moments]):
     def __init__(self, groups: int, depth: int) -> None:
         super().__init__((groups, depth), min(depth, _BATCH_ROWS))
-        # Sums are taken about the first block's mean, so that a large offset cancels no digits.
+        # Sums are taken about the first batch's mean, so that a large offset cancels no digits.
         self._origin = np.zeros((groups, depth), np.float32)
         self._sum, self._squares = np.zeros((groups, depth)), np.zeros((groups, depth, depth))
 

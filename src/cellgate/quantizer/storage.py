@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -12,9 +11,6 @@ from ..graph import Array, DType, Quantization, Tensor
 from ..graph.layers import Convert
 from ..graph.tensor import FLOAT32, INT8, INT16, UINT8
 
-# LiteRT has a tanh for these cell scales only: from 1 to 64 at full scale.
-_CELL_EXPONENTS = (-15, -9)
-LARGEST_CELL = 2.0 ** (15 + _CELL_EXPONENTS[1])
 # Room for values larger than any sample's. Sixteen bits can spare it; eight cannot.
 HEADROOM = 2.0
 
@@ -25,11 +21,13 @@ class Content(Enum):
     VALUES = auto()  # in eight bits
     WIDE = auto()  # values in sixteen bits
     CELLS = auto()  # an LSTM's cell state
-    FLOATS = auto()  # which is also how a mixture of the others is kept
+    FLOATS = auto()  # not quantized; also for a mixture, such as h and c in one tensor
 
 
 @dataclass(frozen=True)
 class Storage:
+    """A type with its scale and zero point, apart from any tensor."""
+
     dtype: DType
     quantization: Quantization | None = None
 
@@ -50,12 +48,8 @@ class Storage:
 
     @staticmethod
     def holding(values: Array, dtype: DType) -> Storage:
+        """The finest scale that holds all these values."""
         return Storage.spanning(float(values.min(initial=0)), float(values.max(initial=0)), dtype)
-
-    @staticmethod
-    def for_cell(peak: float) -> Storage:
-        exponent = math.ceil(math.log2(max(peak, 1.0))) - 15
-        return Storage(INT16, Quantization(2.0 ** min(exponent, _CELL_EXPONENTS[1])))
 
     @property
     def scale(self) -> Quantization:
@@ -88,6 +82,7 @@ class Storage:
         return Storage(INT16, Quantization(self.scale.step / 128))
 
     def constant(self, values: Array, name: str = "") -> Tensor:
+        """Real values as a constant tensor of this storage. They saturate at its limits."""
         if self.quantization is None:
             return Tensor.of(values, name=name)
         info = np.iinfo(self.dtype)

@@ -45,11 +45,14 @@ class Runner:
             raise InputError(f"threads is {threads!r}, but needs to be a whole number from 1 up")
         options = Options(device, threads and int(threads), float16)
         self._graph = matching(graph, match)
-        self._devices = Devices(self._graph, preference(backend, match), options)
+        self._devices = self._new_devices(preference(backend, match), options)
         self._raw = raw
         whole = from_the_start(self._devices.graph)
         self._program = Program(whole if raw else boundary.with_float_outputs(whole), self._devices)
         self._streams: dict[Hashable, StreamPrograms] = {}
+
+    def _new_devices(self, names: Sequence[str], options: Options) -> Devices:
+        return Devices(self._graph, names, options)
 
     @property
     def placement(self) -> dict[str, str]:
@@ -105,11 +108,3 @@ def layer_times(runner: Runner, inputs: Any) -> dict[str, float] | None:
     Layers that share a launch are timed together, under the name of one of them.
     """
     return runner._program.layer_times(runner._program.clean(inputs))
-
-
-class WatchingRunner(Runner):
-    """Its first `watched` outputs only look into the model, so they change nothing in a stream."""
-
-    def __init__(self, graph: Graph, watched: int, backend: str) -> None:
-        super().__init__(graph, backend=backend)
-        self._watched = watched

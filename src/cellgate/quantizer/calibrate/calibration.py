@@ -10,11 +10,12 @@ import numpy as np
 
 from ...errors import InputError
 from ...graph import Array, Graph, Tensor
-from ...graph.layers import Weighted
+from ...graph.layers import Softmax, Weighted
 from ...graph.tensor import FLOAT32
+from ...session.watching import KernelCache
 from ..cells import recipe_of
-from ..operator_support import channels, feeds_only_softmax, function_of
 from ..progress import Track
+from ..roles import channels, function_of
 from ..statistics import CellStatistics, Moments, Spread, SpreadCollector
 from .observer import Observer, flattened
 from .recurrent import RecurrentCollector
@@ -35,6 +36,7 @@ class Statistics:
 
 
 def calibrate(graph: Graph, samples: Samples, backend: str, track: Track) -> Statistics:
+    """This reads the samples, which then know how many they are and which of them are kept."""
     tensors = (*graph.sources, *graph.producers)
     spreads = {x: SpreadCollector(channels(x)) for x in tensors if x.dtype == FLOAT32}
     real = [node for node in graph.nodes if node.dtype == FLOAT32]
@@ -44,9 +46,8 @@ def calibrate(graph: Graph, samples: Samples, backend: str, track: Track) -> Sta
     operands = [x for layer in recurrent for x in layer.node.operands if x.data is None]
     logits = {x for x in spreads if _is_masked(graph, x)}
 
-    observer = Observer(
-        graph, [*spreads, *operands], samples, backend, operator.length_hint(samples)
-    )
+    watched, expected = [*spreads, *operands], operator.length_hint(samples)
+    observer = Observer(graph, watched, samples, KernelCache(backend), expected)
     for block in observer.blocks(track(samples, "Calibrating")):
         for x, values in block.values.items():
             if x in spreads:
@@ -68,8 +69,11 @@ def calibrate(graph: Graph, samples: Samples, backend: str, track: Track) -> Sta
 
 
 def _is_masked(graph: Graph, x: Tensor) -> bool:
-    maker = graph.producers.get(x)
-    return bool(maker and function_of(maker) == "where" and feeds_only_softmax(graph, x))
+    """Whether a tensor holds masked logits that only a plain softmax reads."""
+    maker, readers = graph.producers.get(x), [node.layer for node in graph.consumers[x]]
+    if not (maker and function_of(maker) == "where" and readers) or x in graph.results:
+        return False
+    return all(isinstance(each, Softmax) and not each.log and each.beta == 1 for each in readers)
 
 
 def _floored(logits: Array) -> Array:

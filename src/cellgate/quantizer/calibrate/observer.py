@@ -17,8 +17,9 @@ import numpy as np
 
 from ...graph import Array, Graph, Tensor, dims
 from ...graph.layers import Choose
-from ...session.runner import Runner, WatchingRunner
+from ...session.runner import Runner
 from ...session.stream import Stream
+from ...session.watching import KernelCache, WatchingRunner
 from .samples import Bindings, Samples
 from .unpacking import Sample
 
@@ -47,9 +48,14 @@ class Observer:
     """
 
     def __init__(
-        self, graph: Graph, watched: Iterable[Tensor], samples: Samples, backend: str, expected: int
+        self,
+        graph: Graph,
+        watched: Iterable[Tensor],
+        samples: Samples,
+        kernels: KernelCache,
+        expected: int,
     ) -> None:
-        self._graph, self._samples, self._backend = graph, samples, backend
+        self._graph, self._samples, self._kernels = graph, samples, kernels
         self._watched = tuple(dict.fromkeys(watched))
         self._has_branches = any(isinstance(node.layer, Choose) for node in graph.nodes)
         self._live = functools.lru_cache(256)(functools.partial(_live, graph, self._watched))
@@ -105,7 +111,7 @@ class Observer:
                 outputs=(*watched, *self._graph.outputs),
                 output_names=(*names, *self._graph.output_names),
             )
-            runner = WatchingRunner(graph, len(watched), self._backend)
+            runner = WatchingRunner(graph, len(watched), self._kernels)
             self._runners[watched] = self._samples.caller(runner)
         found = self._runners[watched]
         if found is not self._last and isinstance(found, Stream):

@@ -12,7 +12,7 @@ import numpy as np
 from ...graph import Array, Node
 from ...graph.layers import Softmax
 from ...graph.tensor import INT8
-from ..operator_support import function_of
+from ..roles import function_of
 from ..statistics import Spread
 from ..storage import Storage
 
@@ -22,18 +22,18 @@ _UNNOTICED = 0.02 * 2**-16 / 12  # a fiftieth of the noise of rounding the respo
 # Shares of the margin in `likely_range`. Most tails fall off faster than an exponential, and the
 # layers that follow a tensor soften its rare large errors.
 _OUTPUT_MARGIN, _INNER_MARGIN = 0.8, 0.4
-_SHRINKS = np.geomspace(1, 1 / 32, 31)
+_SHRINKS = np.geomspace(1, 1 / 32, 31)  # the shares of each end of the range that are tried
 _CONFIDENT, _CERTAIN = 2.0, 5.0  # logits
-_UNSEEN = 0.1  # the weight of the stretched rows, beside the drawn ones
+_UNSEEN = 0.1  # the weight of the stretched rows, beside the sampled ones
 
 
 @dataclass(frozen=True)
-class Reading:
+class Use:
     """A tensor as one consumer sees it. It may be clipped only if `response` saturates."""
 
     spread: Spread
     response: Response | None = None
-    output: bool = False  # whether it is the user who sees it
+    output: bool = False  # whether the consumer is the user
 
     def likely_range(self) -> tuple[float, float]:
         return likely_range(self.spread, _OUTPUT_MARGIN if self.output else _INNER_MARGIN)
@@ -48,10 +48,10 @@ def response_of(node: Node) -> Response | None:
     return responses.get(function_of(node))
 
 
-def either_way(logits: Spread) -> Reading:
+def either_way(logits: Spread) -> Use:
     """A symmetric range of logits, so that a detector calibrated on one class can give both."""
     reach = min(max(map(abs, logits.extremes)), _CERTAIN)
-    return Reading(Spread.between(-reach, reach) if reach > _CONFIDENT else Spread.between(0, 0))
+    return Use(Spread.between(-reach, reach) if reach > _CONFIDENT else Spread.between(0, 0))
 
 
 def _softmax(rows: Array) -> Array:
@@ -67,7 +67,7 @@ def hull(*intervals: tuple[float, float]) -> tuple[float, float]:
 
 
 def likely_range(spread: Spread, share: float = _INNER_MARGIN) -> tuple[float, float]:
-    """What was seen, widened for what a few samples are likely to have missed.
+    """The range that was seen, widened for what a few samples are likely to have missed.
 
     Past the largest of n values lies a share of about 1/n. If that tail decays with scale b, a
     margin m leaves a clipping error of power 2b² exp(-m/b) / n, while rounding has span² / (12 *
@@ -78,7 +78,7 @@ def likely_range(spread: Spread, share: float = _INNER_MARGIN) -> tuple[float, f
     So the tail is also judged by the peaks of whole runs, and the wider margin is taken.
     """
     low, high = hull(spread.extremes)
-    values = spread.drawn.ravel()
+    values = spread.reservoir.ravel()
     count = min(math.isqrt(len(values)), len(values) - 1)
     if high == low or count < 1:
         return low, high
@@ -100,10 +100,10 @@ def likely_range(spread: Spread, share: float = _INNER_MARGIN) -> tuple[float, f
     return low and low - margin(-values, lows), high and high + margin(values, highs)
 
 
-def best_range(readings: Sequence[Reading]) -> tuple[float, float]:
+def best_range(uses: Sequence[Use]) -> tuple[float, float]:
     """The interval with the least error in the responses, found by moving one end at a time."""
-    needed = hull(*(r.likely_range() for r in readings if not r.response))
-    models = [_ClippingNoise(r.spread, r.response) for r in readings if r.response]
+    needed = hull(*(r.likely_range() for r in uses if not r.response))
+    models = [_ClippingNoise(r.spread, r.response) for r in uses if r.response]
     widest = hull(needed, *(model.widest for model in models))
     if not models:
         return widest
@@ -121,12 +121,15 @@ def best_range(readings: Sequence[Reading]) -> tuple[float, float]:
 
 
 class _ClippingNoise:
-    """The drawn rows, and a few of them stretched to the likely range to stand for unseen ones."""
+    """Predicts the error in a response, if its input is quantized to a given range.
+
+    It uses the sampled rows, and a few of them stretched to the likely range as unseen ones.
+    """
 
     def __init__(self, spread: Spread, response: Response) -> None:
         self.widest, seen = likely_range(spread, _OUTPUT_MARGIN), hull(spread.extremes)
         stretch = (self.widest[1] - self.widest[0]) / (seen[1] - seen[0] or 1)
-        rows, mean = spread.drawn, spread.drawn.mean(0)
+        rows, mean = spread.reservoir, spread.reservoir.mean(0)
         stretched = mean + (rows[:: max(len(rows) // 256, 1)] - mean) * stretch
         self._rows = np.concatenate([rows, stretched]).astype(np.float32)
         shares = [1 / len(rows), _UNSEEN / len(stretched)]

@@ -59,7 +59,7 @@ class RecurrentCollector:
         if not self._hidden:
             return None
         moments = self._hidden_moments.result() if self._hidden_moments else None
-        rows, hidden = self._rows.result().drawn, self._hidden.result()
+        rows, hidden = self._rows.result().reservoir, self._hidden.result()
         return CellStatistics(self._cell_peak, self._start, rows, hidden, moments, self._resting)
 
     def _queue(self, x: Array, valid: Array | None, *starts: Array | None) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import operator
 import random
+import statistics
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -15,7 +17,7 @@ from ...graph import Graph, binding
 from ...session.runner import Runner
 from ...session.stream import Stream
 from ...streaming import StreamPlan, checked_carry, is_stateful, plan
-from .unpacking import Sample, as_samples, one_by_one, unstacked
+from .unpacking import Sample, as_samples, one_by_one, shapes_of, unstacked
 
 Bindings: TypeAlias = tuple[tuple[str, int], ...]  # lengths and control values, by symbol
 
@@ -29,7 +31,8 @@ class Samples:
     """Iterate once to read them all. Afterwards `kept` holds them, or a bounded share of them.
 
     If calls are stateful, the samples are the chunks of a stream, and the share is its beginning.
-    Unless `repeats`, a sample that has come before is skipped, so that it does not count twice.
+    Otherwise it is a random one. Unless `repeats`, a sample that has come before is skipped, so
+    that it does not count twice.
     """
 
     def __init__(
@@ -73,11 +76,18 @@ class Samples:
             chance.shuffle(self.kept)  # so that the first few stand for all
 
     def read(self) -> None:
-        for _ in self:
-            pass
+        """Go through the samples only to fill `kept`."""
+        deque(self, maxlen=0)
+
+    @property
+    def commonest_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return statistics.mode(map(shapes_of, self.kept))
 
     def folds(self, count: int) -> Iterator[tuple[Samples, Samples]]:
-        """Each of that many parts of the kept samples, after all the rest. None if too few."""
+        """Split the kept samples into parts, and yield (all the others, the part) for each.
+
+        Nothing is yielded if they cannot be split.
+        """
         kept = self.kept
         if not self.streaming and len(kept) < count:  # they may be large batches
             kept = list(_distinct(row for sample in kept for row in self.rows(sample)))
@@ -87,11 +97,12 @@ class Samples:
             yield self.like(kept[:start] + kept[stop:]), self.like(kept[start:stop])
 
     def like(self, samples: Sequence[Sample]) -> Samples:
+        """Other samples for the same model, which is called in the same way."""
         return Samples(self._graph, samples, self.carry, self.streaming)
 
     def bindings(self, sample: Sample) -> Bindings:
         """The length of each free axis, and the value of each input that steers a branch."""
-        known = binding.lengths(self.inputs, [array.shape for array in sample])
+        known = binding.lengths(self.inputs, shapes_of(sample))
         for x, array in zip(self.inputs, sample, strict=True):
             if x in self._controls and array.size == 1:
                 known[x.name] = int(array.item())
@@ -120,7 +131,7 @@ class Samples:
             yield from found
 
     def _check(self, sample: Sample) -> None:
-        binding.lengths(self.inputs, [array.shape for array in sample])
+        binding.lengths(self.inputs, shapes_of(sample))
         for array, x in zip(sample, self.inputs, strict=True):
             if not np.isfinite(array).all():
                 raise InputError(f"input {x.name!r} has values that are not finite (NaN or inf)")

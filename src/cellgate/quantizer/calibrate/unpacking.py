@@ -14,7 +14,11 @@ from ...graph.layers import Recurrent
 from ...session import arrays
 from ...streaming import batch_axis
 
-Sample: TypeAlias = tuple[Array, ...]
+Sample: TypeAlias = tuple[Array, ...]  # one array for each input that is not carried
+
+
+def shapes_of(sample: Sample) -> tuple[tuple[int, ...], ...]:
+    return tuple(array.shape for array in sample)
 
 
 class Stacks(list[Array]):
@@ -24,9 +28,10 @@ class Stacks(list[Array]):
 def one_by_one(
     graph: Graph, given: Any, inputs: Sequence[Tensor], streaming: bool
 ) -> Iterable[Any]:
-    """Besides an iterable of samples: an array of them all for each input, or a generator function.
+    """The user's `samples` as an iterable of items for `as_samples`.
 
-    The last is what TensorFlow's converter takes as a representative data set.
+    They may be such an iterable already, an array of all samples for each input, or a generator
+    function, which is what TensorFlow's converter takes as a representative data set.
     """
     if isinstance(given, Stacks):
         return [sample for stack in given for sample in one_by_one(graph, stack, inputs, streaming)]
@@ -46,7 +51,7 @@ def one_by_one(
 
 
 def as_samples(graph: Graph, given: Any, inputs: Sequence[Tensor], streaming: bool) -> list[Sample]:
-    """One item of the iterable. It may have labels, lack the batch axis, or be a larger batch."""
+    """The samples in one item, which may have labels, lack the batch axis, or be a larger batch."""
     whole = {x: _batched(graph, x, array) for x, array in _by_input(given, inputs).items()}
     fit = not any(dims.shapes_differ(x.shape, array.shape) for x, array in whole.items())
     if fit or streaming or any(x.rank != array.ndim for x, array in whole.items()):
@@ -55,7 +60,7 @@ def as_samples(graph: Graph, given: Any, inputs: Sequence[Tensor], streaming: bo
 
 
 def unstacked(graph: Graph, whole: Mapping[Tensor, Array], streaming: bool) -> list[Sample]:
-    """From arrays that hold many samples. One that holds a single sample goes with every other."""
+    """Split arrays that hold many samples. An array that holds only one goes with each of them."""
     columns = _rows(graph, whole, streaming) or [_split(a, x) for x, a in whole.items()]
     counts = {len(column) for column in columns} - {1} or {1}
     if len(counts) > 1:
@@ -103,7 +108,7 @@ def _batched(graph: Graph, x: Tensor, array: Array) -> Array:
 
 
 def _rows(graph: Graph, whole: Mapping[Tensor, Array], streaming: bool) -> list[list[Array]]:
-    """Arrays that would do as one large batch, cut into batches of one; else nothing.
+    """Cut arrays that the model would take as one large batch into batches of one, if it would.
 
     A first axis of steps is cut only for a stream, which joins them again.
     """

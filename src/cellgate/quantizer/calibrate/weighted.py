@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ...graph import Array, Node, dims
 from ...graph.layers import Conv, Weighted
+from ..roles import groups_of
 from ..statistics import moment_collector
 from .observer import Block, Values, flattened, stacks
 
@@ -21,8 +22,9 @@ class WeightedCollector:
     def __init__(self, node: Node) -> None:
         assert isinstance(node.layer, Weighted)
         self.node, self._random = node, np.random.default_rng(0)
-        groups = node.layer.groups if isinstance(node.layer, Conv) else 1
-        self.moments = moment_collector(groups, math.prod(node.layer.weights.sizes[1:]))
+        self.moments = moment_collector(
+            groups_of(node.layer), math.prod(node.layer.weights.sizes[1:])
+        )
 
     def add(self, block: Block) -> None:
         layer, (source,), (y,) = self.node.layer, self.node.operands, self.node.outputs

@@ -1,9 +1,12 @@
-"""One recipe for each kind of recurrent cell: all that the quantizer needs to know about it."""
+"""One recipe for each kind of recurrent cell: all that the quantizer needs to know about it.
+
+Outside this folder, the quantizer never asks whether a layer is an LSTM, a GRU or a simple RNN.
+"""
 
 from ...graph import Node
 from ...graph.layers import Gru, Lstm, Recurrent
 from .decomposed import DecomposedLstmRecipe, GruRecipe, RnnRecipe
-from .fused_lstm import FusedLstmRecipe
+from .fused_lstm import DEFAULT_C, LARGEST_CELL, UINT8_C, UINT8_H, FusedLstmRecipe
 from .recipe import Recipe
 
 
@@ -18,4 +21,4 @@ def recipe_of(node: Node) -> Recipe | None:
     return RnnRecipe(layer) if isinstance(layer, Recurrent) else None
 
 
-__all__ = ["Recipe", "recipe_of"]
+__all__ = ["DEFAULT_C", "LARGEST_CELL", "UINT8_C", "UINT8_H", "Recipe", "recipe_of"]

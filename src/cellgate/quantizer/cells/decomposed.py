@@ -14,7 +14,7 @@ from ...graph import Array, DType, Quantization, Tensor
 from ...graph.layers import Gate, Gru, LstmScales, Recurrent
 from ...graph.tensor import INT16, INT32
 from ...lowering.decomposed import LARGEST_MULTIPLIER, LEAST_MULTIPLIER, Q15
-from ..operator_support import Scheme
+from ..config import Scheme
 from ..rounding import BIAS_LEVELS, LEVELS, integer_bias
 from ..statistics import CellStatistics, Moments
 from ..storage import Content, Storage
@@ -49,9 +49,8 @@ class DecomposedRecipe(Recipe):
             bias = _bias(layer.gates[name].bias, rounded.shift, rounded.input, source)
             gates[name] = Gate(input=w, recurrent=r, bias=bias, scale=sums[name])
             if own := layer.recurrent_biases.get(name):
-                scales[f"{name}_bias"] = _bias(
-                    own, rounded.recurrent_shift, rounded.recurrent, state
-                )
+                shift = rounded.recurrent_shift
+                scales[f"{name}_bias"] = _bias(own, shift, rounded.recurrent, state)
         return with_gates(layer, gates).replace(**scales)
 
 
@@ -132,7 +131,11 @@ class _Term:
 
 
 def _sum_scale(function: Activation, first: _Term, second: _Term) -> float:
-    """The input term may saturate only where no recurrent term can bring the sum back."""
+    """The scale of a gate's int16 sum of its input term, `first`, and its recurrent term.
+
+    The input term may saturate only where no recurrent term can bring the sum back from the flat
+    part of the activation.
+    """
     if function.name == "hard_sigmoid":
         flat = 1 / abs(function.alpha) if function.alpha else 0.0
     else:
@@ -146,12 +149,13 @@ def _sum_scale(function: Activation, first: _Term, second: _Term) -> float:
 
 
 def _no_power_of_two(scale: float) -> float:
-    """For a power of two, LiteRT's optimized sigmoid and tanh have bits of their own."""
+    """Move off a power of two, for which LiteRT's optimized sigmoid and tanh give other bits."""
     exponent = math.log2(scale)
     return _single(scale * (1.005 if abs(exponent - round(exponent)) < 0.002 else 1))
 
 
 def _single(scale: float) -> float:
+    """Round to float32, as a file stores it."""
     return Quantization(scale).step
 
 

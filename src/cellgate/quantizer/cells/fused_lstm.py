@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from ...graph import Array, DType, Quantization, Tensor
 from ...graph.layers import Gate, Lstm, LstmScales, Projection, Recurrent
+from ...graph.layers.lstm import UINT8_CELL, UINT8_STATE
 from ...graph.tensor import INT8, INT16, INT32, UINT8
-from ..operator_support import Scheme
-from ..rounding import BIAS_LEVELS, Part, int8_matrix, integer_bias, round_weights
+from ..config import Scheme
+from ..rounding import Columns, finest_step, int8_matrix, integer_bias, per_tensor, round_weights
 from ..statistics import CellStatistics, Moments, Spread
 from ..storage import Storage
-from .lstm import LstmRecipe
+from .lstm import DEFAULT_CELL_PEAK, LstmRecipe
 from .recipe import with_gates
-from .saturation import relieved
+from .saturation import desaturated
 
-_BYTE_CELL_PEAK = 16.0
+LARGEST_CELL = 64.0  # LiteRT has a tanh only for cell ranges that are a power of two from 1 to this
+DEFAULT_C = Storage(INT16, Quantization(DEFAULT_CELL_PEAK / 2**15))
+UINT8_H, UINT8_C = Storage(UINT8, UINT8_STATE), Storage(INT16, UINT8_CELL)  # x is stored as h is
 _UNEVEN = 2.5  # the step of one shared scale, over the typical step that a row needs
 
 
@@ -26,11 +30,12 @@ class FusedLstmRecipe(LstmRecipe):
 
     @property
     def has_its_activations(self) -> bool:
-        """An integer gate's sum saturates at 8, so a wider clip changes nothing."""
-        layer = self.layer
-        return (
-            layer.replace(gate_clip=0.0) if layer.gate_clip >= 8 else layer
-        ).has_standard_activations
+        """Whether the layer has the fused kernel's sigmoid and tanh, and no gate clip that counts.
+
+        An integer gate's sum saturates at 8, so a wider clip changes nothing.
+        """
+        layer = self.layer.replace(gate_clip=0.0) if self.layer.gate_clip >= 8 else self.layer
+        return layer.has_standard_activations
 
     @property
     def dynamic_row_scales(self) -> bool:
@@ -50,8 +55,8 @@ class FusedLstmRecipe(LstmRecipe):
         low, high = source.extremes
         if max(-low, high) > 1:
             return f"its input spans {low:.3g} to {high:.3g}, and the uint8 LSTM's -1 to 1"
-        if (peak := seen.cell_peak) > _BYTE_CELL_PEAK:
-            return f"its cell reaches {peak:.3g}, and the uint8 LSTM's {_BYTE_CELL_PEAK:g}"
+        if (peak := seen.cell_peak) > UINT8_C.reach:
+            return f"its cell reaches {peak:.3g}, and the uint8 LSTM's {UINT8_C.reach:g}"
         if 0 < self.layer.cell_clip <= seen.cell_peak * 1.001:
             return "the uint8 LSTM has no cell clip"
         return None
@@ -62,10 +67,11 @@ class FusedLstmRecipe(LstmRecipe):
         return Storage.spanning(low, high, dtype, symmetric=clipped)
 
     def cell_storage(self, peak: float) -> Storage:
-        return Storage.for_cell(peak)
+        reach = min(2.0 ** math.ceil(math.log2(max(peak, 1.0))), LARGEST_CELL)
+        return Storage(INT16, Quantization(reach / 2**15))
 
     def prepared(self, seen: CellStatistics) -> Recurrent:
-        return relieved(self.layer, seen.rows)
+        return desaturated(self.layer, seen.rows)
 
     def in_integers(
         self,
@@ -115,13 +121,13 @@ def _signed(
     inputs = np.stack([gate.input.real() for gate in gates])
     recurrents = np.stack([gate.recurrent.real() for gate in gates])
     biases = np.stack([gate.bias.real() for gate in gates])
-    finest = np.abs(biases).max(1) / (source.scale.step * BIAS_LEVELS)
+    finest = finest_step(np.abs(biases).max(1), source)
     if normed:
         # Layer norm removes what all the cells share, and its bias comes too late to correct any.
         inputs, recurrents = (w - w.mean(1, keepdims=True) for w in (inputs, recurrents))
         moments = moments and moments.about_zero()
     rounded = round_weights(
-        [Part(inputs[None], 0.0 if normed else finest), Part(recurrents[None])], moments
+        [Columns(inputs[None], 0.0 if normed else finest), Columns(recurrents[None])], moments
     )
     made = {}
     for i, (name, gate) in enumerate(layer.gates.items()):
@@ -148,13 +154,11 @@ def _unsigned(layer: Lstm, source: Storage, moments: Moments | None) -> Lstm:
     gates = layer.gates
     weights = np.vstack([np.hstack([g.input.real(), g.recurrent.real()]) for g in gates.values()])
     bias = np.concatenate([gate.bias.real() for gate in gates.values()])
-    finest = np.abs(bias).max() / (source.scale.step * BIAS_LEVELS)
-    rounded = round_weights([Part(weights[None, None], finest)], moments)
-    step = rounded.steps[0].item()
-    stored = (rounded.values[0][0, 0].astype(INT16) + 128).astype(UINT8)
+    signed, stored_bias = per_tensor(weights, bias, source, moments)
+    stored = (signed.array.astype(INT16) + 128).astype(UINT8)
     return Lstm.from_joined(
-        Tensor.of(stored, Quantization(step, 128)),
-        integer_bias(bias + rounded.shift.ravel(), step, source),
+        Tensor.of(stored, Quantization(signed.scale, 128)),
+        stored_bias,
         list(gates),
         time_major=layer.time_major,
         reverse=layer.reverse,
@@ -176,7 +180,7 @@ def _int16(vector: Tensor, least: float = 2**-10) -> Tensor:
 
 
 def _with_norm(new: Gate, old: Gate, source: Storage, state: Storage, cell: Storage) -> Gate:
-    """The scale of the gate's sum holds the largest that its terms can be, so none saturates."""
+    """Add the float gate's layer norm. The sum's scale holds the largest possible terms."""
     assert old.norm
     peaks: Array = np.abs(new.input.real()).sum(1) * source.reach
     peaks += np.abs(new.recurrent.real()).sum(1) * state.reach
@@ -191,10 +195,5 @@ def _with_norm(new: Gate, old: Gate, source: Storage, state: Storage, cell: Stor
 def _projection(projection: Projection, hidden: Storage, moments: Moments | None) -> Projection:
     weights = projection.weights.real()
     bias = projection.bias.real() if projection.bias else np.zeros(len(weights))
-    finest = np.abs(bias).max() / (hidden.scale.step * BIAS_LEVELS)
-    rounded = round_weights([Part(weights[None, None], finest)], moments)
-    step = rounded.steps[0].item()
-    return Projection(
-        weights=Tensor.of(rounded.values[0][0, 0], Quantization(step)),
-        bias=integer_bias(bias + rounded.shift.ravel(), step, hidden),
-    )
+    matrix, stored_bias = per_tensor(weights, bias, hidden, moments)
+    return Projection(weights=matrix, bias=stored_bias)

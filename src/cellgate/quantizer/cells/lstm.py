@@ -9,11 +9,12 @@ from ..statistics import CellStatistics
 from ..storage import HEADROOM, Content
 from .recipe import Recipe, with_gates, within_one
 
-RESTING_CELL = 8.0  # the range of a cell about which the samples say nothing
+DEFAULT_CELL_PEAK = 8.0  # the range of a cell about which the samples say nothing
 
 
 class LstmRecipe(Recipe):
     layer: Lstm
+    has_cell = True
 
     def state_contents(self, output: Content) -> tuple[Content, ...]:
         return output, Content.CELLS
@@ -24,7 +25,7 @@ class LstmRecipe(Recipe):
 
     @property
     def absorbs_offsets(self) -> bool:
-        """With layer norm they cannot, since it comes before the bias."""
+        """Layer norm comes before the bias, which then cannot undo an offset."""
         return self.layer.forget_gate.norm is None
 
     @property
@@ -45,5 +46,5 @@ class LstmRecipe(Recipe):
         return with_gates(layer, gates).replace(projection=None, projection_clip=0.0)
 
     def cell_peak(self, seen: CellStatistics, limit: float) -> float:
-        peak = max(seen.cell_peak * HEADROOM, RESTING_CELL * seen.resting)
+        peak = max(seen.cell_peak * HEADROOM, DEFAULT_CELL_PEAK if seen.resting else 0.0)
         return min(peak, self.layer.cell_clip or peak, limit if self.has_squashed_cell else peak)

@@ -11,8 +11,8 @@ import numpy as np
 from ...arithmetic.functions import Activation
 from ...graph import Array, DType, Quantization, Tensor
 from ...graph.layers import Gate, Recurrent
-from ..operator_support import Scheme
-from ..rounding import Part, Rounded, round_weights
+from ..config import Scheme
+from ..rounding import Columns, Rounded, round_weights
 from ..statistics import CellStatistics, Moments, Spread
 from ..storage import Content, Storage
 
@@ -33,9 +33,15 @@ class Recipe(ABC):
     """Describes one float layer, and makes its integer forms."""
 
     row_scales: ClassVar[bool] = True  # each row of weights has a scale, and not each matrix
+    has_cell: ClassVar[bool] = False  # its last state is a cell state, which is not its output
 
     def __init__(self, layer: Recurrent) -> None:
         self.layer = layer
+
+    @property
+    def input_weights(self) -> Array:
+        """[gates, cells, inputs]"""
+        return np.stack([gate.input.real() for gate in self.layer.gates.values()])
 
     @property
     def dynamic_row_scales(self) -> bool:
@@ -78,10 +84,11 @@ class Recipe(ABC):
         return Storage.spanning(low, high, dtype)
 
     def cell_peak(self, seen: CellStatistics, limit: float) -> float:
-        """The magnitude that the cell state has to hold. `limit` applies to a squashed cell."""
+        """If it `has_cell`, the magnitude to hold. `limit` applies only to a squashed cell."""
         raise NotImplementedError
 
     def cell_storage(self, peak: float) -> Storage:
+        """If it `has_cell`, the storage for a cell state of this magnitude."""
         raise NotImplementedError
 
     def prepared(self, seen: CellStatistics) -> Recurrent:
@@ -96,23 +103,23 @@ class Recipe(ABC):
         moments: Moments | None,
         seen: CellStatistics,
     ) -> Recurrent:
-        """`results` are for y and each state. `moments` are those of x and h side by side.
+        """The full-integer layer, given the storage of x, and of y and each state in `results`.
 
-        The new layer's last states are the float layer's. It may have a rounded copy before them.
+        `moments` are those of x and h side by side. The new layer's last states are the float
+        layer's, and it may have a rounded copy of h before them.
         """
 
     def with_int8_weights(self, moments: Moments | None, input_too: bool) -> Recurrent:
         """The layer for dynamic quantization. Unless `input_too`, its input weights stay float."""
-        layer, rounded = (
-            self.layer,
-            self._rounded(moments, by_row=self.dynamic_row_scales, joint=input_too),
-        )
-        gates = {}
+        layer, gates = self.layer, {}
+        rounded = self._rounded(moments, by_row=self.dynamic_row_scales, joint=input_too)
         for name, gate in layer.gates.items():
             w, r, shift, recurrent_shift = rounded[name]
-            shift = shift * input_too + recurrent_shift * (not layer.recurrent_biases.get(name))
-            bias = gate.bias.real() + shift
-            gates[name] = gate.replace(input=w if input_too else gate.input, recurrent=r, bias=bias)
+            if not input_too:
+                w, shift = gate.input, np.zeros_like(shift)
+            if not layer.recurrent_biases.get(name):
+                shift = shift + recurrent_shift
+            gates[name] = gate.replace(input=w, recurrent=r, bias=gate.bias.real() + shift)
         biases = {
             f"{name}_bias": bias.real() + rounded[name].recurrent_shift
             for name, bias in layer.recurrent_biases.items()
@@ -133,18 +140,19 @@ class Recipe(ABC):
         by_row: bool = True,
         joint: bool = True,
     ) -> dict[str, RoundedGate]:
-        """`finest` has for each gate the least scales of its input and its recurrent weights.
+        """Round the weights of every gate.
 
-        With `joint`, an error in one product is made up for in the other, wherever they are added.
+        `finest` has, for each gate, the least scales of its input and its recurrent weights. With
+        `joint`, an error in one product is made up for in the other, wherever the two are added.
         """
         layer, found = self.layer, {}
         count = layer.cells if by_row else 1  # of scales in a matrix
 
-        def part(names: Sequence[str], side: int) -> Part:
+        def part(names: Sequence[str], side: int) -> Columns:
             gates = [layer.gates[name] for name in names]
             weights = np.stack([(gate.input, gate.recurrent)[side].real() for gate in gates])
             least = np.concatenate([finest[name][side] for name in names]) if finest else 0.0
-            return Part(weights.reshape(1, len(names) * count, -1, weights.shape[-1]), least)
+            return Columns(weights.reshape(1, len(names) * count, -1, weights.shape[-1]), least)
 
         def matrix(rounded: Rounded, part: int, gate: int) -> Tensor:
             rows = slice(gate * count, (gate + 1) * count)
@@ -170,6 +178,7 @@ class Recipe(ABC):
 
 
 def within_one(function: Activation) -> bool:
+    """Whether an activation's results lie within ±1."""
     return function.name in _WITHIN_ONE
 
 

@@ -15,32 +15,36 @@ import numpy as np
 
 from ...graph import Array, Tensor
 from ...graph.layers import Gate, Lstm
+from .recipe import with_gates
 
 _LIMIT = 8.0
 _MOVES = np.arange(-8, 8.5, 0.5, dtype=np.float32)
 _SHRINKS = np.geomspace(1, 0.25, 9, dtype=np.float32)
 _RIDGE = 0.01  # keeps v short, so that R stays small and rounding h stays harmless
 _NEGLIGIBLE = 1e-5  # as a gate's squared error
-_LEAST_GAIN = 2.0
+_LEAST_GAIN = 2.0  # by which a row's error has to fall for the row to be changed
 
 
-def relieved(layer: Lstm, rows: Array) -> Lstm:
-    """`rows` are x and the h before it, side by side. Layer norm has no such clip."""
+def desaturated(layer: Lstm, rows: Array) -> Lstm:
+    """The layer with the harmed rows changed. `rows` are x and the h before it, side by side.
+
+    Layer norm has no such clip, and a peephole term is not modelled, so such layers stay as is.
+    """
     if layer.forget_gate.norm or layer.forget_gate.peephole:
         return layer
     x, h = np.split(rows.astype(np.float32), [layer.input_size], 1)
     squares = h.T.astype(np.float64) @ h / len(h)
     steady = np.linalg.solve(squares + _RIDGE * np.eye(layer.output_size), h.mean(0))
-    changes = {
-        f"{name}_gate": _relieved(
+    gates = {
+        name: _desaturated_gate(
             gate, 1.0 if name == "cell" else 0.5, x, h, steady.astype(np.float32)
         )
         for name, gate in layer.gates.items()
     }
-    return layer.replace(**changes)
+    return with_gates(layer, gates)
 
 
-def _relieved(gate: Gate, slope: float, x: Array, h: Array, steady: Array) -> Gate:
+def _desaturated_gate(gate: Gate, slope: float, x: Array, h: Array, steady: Array) -> Gate:
     """The gate's function is tanh(slope * sum), but for a scale and an offset."""
     weights, recurrent, bias = gate.input.real(), gate.recurrent.real(), gate.bias.real()
     first, second, one = weights @ x.T + bias[:, None], recurrent @ h.T, h @ steady

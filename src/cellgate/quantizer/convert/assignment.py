@@ -6,77 +6,68 @@ before and after. State therefore goes round a stream without ever being rounded
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from ...graph import DType, Graph, Node, Tensor
 from ...graph.layers import Concat, Pool
-from ...graph.layers.lstm import UINT8_CELL, UINT8_STATE
-from ...graph.tensor import FLOAT32, INT8, INT16, UINT8
+from ...graph.tensor import FLOAT32, INT8, INT16
 from ..calibrate import ranges
 from ..calibrate.calibration import Statistics
-from ..calibrate.ranges import Reading
-from ..cells import recipe_of
-from ..cells.lstm import RESTING_CELL
-from ..operator_support import (
+from ..calibrate.ranges import Use
+from ..cells import DEFAULT_C, UINT8_C, UINT8_H, recipe_of
+from ..memo import Memo
+from ..roles import (
     channels,
     dequantizes,
+    float_operands,
     function_of,
     has_one_scale,
     is_embedding,
-    is_passive,
+    is_passthrough,
     origins,
     quantizes,
-    real_operands,
 )
 from ..statistics import Spread
 from ..storage import HEADROOM, REAL, Content, Storage
 
-BYTE_STATE, BYTE_CELL = Storage(UINT8, UINT8_STATE), Storage(INT16, UINT8_CELL)
-
-
-def _common(contents: Iterable[Content | None]) -> Content | None:
-    found = {content for content in contents if content}
-    if found == {Content.VALUES, Content.WIDE}:
-        return Content.WIDE
-    return Content.FLOATS if len(found) > 1 else next(iter(found), None)
-
 
 @dataclass(frozen=True)
-class Choice:
+class Precision:
+    """The type of each layer, by name, and the limits that tuning has set on ranges."""
+
     integer: Set[str]  # the layers that compute in integers
-    unsigned: Set[str]  # the uint8 LSTMs among them
-    wide: Set[str]  # those among them that are in int16
-    cell_limit: float  # the widest range that a cell is given
-    input_share: (
-        float | None
-    )  # of what was seen of an int8 recurrent layer's input, or None to clip nothing
+    uint8: Set[str]  # those among them that are uint8
+    int16: Set[str]  # and int16; the rest are int8
+    cell_limit: float  # the widest range that a cell state is given
+    input_share: float | None  # of its range, to which an int8 recurrent layer's input is clipped
 
     def dtype_of(self, node: Node) -> DType:
-        return INT16 if node.name in self.wide else INT8
+        """The signed type that an integer layer computes in."""
+        return INT16 if node.name in self.int16 else INT8
 
 
 class Assignment:
-    """`loops` pairs each tensor that a stream feeds back with the one that it feeds."""
+    """Decides in three steps: what each tensor holds, which tensors share a scale, and that scale.
+
+    `loops` pairs each tensor that a stream feeds back with the one that it feeds.
+    """
 
     def __init__(
         self,
         graph: Graph,
         statistics: Statistics,
-        choice: Choice,
+        precision: Precision,
         loops: Mapping[Tensor, Tensor],
-        known_ranges: dict[Hashable, tuple[float, float]],
+        memo: Memo,
     ) -> None:
-        self._known_ranges = known_ranges
-        self._graph, self._statistics, self._input_share = graph, statistics, choice.input_share
-        self._integer, self._unsigned = choice.integer, choice.unsigned
-        self._wide, self._cell_limit = choice.wide, choice.cell_limit
+        self._graph, self._statistics, self._memo = graph, statistics, memo
+        self._precision, self._integer = precision, precision.integer
         self._recipes = {
             node: recipe
             for node in graph.nodes
-            if node.name in choice.integer and (recipe := recipe_of(node))
+            if node.name in precision.integer and (recipe := recipe_of(node))
         }
         self._contents = self._find_contents()
         self._groups: dict[Tensor, list[Tensor]] = {}
@@ -88,7 +79,7 @@ class Assignment:
             for x in (node.operands[0], *node.outputs):
                 self._recurrent[x].append(node)
         self._shown = {x for y in graph.outputs for x in origins(graph, y)}
-        self._chosen = functools.cache(self._choose)
+        self._storages: dict[tuple[tuple[Tensor, ...], Content], Storage] = {}
 
     def storage(self, x: Tensor) -> Storage:
         """How the tensor is best kept. A layer with a fixed output scale may differ."""
@@ -105,7 +96,7 @@ class Assignment:
         return self._chosen(self._group(x) if kept else (x,), content).signed()
 
     def _values(self, node: Node) -> Content:
-        return Content.WIDE if node.name in self._wide else Content.VALUES
+        return Content.WIDE if node.name in self._precision.int16 else Content.VALUES
 
     def _ports(self, node: Node) -> list[Content]:
         """What an integer layer's outputs hold. A recurrent layer's inputs hold the same."""
@@ -113,7 +104,7 @@ class Assignment:
         return [values, *recipe.state_contents(values)] if recipe else [values] * len(node.outputs)
 
     def _find_contents(self) -> dict[Tensor, Content | None]:
-        """What a tensor's makers put in it; for inputs and constants, what its readers want."""
+        """A tensor holds what its producer makes. An input or constant holds what readers want."""
         graph = self._graph
         wanted: dict[Tensor, Content | None] = {}
         for node in reversed(graph.nodes):
@@ -129,8 +120,8 @@ class Assignment:
                 made = self._ports(node)
             elif dequantizes(node):
                 made[0] = Content.WIDE if node.operands[0].dtype == INT16 else Content.VALUES
-            elif is_passive(node):
-                given = _common(found.get(x) for x in real_operands(node))
+            elif is_passthrough(node):
+                given = _common(found.get(x) for x in float_operands(node))
                 made[0] = given or wanted.get(node.outputs[0]) or Content.FLOATS
             for y, content in zip(node.outputs, made, strict=True):
                 usable = y.dtype == FLOAT32 and (y in self._statistics.spreads)
@@ -140,10 +131,11 @@ class Assignment:
     def _wishes(
         self, node: Node, wanted: Mapping[Tensor, Content | None]
     ) -> Iterator[tuple[Tensor, Content | None]]:
+        """Yield what a layer would like each input to hold, given what its readers want."""
         for position, x in enumerate(node.inputs):
             if x is None:
                 continue
-            if is_passive(node):
+            if is_passthrough(node):
                 yield x, wanted.get(node.outputs[0])
             elif node.name not in self._integer and not quantizes(node):
                 yield x, Content.FLOATS
@@ -152,14 +144,15 @@ class Assignment:
                 yield x, ports[position if position < len(ports) else 0]
 
     def _links(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the pairs of tensors that are to share a scale."""
         for node in self._graph.nodes:
             integer, y = node.name in self._integer, node.outputs[0]
             if node in self._recipes:
                 yield y, node.outputs[1]
                 states = zip(node.inputs[1:], node.outputs[1:], strict=False)
                 yield from ((before, after) for before, after in states if before)
-            elif is_passive(node) or (integer and has_one_scale(node)):
-                operands = [x for x in real_operands(node) if x.data is None]
+            elif is_passthrough(node) or (integer and has_one_scale(node)):
+                operands = [x for x in float_operands(node) if x.data is None]
                 hub = y if y.dtype == FLOAT32 else next(iter(operands), y)
                 yield from ((x, hub) for x in operands if not self._dwarfed(x, node))
 
@@ -183,42 +176,54 @@ class Assignment:
             first += second
             self._groups.update(dict.fromkeys(second, first))
 
-    def _choose(self, group: tuple[Tensor, ...], content: Content) -> Storage:
-        makers = [node for x in group for node in self._recurrent[x] if x in node.outputs]
-        cells = [(self._recipes[node], self._statistics.cells[node.name]) for node in makers]
-        if content == Content.CELLS:
-            if any(node.name in self._unsigned for node in makers):
-                return BYTE_CELL
-            if not cells:
-                return Storage.for_cell(RESTING_CELL)
-            peak = max(recipe.cell_peak(seen, self._cell_limit) for recipe, seen in cells)
-            return cells[0][0].cell_storage(peak)
-        readings = [reading for x in group for reading in self._readings(x)]
-        low, high = ranges.hull(*(reading.spread.extremes for reading in readings))
-        reach, users = max(-low, high), [node.name for x in group for node in self._recurrent[x]]
-        dtype = INT16 if content == Content.WIDE else INT8
-        if dtype == INT8 and not self._unsigned.isdisjoint(users) and reach <= 1:
-            return BYTE_STATE
+    def _chosen(self, group: tuple[Tensor, ...], content: Content) -> Storage:
+        if (group, content) not in self._storages:
+            makers = [node for x in group for node in self._recurrent[x] if x in node.outputs]
+            if content == Content.CELLS:
+                storage = self._for_cells(makers)
+            else:
+                storage = self._for_values(
+                    group, makers, INT16 if content == Content.WIDE else INT8
+                )
+            self._storages[group, content] = storage
+        return self._storages[group, content]
+
+    def _for_cells(self, makers: Sequence[Node]) -> Storage:
+        """The storage of a cell state that these integer recurrent layers write."""
+        if any(node.name in self._precision.uint8 for node in makers):
+            return UINT8_C
+        if not makers:
+            return DEFAULT_C
+        limit, seen = self._precision.cell_limit, self._statistics.cells
+        peak = max(self._recipes[node].cell_peak(seen[node.name], limit) for node in makers)
+        return self._recipes[makers[0]].cell_storage(peak)
+
+    def _for_values(
+        self, group: tuple[Tensor, ...], makers: Sequence[Node], dtype: DType
+    ) -> Storage:
+        """The storage of a group, of which the integer recurrent layers `makers` write some."""
+        uses = [use for x in group for use in self._uses(x)]
+        low, high = ranges.hull(*(use.spread.extremes for use in uses))
+        within_one, share = max(-low, high) <= 1, self._precision.input_share
+        users = {node.name for x in group for node in self._recurrent[x]}
+        if dtype == INT8 and within_one and users & self._precision.uint8:
+            return UINT8_H
         if dtype == INT16:
             low, high = low * HEADROOM, high * HEADROOM
-        elif self._input_share and users and not makers and self._may_clip(group):
-            low, high = low * self._input_share, high * self._input_share
+        elif share and users and not makers and self._may_clip(group):
+            low, high = low * share, high * share
         else:
-            low, high = self._best_range(group, readings)
-        if any(seen.resting for _, seen in cells):
-            low, high = ranges.hull((low, high), (-1, 1))
-        if cells and reach <= 1 and all(recipe.has_bounded_output for recipe, _ in cells):
-            low, high = max(low, -1), min(high, 1)
-        wishes = [recipe.output_storage(low, high, dtype) for recipe, _ in cells]
-        plain = Storage.spanning(low, high, dtype)
-        return next((wish for wish in wishes if wish != plain), plain)
+            key = group, *((r.spread.extremes, bool(r.response), r.output) for r in uses)
+            low, high = self._memo.get(key, ranges.best_range, uses)
 
-    def _best_range(self, group: Hashable, readings: list[Reading]) -> tuple[float, float]:
-        """The search is slow, and most tensors are read alike from one trial to the next."""
-        key = group, tuple((r.spread.extremes, bool(r.response), r.output) for r in readings)
-        if key not in self._known_ranges:
-            self._known_ranges[key] = ranges.best_range(readings)
-        return self._known_ranges[key]
+        recipes = [self._recipes[node] for node in makers]
+        if any(self._statistics.cells[node.name].resting for node in makers):
+            low, high = ranges.hull((low, high), (-1, 1))
+        if recipes and within_one and all(recipe.has_bounded_output for recipe in recipes):
+            low, high = max(low, -1), min(high, 1)
+        plain = Storage.spanning(low, high, dtype)
+        special = (recipe.output_storage(low, high, dtype) for recipe in recipes)
+        return next((storage for storage in special if storage != plain), plain)
 
     def _may_clip(self, group: tuple[Tensor, ...]) -> bool:
         """Whether only recurrent layers see it, and the samples can show all that it holds."""
@@ -228,10 +233,10 @@ class Assignment:
         return (
             set(group).isdisjoint(graph.results)
             and not any(map(is_embedding, makers))
-            and all(is_passive(node) or recipe_of(node) for node in readers)
+            and all(is_passthrough(node) or recipe_of(node) for node in readers)
         )
 
-    def _readings(self, x: Tensor) -> Iterator[Reading]:
+    def _uses(self, x: Tensor) -> Iterator[Use]:
         """What each consumer needs of the tensor. Values that are never read may be clipped."""
         graph, spread = self._graph, self._statistics.spreads.get(x)
         if spread is None or not spread.finite:
@@ -239,20 +244,28 @@ class Assignment:
         maker = graph.producers.get(x)
         if maker and is_embedding(maker):  # rows that no sample looks up count too
             table = maker.operands[0]
-            yield Reading(Spread.between(table.array.min(), table.array.max()))
+            yield Use(Spread.between(table.array.min(), table.array.max()))
             return
         if x in graph.results or (maker and recipe_of(maker)):
-            yield Reading(spread, output=x in graph.results)
+            yield Use(spread, output=x in graph.results)
         if maker and maker in self._recipes:  # a state that is given passes through this scale
-            yield Reading(Spread.between(*self._statistics.cells[maker.name].start))
+            yield Use(Spread.between(*self._statistics.cells[maker.name].start))
         for node in graph.consumers[x]:
             if function_of(node) == "sigmoid" and node.outputs[0] in self._shown:
                 yield ranges.either_way(spread)
-            moved = is_passive(node) and self._group(node.outputs[0]) == self._group(x)
+            moved = is_passthrough(node) and self._group(node.outputs[0]) == self._group(x)
             if recipe_of(node) and x is not node.inputs[0]:
-                yield Reading(Spread.between(*spread.extremes))  # one step is not worth a margin
+                yield Use(Spread.between(*spread.extremes))  # one step is not worth a margin
             elif function_of(node) == "hard_swish":  # which is 0 from -3 down
-                yield Reading(spread.floored(-3))
+                yield Use(spread.floored(-3))
             elif not moved or (isinstance(node.layer, Pool) and node.layer.function == "mean"):
                 whole_rows = channels(x) > 1 or node.kind != "softmax"
-                yield Reading(spread, ranges.response_of(node) if whole_rows else None)
+                yield Use(spread, ranges.response_of(node) if whole_rows else None)
+
+
+def _common(contents: Iterable[Content | None]) -> Content | None:
+    """What a tensor has to be to hold all of these. None stands for no preference."""
+    found = {content for content in contents if content}
+    if found == {Content.VALUES, Content.WIDE}:
+        return Content.WIDE
+    return Content.FLOATS if len(found) > 1 else next(iter(found), None)

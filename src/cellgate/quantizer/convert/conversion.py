@@ -2,35 +2,27 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 
-from ...graph import Graph, GraphBuilder, Node, Tensor, Variable
-from ...graph.layers import Layer, MatMul, Weighted
+from ...graph import Graph, GraphBuilder, Node, Quantization, Tensor, Variable
+from ...graph.layers import Layer, MatMul, Recurrent, Weighted
 from ...graph.tensor import FLOAT32, INT8, INT16
 from ..calibrate.calibration import Statistics
-from ..cells import Recipe, recipe_of
-from ..operator_support import (
-    counts,
+from ..cells import UINT8_H, Recipe, recipe_of
+from ..memo import Memo
+from ..operator_support import fixed_output
+from ..roles import (
+    casts_integers,
     dequantizes,
-    fixed_output,
+    float_operands,
     has_one_scale,
-    is_passive,
+    is_passthrough,
     quantizes,
-    real_operands,
+    state_pairs,
 )
 from ..storage import REAL, Storage
-from .assignment import BYTE_STATE, Assignment, Choice
+from .assignment import Assignment, Precision
 from .products import integer_product
-
-
-@dataclass
-class Memory:
-    """What trials share, by all that went into it. Most stays the same from one to the next."""
-
-    layers: dict[Hashable, Layer] = field(default_factory=dict)
-    ranges: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
 
 
 class Conversion:
@@ -40,17 +32,13 @@ class Conversion:
         self,
         graph: Graph,
         statistics: Statistics,
-        choice: Choice,
+        precision: Precision,
         carry: Mapping[str, str],
-        memory: Memory,
+        memo: Memo,
     ) -> None:
-        self._statistics, self._choice, self._memory = statistics, choice, memory
-        self._integer, self._unsigned = choice.integer, choice.unsigned
-        inputs = {x.name: x for x in graph.inputs}
-        fed = [inputs.get(carry.get(name, "")) for name in graph.output_names]
-        loops = {y: x for y, x in zip(graph.outputs, fed, strict=True) if x}
-        loops |= {variable.written: variable.read for variable in graph.variables}
-        self._layout = Assignment(graph, statistics, choice, loops, memory.ranges)
+        self._statistics, self._precision, self._memo = statistics, precision, memo
+        self._integer, loops = precision.integer, dict(state_pairs(graph, carry))
+        self._assignment = Assignment(graph, statistics, precision, loops, memo)
         self._builder = builder = GraphBuilder()
         self._converted: dict[tuple[Tensor, Storage], Tensor] = {}
         self.new = {x: self._source(x) for x in graph.sources}
@@ -58,9 +46,10 @@ class Conversion:
         for node in graph.nodes:
             self.new.update(zip(node.outputs, self._added(node), strict=True))
         builder.variables += map(self._variable, graph.variables)
+        fed = {x.name: Storage.of(self.new[x]) for x in graph.inputs}
         outputs = [
-            self._stored(y, Storage.of(self.new[x])) if x else self.new.get(y, y)
-            for y, x in zip(graph.outputs, fed, strict=True)
+            self._stored(y, fed[carry[name]]) if name in carry else self.new.get(y, y)
+            for name, y in zip(graph.output_names, graph.outputs, strict=True)
         ]
         self.graph = builder.graph(outputs, graph.output_names)
 
@@ -71,7 +60,7 @@ class Conversion:
         return Variable(old.name, read, self._stored(old.written, storage), initial)
 
     def _source(self, x: Tensor) -> Tensor:
-        storage = self._layout.storage(x)
+        storage = self._assignment.storage(x)
         if storage == REAL:
             return x
         return Tensor(x.shape, storage.dtype, storage.quantization, name=x.name)
@@ -86,22 +75,23 @@ class Conversion:
         if (x, storage) not in self._converted:
             maker = self._builder.producers.get(x)
             name = f"{maker.name if maker else x.name} as {storage.dtype}"
-            source = maker.operands[0] if maker and maker.operands and counts(maker) else x
+            source = maker.operands[0] if maker and maker.operands and casts_integers(maker) else x
             self._converted[x, storage] = self._builder.one(storage.converter, source, name=name)
         return self._converted[x, storage]
 
     def _values(self, old: Tensor, node: Node) -> Tensor:
         """The tensor in the type that the node computes in, at any scale."""
-        x, dtype = self.new.get(old, old), self._choice.dtype_of(node)
+        x, dtype = self.new.get(old, old), self._precision.dtype_of(node)
         if x.data is not None:
             return self._stored(old, Storage.holding(x.array, dtype))
         present = Storage.of(x).signed()
         if (present.dtype, dtype) == (INT8, INT16):
             present = present.widened()
-        usable = present.dtype == dtype and not self._layout.holds_cells(old)
-        return self._stored(old, present if usable else self._layout.as_values(old, node))
+        usable = present.dtype == dtype and not self._assignment.holds_cells(old)
+        return self._stored(old, present if usable else self._assignment.as_values(old, node))
 
     def _added(self, node: Node) -> Sequence[Tensor]:
+        """Add the node's counterpart to the new graph, and return its outputs."""
         if dequantizes(node):  # each reader converts to what it needs
             return [self.new.get(x, x) for x in node.operands]
         if node.name in self._integer and (recipe := recipe_of(node)):
@@ -109,11 +99,12 @@ class Conversion:
         layer, operands = self._rewritten(node)
         outputs = self._builder.add(layer, *operands, name=node.name)
         if isinstance(layer, MatMul) and node.name in self._integer:  # which gives int32 sums
-            converter = self._layout.storage(node.outputs[0]).signed().converter
+            converter = self._assignment.storage(node.outputs[0]).signed().converter
             return self._builder.add(converter, *outputs, name=f"{node.name} as int8")
         return outputs
 
     def _rewritten(self, node: Node) -> tuple[Layer, Sequence[Tensor | None]]:
+        """The new layer and its inputs, for any node but an integer recurrent one."""
         layer, y = node.layer, node.outputs[0]
 
         def operands(change: Callable[[Tensor], Tensor]) -> list[Tensor | None]:
@@ -124,7 +115,7 @@ class Conversion:
         if quantizes(node):
             x = self.new.get(node.operands[0], node.operands[0])
             return layer if x.dtype == FLOAT32 else Storage.of(y).converter, [x]
-        if not is_passive(node) and node.name not in self._integer:
+        if not is_passthrough(node) and node.name not in self._integer:
             return layer, operands(lambda x: self._stored(x, REAL))
         if has_one_scale(node):
             storage = self._one_scale(node)
@@ -137,42 +128,41 @@ class Conversion:
         if isinstance(layer, Weighted):
             assert given[0]
             source, moments = Storage.of(given[0]), self._statistics.moments.get(node.name)
-            weighted = layer
-            layer = recall(
-                self._memory, node, source, lambda: integer_product(weighted, source, moments)
-            )
-        result = fixed_output(node, self._choice.dtype_of(node)) or self._layout.storage(y).signed()
-        return layer.replace(output=result.quantization), given
+            key = node.name, layer, source
+            layer = self._memo.get(key, integer_product, layer, source, moments)
+        fixed = fixed_output(node, self._precision.dtype_of(node))
+        output = (fixed or self._assignment.storage(y).signed()).quantization
+        return self._memo.get((layer, output), _with_output, layer, output), given
 
     def _one_scale(self, node: Node) -> Storage:
-        """What the operands already are, if they agree and no constant needs more room."""
-        y, operands = node.outputs[0], real_operands(node)
+        """The storage of a layer whose operands and result share one.
+
+        It is what the operands have already, if they agree and no constant needs more room.
+        """
+        y, operands = node.outputs[0], float_operands(node)
         varying = [x for x in operands if x.data is None]
         present = {Storage.of(self.new[x]) for x in varying}
-        if is_passive(node) and len(present) == 1:
+        if is_passthrough(node) and len(present) == 1:
             (storage,) = present
             if storage == REAL or len(varying) == len(operands):
                 return storage
         if y.dtype == FLOAT32:
-            storage = self._layout.storage(y)
-            return storage if is_passive(node) else self._layout.as_values(y, node)
-        return self._layout.as_values(varying[0], node) if varying else REAL
+            storage = self._assignment.storage(y)
+            return storage if is_passthrough(node) else self._assignment.as_values(y, node)
+        return self._assignment.as_values(varying[0], node) if varying else REAL
 
     def _recurrent(self, node: Node, recipe: Recipe) -> Sequence[Tensor]:
         moments, seen = self._statistics.moments.get(node.name), self._statistics.cells[node.name]
         results: tuple[Storage, ...]
-        if node.name in self._unsigned:
-            x, results = self._stored(node.operands[0], BYTE_STATE), ()
+        if node.name in self._precision.uint8:
+            x, results = self._stored(node.operands[0], UINT8_H), ()
         else:
             x = self._values(node.operands[0], node)
-            results = tuple(self._layout.storage(y).signed() for y in node.outputs)
+            results = tuple(self._assignment.storage(y).signed() for y in node.outputs)
         source = Storage.of(x)
-        layer = recall(
-            self._memory,
-            node,
-            (source, results),
-            lambda: recipe.in_integers(source, results, moments, seen),
-        )
+        key, make = (node.name, node.layer, source, results), type(recipe).in_integers
+        layer: Recurrent = self._memo.get(key, make, recipe, source, results, moments, seen)
+        # The integer layer may have rounded copies of h before the float layer's own states.
         *given, valid = recipe.layer.operands(node.inputs)
         kept = [Storage.of(state) for state in layer.outputs(x)[1:]]
         copies, own = kept[: -len(given)], kept[-len(given) :]
@@ -186,12 +176,5 @@ class Conversion:
         return [y, *ends[len(copies) :]]
 
 
-def recall(memory: Memory, node: Node, choices: Hashable, make: Callable[[], Layer]) -> Layer:
-    """The node's integer layer, which is made anew only if its weights or `choices` are new."""
-    digest = hashlib.sha1(usedforsecurity=False)
-    for _, parameter in node.layer.parameters():
-        digest.update(parameter.array.tobytes())
-    key = node.name, choices, digest.digest()
-    if key not in memory.layers:
-        memory.layers[key] = make()
-    return memory.layers[key]
+def _with_output(layer: Layer, output: Quantization | None) -> Layer:
+    return layer.replace(output=output)

@@ -15,7 +15,7 @@ from ...graph import layers as kinds
 from ...graph.layers import UNBOUNDED
 from ...graph.scan import Scan
 from ..cells import recipe_of
-from ..operator_support import function_of
+from ..roles import function_of
 
 _BOUNDED = ("sigmoid", "tanh", "sin", "cos", "erf", "sign", "atan", "atan2", "layer_norm")
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "squared_difference": 2.0}
@@ -24,22 +24,22 @@ _NONLINEAR = ("exp", "expm1", "log", "log1p", "pow", "product", "log_softmax")
 
 class _Growth(NamedTuple):
     degree: float = 0.0
-    axes: frozenset[str] = frozenset()  # the free axes that it is about
+    axes: frozenset[str] = frozenset()  # the free axes whose length it grows with
 
 
 def combined_axes(node: Node) -> frozenset[str]:
     """The free axes over which a layer combines values, or whose lengths it gives as numbers."""
     layer = node.layer
     if isinstance(layer, kinds.Lengths):
-        return _names(layer.values)
+        return axis_names(layer.values)
     if isinstance(layer, kinds.Range):
-        return _names([layer.count])
+        return axis_names([layer.count])
     if isinstance(layer, kinds.Reduce):
-        return _names(node.operands[0].shape[axis] for axis in layer.axes)
+        return axis_names(node.operands[0].shape[axis] for axis in layer.axes)
     if isinstance(layer, kinds.CumulativeSum):
-        return _names([node.operands[0].shape[layer.axis]])
+        return axis_names([node.operands[0].shape[layer.axis]])
     if isinstance(layer, kinds.Softmax | kinds.MatMul):
-        return _names(node.operands[0].shape[-1:])
+        return axis_names(node.operands[0].shape[-1:])
     return frozenset()
 
 
@@ -47,10 +47,10 @@ def stepped_axes(node: Node) -> frozenset[str]:
     """The free axes along which a layer carries state or slides a window."""
     layer = node.layer
     if isinstance(layer, kinds.Conv | kinds.Pool):
-        return _names(node.operands[0].shape[1:-1])
+        return axis_names(node.operands[0].shape[1:-1])
     if isinstance(layer, Scan):
-        return _names([layer.steps])
-    return _names([layer.steps(node.operands[0])] if isinstance(layer, kinds.Recurrent) else [])
+        return axis_names([layer.steps])
+    return axis_names([layer.steps(node.operands[0])] if isinstance(layer, kinds.Recurrent) else [])
 
 
 def growing_layers(graph: Graph, growing: Iterable[Tensor] = ()) -> dict[str, frozenset[str]]:
@@ -74,6 +74,7 @@ def growing_layers(graph: Graph, growing: Iterable[Tensor] = ()) -> dict[str, fr
 
 
 def _degree(node: Node, degrees: list[float]) -> float:
+    """The degree of a layer's result, given those of its operands."""
     layer, name, combines = node.layer, function_of(node), bool(combined_axes(node))
     low, high = getattr(layer, "bounds", UNBOUNDED)
     if recipe := recipe_of(node):
@@ -98,5 +99,6 @@ def _degree(node: Node, degrees: list[float]) -> float:
     return min(degree, 0.0) if high - low < float("inf") else degree
 
 
-def _names(lengths: Iterable[Dim]) -> frozenset[str]:
+def axis_names(lengths: Iterable[Dim]) -> frozenset[str]:
+    """The free axes that these lengths depend on."""
     return frozenset(symbol.name for n in lengths for symbol in dims.symbols(n))

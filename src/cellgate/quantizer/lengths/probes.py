@@ -12,23 +12,24 @@ from ...errors import InputError
 from ...graph import Array, Graph, Tensor, binding, dims
 from ...graph.layers import Recurrent
 from ..calibrate.samples import Samples
-from ..calibrate.unpacking import Sample
-from ..operator_support import is_embedding
+from ..calibrate.unpacking import Sample, shapes_of
+from ..roles import is_embedding
+from .growth import axis_names
 
-LONG = 4096  # steps; a cell that has held so far is taken to hold for ever
+_LONG = 4096  # steps; a cell that has held so far is taken to hold for ever
 _LEAST_RATIO = 32  # of the longest probe to the longest sample, memory permitting
-_NEAR_RATIOS = (1.25, 1.5)
+_NEAR_RATIOS = (1.25, 1.5)  # to the samples' lengths; the farther probes are powers of two
 _ELEMENTS = 1 << 23  # in all the tensors of one probe, or of a set of them
 _FEWEST, _MOST = 2, 32  # probes of one length
 _SOURCES = 1024  # rows of the samples that probes are made of
 
 
-class Axis:
+class ProbedAxis:
     """A free axis, and any others that are as long as it in every sample."""
 
     def __init__(self, graph: Graph, samples: Samples, name: str, mixed: Set[str]) -> None:
         """`mixed` are all the axes along which the model mixes values. The others are a batch."""
-        self.name, self._graph, self._inputs = name, graph, samples.inputs
+        self.name, self._graph, self._samples, self._inputs = name, graph, samples, samples.inputs
         seen = [self._lengths(sample) for sample in samples.kept]
         self.shortest, self.longest = min(n[name] for n in seen), max(n[name] for n in seen)
         tied = {other for other in seen[0] if all(n[other] == n[name] for n in seen)}
@@ -56,16 +57,16 @@ class Axis:
         return [n for n in sorted(lengths, reverse=True) if self._elements(n)]
 
     def longer(self) -> list[int]:
-        """Likewise above them."""
-        most = max(LONG // self.longest, _LEAST_RATIO)
+        """The lengths to try above the samples', from the nearest to the farthest."""
+        most = max(_LONG // self.longest, _LEAST_RATIO)
         ratios = (*_NEAR_RATIOS, *(2**i for i in range(1, (most - 1).bit_length() + 1)))
         lengths = sorted({int(self.longest * ratio) for ratio in ratios} - {self.longest})
         sizes = {n: size for n in lengths if (size := self._elements(n))}
         return [n for n, size in sizes.items() if size <= _ELEMENTS or n <= 2 * self.longest]
 
     def probes(self, length: int) -> list[Sample]:
-        """Few will do if each gives many rows of output."""
-        by_step = all(self.names & _names(y) for y in self._graph.outputs)
+        """Inputs with the axis at this length. Few will do if each gives many rows of output."""
+        by_step = all(self.names & axis_names(y.shape) for y in self._graph.outputs)
         wanted = min(_MOST * self.longest // length if by_step else _MOST, _MOST)
         count = max(min(wanted, _ELEMENTS // self._elements(length)), _FEWEST)
         stride = max(len(self._sources) // count, 1)
@@ -73,20 +74,12 @@ class Axis:
         return [self._resized(first, length) for first in starts[:count]]
 
     def _lengths(self, sample: Sample) -> dict[str, int]:
-        return binding.lengths(self._inputs, [array.shape for array in sample])
+        return binding.lengths(self._inputs, shapes_of(sample))
 
     def _elements(self, length: int) -> int:
-        """Of all tensors at this length, or 0 if the float model does not take it."""
-        sample = self._sources[0]
-        known = self._lengths(sample) | dict.fromkeys(self.names, length)
-        known |= {
-            x.name: int(a.item())
-            for x, a in zip(self._inputs, sample, strict=True)
-            if _is_control(x, a)
-        }
-        free = {
-            symbol.name for x in self._graph.sources for n in x.shape for symbol in dims.symbols(n)
-        }
+        """The size of all tensors at this length, or 0 if the float model does not take it."""
+        known = dict(self._samples.bindings(self._sources[0])) | dict.fromkeys(self.names, length)
+        free = axis_names(n for x in self._graph.sources for n in x.shape)
         try:
             bound = binding.bind(self._graph, dict.fromkeys(free, 1) | known)
         except InputError:
@@ -95,18 +88,19 @@ class Axis:
         return sum(sizes) if all(y.size for y in bound.outputs) else 0
 
     def _rows(self, sample: Sample, batch: str | None) -> Iterator[Sample]:
-        for row in range(self._lengths(sample)[batch] if batch else 1):
-            yield tuple(
-                array[
-                    tuple(slice(row, row + 1) if repr(n) == batch else slice(None) for n in x.shape)
-                ]
-                for x, array in zip(self._inputs, sample, strict=True)
-            )
+        """Yield each row of a sample, as a batch of one."""
+
+        def cut(x: Tensor, array: Array, row: slice) -> Array:
+            return array[tuple(row if repr(n) == batch else slice(None) for n in x.shape)]
+
+        for i in range(self._lengths(sample)[batch] if batch else 1):
+            pairs = zip(self._inputs, sample, strict=True)
+            yield tuple(cut(x, array, slice(i, i + 1)) for x, array in pairs)
 
     def _holds_lengths(self, i: int) -> bool:
         """Whether an input says how much of each row is valid, and so has to grow with the axis."""
         x = self._inputs[i]
-        if x.dtype.kind not in "iu" or x.quantization or self.names & _names(x):
+        if x.dtype.kind not in "iu" or x.quantization or self.names & axis_names(x.shape):
             return False
         fit = all(
             0 <= s[i].min() <= s[i].max() <= self._lengths(s)[self.name] for s in self._sources
@@ -114,6 +108,7 @@ class Axis:
         return fit and not any(map(is_embedding, self._graph.consumers[x]))
 
     def _resized(self, first: int, length: int) -> Sample:
+        """Join the rows from the `first` on, and crop them to this length."""
         base = self._sources[first]
         own = self._lengths(base)
 
@@ -142,11 +137,3 @@ def _joined(arrays: Sequence[Array], axes: Sequence[int], length: int) -> Array:
     for axis in axes:
         joined = joined.take(np.arange(length), axis, mode="wrap")
     return joined
-
-
-def _names(x: Tensor) -> set[str]:
-    return {symbol.name for n in x.shape for symbol in dims.symbols(n)}
-
-
-def _is_control(x: Tensor, array: Array) -> bool:
-    return array.size == 1 and x.dtype.kind != "f" and not x.quantization

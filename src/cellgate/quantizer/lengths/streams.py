@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter, deque
+from collections import deque
 
 import numpy as np
 
@@ -12,11 +12,13 @@ from ...graph import Graph, Tensor
 from ...graph.layers import Conv, Pool, Recurrent
 from ...streaming import plan
 from ..calibrate.samples import Samples
+from ..calibrate.unpacking import shapes_of
+from ..roles import state_pairs
 from ..search.evaluation import Evaluator
 from .growth import stepped_axes
 
-_FEWEST_PASSES, _MOST_PASSES = 3, 32
-_STEPS = 1024  # at least so many are aimed for
+_FEWEST_PASSES, _MOST_PASSES = 3, 32  # over the samples
+_STEPS = 1024  # that a replayed stream should have at least
 
 
 def replayed(samples: Samples) -> Samples:
@@ -28,11 +30,11 @@ def replayed(samples: Samples) -> Samples:
 
 def as_a_stream(evaluator: Evaluator) -> Evaluator | None:
     """An evaluator of fixed-length calls that are joined into a stream, if the model has one."""
-    graph, kept = evaluator.graph, evaluator.samples.kept
+    graph, samples = evaluator.graph, evaluator.samples
     if any(map(stepped_axes, graph.nodes)) or not (steps := _steps(graph)):
         return None
-    ((commonest, _),) = Counter(tuple(a.shape for a in sample) for sample in kept).most_common(1)
-    alike = [sample for sample in kept if tuple(a.shape for a in sample) == commonest]
+    commonest = samples.commonest_shapes
+    alike = [sample for sample in samples.kept if shapes_of(sample) == commonest]
     chunks = list(itertools.islice(itertools.cycle(alike), max(_STEPS // min(steps), _MOST_PASSES)))
     try:
         found = plan(graph)
@@ -43,7 +45,10 @@ def as_a_stream(evaluator: Evaluator) -> Evaluator | None:
 
 
 def without_stream(graph: Graph) -> Graph:
-    """A model of one step is stateful by default, so saving that needs `stateful=False`."""
+    """Make the model refuse to stream.
+
+    A model of one step is stateful by default, so saving it then needs `stateful=False`.
+    """
     why = (
         "it was quantized on separate calls, and loses its accuracy when state is carried between "
         "them; quantize it with stateful=True"
@@ -65,11 +70,9 @@ def _steps(graph: Graph) -> list[int]:
 
 def growing_state(evaluator: Evaluator) -> list[Tensor]:
     """The carried inputs and variables that are larger each time that the stream is replayed."""
-    graph, carry = evaluator.graph, evaluator.samples.carry
-    written = {variable.read: variable.written for variable in graph.variables}
-    outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
-    written |= {x: outputs[y] for y, name in carry.items() for x in graph.inputs if x.name == name}
-    written = {x: y for x, y in written.items() if y.data is None and y.dtype.kind != "b"}
+    graph = evaluator.graph
+    pairs = state_pairs(graph, evaluator.samples.carry)
+    written = {x: y for y, x in pairs if y.data is None and y.dtype.kind != "b"}
     if not written:
         return []
     chunks, ends = evaluator.samples.kept, []

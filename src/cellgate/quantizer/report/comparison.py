@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...text import table
-from . import page, wording
+from . import formatting, html_page
 from .differences import Difference
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """How two versions of a model differ in each output and layer, in size and in speed."""
+
     samples: int
     outputs: tuple[Difference, ...]
     layers: tuple[Difference, ...]  # those that compute, and that both models have
@@ -28,10 +30,10 @@ class Comparison:
 
     def __str__(self) -> str:
         rows = (*self.outputs, *self.layers)
-        totals = table(("", "before", "after", ""), wording.totals(self.bytes, self.seconds))
-        parts = [table(wording.HEADS, map(wording.cells, rows)), totals]
+        totals = table(("", "before", "after", ""), formatting.totals(self.bytes, self.seconds))
+        parts = [table(formatting.HEADS, map(formatting.cells, rows)), totals]
         if any(row.rescaled for row in rows):
-            parts.insert(1, wording.RESCALED)
+            parts.insert(1, formatting.RESCALED)
         return "\n\n".join(parts)
 
     def json(self) -> str:
@@ -43,8 +45,8 @@ class Comparison:
 
     def html(self, title: str = "Comparison") -> str:
         """One page with plots. It has no scripts, and fetches nothing."""
-        totals = wording.totals(self.bytes, self.seconds)
-        return page.render(title, self.samples, totals, self.outputs, self.layers)
+        totals = formatting.totals(self.bytes, self.seconds)
+        return html_page.render(title, self.samples, totals, self.outputs, self.layers)
 
 
 def _finite(value: Any) -> Any:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...graph import Array, Graph, Tensor
-from ..operator_support import channels
+from ..roles import channels
 from ..search.fidelity import Errors, decibels, differences
 from ..storage import Storage
-from .views import View
+from .views import ReaderView
 
 _DRIFT_POINTS = 64
 _NOTICED = 2**-8  # a change in a reader's result, which is one int8 step of a probability
@@ -21,6 +21,8 @@ _FIT_GAIN, _FIT_ROWS = 2.0, 12
 
 @dataclass(frozen=True)
 class Difference:
+    """One row of a comparison: how an output or a layer differs between the two models."""
+
     name: str
     kind: str  # of the layer, or "output", or "state" for an output that is carried
     dtype: str  # in the second model
@@ -55,8 +57,9 @@ class Drift:
 
 
 class Tally:
-    """`before` is the graph's. `units`, a gain and an offset by channel, bring `after` back.
+    """Compares the tensor `before` of the graph with its counterpart `after` in another model.
 
+    `units` are a gain and an offset for each channel, which undo the equalisation of `after`.
     With a `view`, errors and saturation are those of that function of the tensor.
     """
 
@@ -68,7 +71,7 @@ class Tally:
         before: Tensor,
         after: Tensor,
         units: tuple[Array, Array] | None = None,
-        view: View | None = None,
+        view: ReaderView | None = None,
     ) -> None:
         self.view = view
         self.name, self.kind, self.before, self.after = name, kind, before, after

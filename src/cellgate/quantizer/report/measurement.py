@@ -16,13 +16,13 @@ from ...graph import Array, Graph, Node, dims
 from ...graph.layers import Conv, Convert, Dense, Recurrent
 from ...reference.recurrent import by_step
 from ...session.runner import Runner
+from ...session.watching import KernelCache
 from ..calibrate.observer import Observer, stacks
 from ..calibrate.samples import Samples
 from ..calibrate.unpacking import Sample
 from ..cells import recipe_of
-from ..operator_support import is_passive
 from ..progress import Track
-from ..storage import Content
+from ..roles import is_passthrough
 from .comparison import Comparison
 from .differences import Tally
 from .views import THROUGH_TANH, last_move, view_of
@@ -45,6 +45,7 @@ def compare(
     if missing := [tally.name for tally in outputs if not tally.count]:
         raise InputError(f"the two models give output {missing[0]!r} different shapes, or none")
 
+    # An equalised tensor is measured a second time, in the units that the first pass has fitted.
     again = {
         tally: Tally(before, tally.name, tally.kind, tally.before, tally.after, units)
         for tally in layers
@@ -55,12 +56,11 @@ def compare(
     }
     if again:
         _run(before, after, list(again.values()), samples.kept, samples, backend)
+    layers = [again.get(tally, tally) for tally in layers]
     return Comparison(
         samples.count,
         tuple(tally.result() for tally in outputs),
-        tuple(
-            again.get(tally, tally).result() for tally in layers if again.get(tally, tally).count
-        ),
+        tuple(tally.result() for tally in layers if tally.count),
         (_size(before), _size(after)),
         _seconds(before, after, samples, backend),
     )
@@ -84,14 +84,14 @@ def _aligned(before: Graph, after: Graph) -> Graph:
 
 
 def _pairs(before: Graph, after: Graph) -> list[tuple[Node, Node]]:
-    """By name; and by order where both models have as many other layers of a kind."""
+    """Match the layers by name, and the rest by order if both models have as many of a kind."""
 
     def computing(graph: Graph) -> dict[tuple[str, str], Node]:
         return {
             (node.kind, node.name): node
             for node in graph.nodes
             if (node.dtype.kind == "f" or node.outputs[0].quantization)
-            and not (is_passive(node) or isinstance(node.layer, Convert))
+            and not (is_passthrough(node) or isinstance(node.layer, Convert))
         }
 
     first, second = computing(before), computing(after)
@@ -105,6 +105,7 @@ def _pairs(before: Graph, after: Graph) -> list[tuple[Node, Node]]:
 
 
 def _tallies(before: Graph, after: Graph, own: Node, twin: Node) -> Iterator[Tally]:
+    """Yield what to compare for a pair of layers: their results, and any cell states."""
     recipe, seen = recipe_of(own), last_move(before, own)
     ends = own.outputs[0], twin.outputs[0]
     moved = next((n for n in after.nodes if (n.kind, n.name) == (seen.kind, seen.name)), None)
@@ -112,7 +113,7 @@ def _tallies(before: Graph, after: Graph, own: Node, twin: Node) -> Iterator[Tal
         ends = seen.outputs[0], moved.outputs[0]
     view = None if recipe else view_of(before, ends[0])
     yield Tally(before, own.name, own.kind, *ends, view=view)
-    if recipe and Content.CELLS in recipe.state_contents(Content.VALUES):
+    if recipe and recipe.has_cell:
         view = THROUGH_TANH if recipe.has_squashed_cell else None
         yield Tally(before, own.name, "last cell", own.outputs[-1], twin.outputs[-1], view=view)
 
@@ -125,9 +126,10 @@ def _run(
     samples: Samples,
     backend: str,
 ) -> None:
-    expected = operator.length_hint(samples)
-    first = Observer(before, (tally.before for tally in tallies), samples, backend, expected)
-    second = Observer(after, (tally.after for tally in tallies), samples, backend, expected)
+    """Run both models on the `given` samples, and add to each tally."""
+    kernels, expected = KernelCache(backend), operator.length_hint(samples)
+    first = Observer(before, (tally.before for tally in tallies), samples, kernels, expected)
+    second = Observer(after, (tally.after for tally in tallies), samples, kernels, expected)
     elapsed = dict.fromkeys(tallies, 0)
     for block in first.blocks(given):
         others = second.run(block.samples)
@@ -159,12 +161,13 @@ def _by_step(node: Node, outputs: Array, streaming: bool) -> Array:
 
 
 def _size(graph: Graph) -> int:
+    """The bytes of the model's .tflite file."""
     fits = not writer.objections(graph, "litert")
     return len(writer.write(graph, "litert" if fits else "cellgate", None))
 
 
 def _seconds(before: Graph, after: Graph, samples: Samples, backend: str) -> tuple[float, float]:
-    """For one sample. The two take turns, so that a busy machine slows both alike."""
+    """Each model's time for one sample. They take turns, so a busy machine slows both alike."""
     runners = [Runner(graph, backend=backend) for graph in (before, after)]
     calls = [samples.caller(r).run for r in runners]
     chosen = samples.kept[:32]

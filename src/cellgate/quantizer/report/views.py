@@ -13,9 +13,9 @@ import numpy as np
 
 from ...graph import Graph, Node, Tensor
 from ..calibrate.ranges import Response, response_of
-from ..operator_support import function_of, is_passive
+from ..roles import function_of, is_passthrough
 
-# Elementwise functions that are flat at an end, the one that is flat latest first.
+# Elementwise functions that saturate. If a tensor has several such readers, the first here counts.
 _FLAT: dict[str, Response] = {
     "hard_swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     "sigmoid": lambda x: np.tanh(x / 2) / 2 + 0.5,
@@ -23,49 +23,50 @@ _FLAT: dict[str, Response] = {
 }
 
 
-class View(NamedTuple):
+class ReaderView(NamedTuple):
     """A function of a tensor, and its name."""
 
     name: str
     function: Response
 
 
-THROUGH_TANH = View("tanh", np.tanh)
+THROUGH_TANH = ReaderView("tanh", np.tanh)
 
 
-def view_of(graph: Graph, x: Tensor) -> View | None:
+def view_of(graph: Graph, x: Tensor) -> ReaderView | None:
     """The function through which every reader sees the tensor, if there is one."""
     direct = graph.consumers[x]
     if x in graph.results or not direct:
         return None
-    if (
-        len(direct) == 1
-        and function_of(direct[0]) == "softmax"
-        and (softmax := response_of(direct[0]))
+    if [function_of(node) for node in direct] == ["softmax"] and (
+        softmax := response_of(direct[0])
     ):
-        return View("softmax", softmax)
+        return ReaderView("softmax", softmax)
     names = {function_of(node) if node else "output" for node in _readers(graph, x)}
-    return next((View(n, _FLAT[n]) for n in _FLAT if n in names and names <= _FLAT.keys()), None)
+    return next(
+        (ReaderView(n, _FLAT[n]) for n in _FLAT if n in names and names <= _FLAT.keys()), None
+    )
 
 
 def last_move(graph: Graph, node: Node) -> Node:
-    """The node, or the last of the moves after it that alone decide which values are read.
+    """The node at whose output to measure this one.
 
-    Those are the moves that lead to a softmax, or that keep only the largest values.
+    That is the node itself, unless only passthrough layers read it and those lead to a softmax or
+    keep only the largest values. Then it is the last such layer.
     """
     chain = [node]
     while (y := chain[-1].outputs[0]) not in graph.results and len(graph.consumers[y]) == 1:
         (reader,) = graph.consumers[y]
-        if not is_passive(reader) or reader.dtype != y.dtype:
+        if not is_passthrough(reader) or reader.dtype != y.dtype:
             break
         chain.append(reader)
     view = view_of(graph, chain[-1].outputs[0])
     if view and view.name == "softmax":
         return chain[-1]
-    return next(
-        (move for move in chain[::-1] if getattr(move.layer, "function", "") in ("max", "min")),
-        node,
+    extremes = (
+        move for move in chain[::-1] if getattr(move.layer, "function", "") in ("max", "min")
     )
+    return next(extremes, node)
 
 
 def _readers(graph: Graph, x: Tensor) -> Iterator[Node | None]:
@@ -75,7 +76,7 @@ def _readers(graph: Graph, x: Tensor) -> Iterator[Node | None]:
         if tensor in graph.results:
             yield None
         for node in graph.consumers[tensor]:
-            if not is_passive(node):
+            if not is_passthrough(node):
                 yield node
             elif node.outputs[0] not in moved:
                 moved.append(node.outputs[0])

@@ -1,1 +1,1 @@
-"""Tries quantized graphs on the samples, and chooses between them."""
+"""Measures quantized graphs on the samples, and chooses the layers that fall back to float."""

@@ -12,37 +12,42 @@ import numpy as np
 from ...errors import InputError
 from ...graph import Graph, Tensor
 from ...graph.tensor import FLOAT32
+from ...session.watching import KernelCache
 from ..calibrate.observer import Block, Observer, Values, flattened
 from ..calibrate.samples import Samples
-from ..calibrate.unpacking import Sample
+from ..calibrate.unpacking import Sample, shapes_of
 from ..cells import recipe_of
-from ..operator_support import channels, origins
-from ..storage import Content
+from ..roles import channels, origins
 from .fidelity import Errors, Fidelity
 
 _KEPT_BYTES = 64 << 20  # of the float model's results
 # Each trial plans every layer anew for each shape of input, which takes longer than running it.
-_PLANNED_LAYERS = 1600
-_FEWEST = 8
+# So a large model is measured on only a few shapes.
+_PLANNED_LAYERS, _FEWEST_SHAPES = 1600, 8
+_ROUGH_SHARE = 8  # a rough figure takes one in this many of the shapes and of the samples
+_FEWEST_SAMPLES = 8
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A quantized graph, and its counterpart of each tensor of the float one that has changed."""
+    """A quantized version of the float graph."""
 
     graph: Graph
-    new: Mapping[Tensor, Tensor]
-    added: Sequence[str] = ()  # layers that even out channels, which the float graph lacks
+    new: Mapping[Tensor, Tensor]  # its counterpart of each float tensor that has changed
+    added: Sequence[str] = ()  # layers that equalise channels, which the float graph lacks
 
 
 class Evaluator:
-    """Compares quantized graphs with the float graph's results on the kept samples."""
+    """Keeps the float graph's results on the samples, and compares trials with them."""
 
-    def __init__(self, graph: Graph, samples: Samples, backend: str) -> None:
-        self.graph, self.samples, self._backend = graph, samples, backend
+    def __init__(self, graph: Graph, samples: Samples, kernels: KernelCache) -> None:
+        self.graph, self.samples, self._kernels = graph, samples, kernels
         self._judged = dict(_judged(graph, samples))
-        shapes = max(_PLANNED_LAYERS // max(len(graph.nodes), 1), _FEWEST)
-        chosen = _of_few_shapes(samples.kept, shapes, samples.streaming)
+        shapes = max(_PLANNED_LAYERS // max(len(graph.nodes), 1), _FEWEST_SHAPES)
+        chosen = (_first_shapes if samples.streaming else _commonest_shapes)(samples.kept, shapes)
+        few = max(len(chosen) // _ROUGH_SHARE, _FEWEST_SAMPLES)
+        self._few = min(few, len(_first_shapes(chosen, shapes // _ROUGH_SHARE)))
+
         observer, room = self.observer(graph, self._judged.values(), len(chosen)), _KEPT_BYTES
         self._exact: list[Block] = []
         for block in observer.blocks(chosen):
@@ -50,44 +55,48 @@ class Evaluator:
             room -= sum(y.nbytes for values in block.values.values() for y in values)
             if room < 0:
                 break
-        self.chosen = [sample for block in self._exact for sample in block.samples]
-        # How many of the samples give a rough figure.
-        few = _of_few_shapes(chosen, shapes // _FEWEST, in_order=True)
-        self.few = min(len(few), max(len(chosen) // _FEWEST, _FEWEST))
+        self._used = [sample for block in self._exact for sample in block.samples]
+
+    @staticmethod
+    def of(graph: Graph, samples: Samples, backend: str) -> Evaluator:
+        return Evaluator(graph, samples, KernelCache(backend))
+
+    def on(self, others: Samples) -> Evaluator:
+        """An evaluator of the same model on samples that have not been read yet."""
+        others.read()
+        return Evaluator(self.graph, others, self._kernels)
 
     @property
     def sequences(self) -> int:
-        """How many the samples hold, counting each row of a batch and each chunk of a stream."""
-        return sum(len(self.samples.rows(sample)) for sample in self.chosen)
-
-    def on(self, others: Samples) -> Evaluator:
-        others.read()
-        return Evaluator(self.graph, others, self._backend)
+        """How many it measures on, counting each row of a batch and each chunk of a stream."""
+        return sum(len(self.samples.rows(sample)) for sample in self._used)
 
     def observer(self, graph: Graph, watched: Iterable[Tensor], expected: int) -> Observer:
-        return Observer(graph, watched, self.samples, self._backend, expected)
+        return Observer(graph, watched, self.samples, self._kernels, expected)
 
     def observe(
         self, graph: Graph, watched: Iterable[Tensor], roughly: bool = False
     ) -> Iterator[dict[Tensor, Values]]:
         """Yield the watched tensors of any version of the model, always for the same blocks."""
-        left = self.few if roughly else len(self.chosen)
+        left = self._few if roughly else len(self._used)
         observer = self.observer(graph, watched, left)
         for block in self._exact:
             if left > 0:
                 yield observer.run(block.samples[:left])
             left -= len(block.samples)
 
-    def __call__(self, trial: Trial, roughly: bool = False) -> dict[str, Fidelity]:
+    def fidelity(self, trial: Trial, roughly: bool = False) -> dict[str, Fidelity]:
         """The fidelity of each output. A rough figure comes from a few of the samples."""
         totals = self.totals()
         self.add(totals, trial, roughly)
         return {name: errors.result() for name, errors in totals.items()}
 
     def totals(self, kind: type[Errors] = Errors) -> dict[str, Errors]:
+        """Empty totals for each output, for `add`."""
         return {name: kind(self.graph, y) for name, y in self._judged.items()}
 
     def add(self, totals: Mapping[str, Errors], trial: Trial, roughly: bool = False) -> None:
+        """Run the trial, and add its errors to the totals."""
         twins = {y: trial.new.get(y, y) for y in self._judged.values()}
         blocks = zip(self._exact, self.observe(trial.graph, twins.values(), roughly), strict=False)
         try:
@@ -102,20 +111,22 @@ class Evaluator:
                 totals[name].add(np.ones(channels(y)), np.full(channels(y), np.nan))
 
 
-def _of_few_shapes(samples: Sequence[Sample], limit: int, in_order: bool) -> list[Sample]:
-    """The first samples that have that many shapes, or else those of the commonest shapes."""
-    shaped = [(tuple(array.shape for array in sample), sample) for sample in samples]
-    counts = Counter(shape for shape, _ in shaped)
-    if in_order:
-        allowed = set(list(counts)[:limit])
-        return [sample for _, sample in takewhile(lambda pair: pair[0] in allowed, shaped)]
-    ranks = {shape: rank for rank, (shape, _) in enumerate(counts.most_common(limit))}
-    common = [(ranks[shape], sample) for shape, sample in shaped if shape in ranks]
-    return [sample for _, sample in sorted(common, key=lambda pair: pair[0])]
+def _first_shapes(samples: Sequence[Sample], limit: int) -> list[Sample]:
+    """The samples up to the first that would bring the number of shapes past the limit."""
+    allowed = set(list(dict.fromkeys(map(shapes_of, samples)))[:limit])
+    return list(takewhile(lambda sample: shapes_of(sample) in allowed, samples))
+
+
+def _commonest_shapes(samples: Sequence[Sample], limit: int) -> list[Sample]:
+    """The samples that have one of the commonest shapes, sorted by how common that is."""
+    counts = Counter(map(shapes_of, samples)).most_common(limit)
+    ranks = {shapes: rank for rank, (shapes, _) in enumerate(counts)}
+    common = (sample for sample in samples if shapes_of(sample) in ranks)
+    return sorted(common, key=lambda sample: ranks[shapes_of(sample)])
 
 
 def _judged(graph: Graph, samples: Samples) -> Iterator[tuple[str, Tensor]]:
-    """The real outputs, and for one such as a class index the scores that decide it.
+    """Yield the tensors to measure: each real output, or for a class index the scores behind it.
 
     State that is fed back shows in the other outputs, so it counts only if there are none.
     """
@@ -133,16 +144,17 @@ def _judged(graph: Graph, samples: Samples) -> Iterator[tuple[str, Tensor]]:
 
 
 def _is_cell_to_feed_back(graph: Graph, y: Tensor) -> bool:
-    """Whether it is the last cell of an LSTM that is given its first."""
+    """Whether a tensor is the final cell state of a layer that is given its initial one."""
     maker = graph.producers.get(y)
     recipe = maker and recipe_of(maker)
-    if not (maker and recipe and Content.CELLS in recipe.state_contents(Content.VALUES)):
+    if not (maker and recipe and recipe.has_cell and y is maker.outputs[-1]):
         return False
-    first = recipe.layer.operands(maker.inputs)[1] if y is maker.outputs[2] else None
+    *_, first, _ = recipe.layer.operands(maker.inputs)
     return first is not None and first.data is None
 
 
 def _scores(graph: Graph, y: Tensor) -> list[Tensor]:
+    """The nearest real tensors that y is computed from, or y itself if it is real."""
     found, upstream = [], [y]
     for x in upstream:
         if x not in graph.producers:

@@ -1,4 +1,4 @@
-"""Finds few layers to leave in float or int16, so that the rest can be quantized well enough."""
+"""Sensitivity analysis: finds few layers that have to fall back to float or to int16."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from typing import TypeAlias
 
 from ..progress import Track
 
-_LUCK = 0.3  # dB
-
-# The worst output's grade in dB with these layers not spared: on all samples, or roughly on a few.
+# The model's accuracy in dB if these layers are quantized and the others fall back.
 Measure: TypeAlias = Callable[[frozenset[str]], float]
 
+_LUCK = 0.3  # dB
+# A layer's own noise overstates its cost when its neighbours already round its tensors.
+_OVERSTATED = 4.0
 
-def layers_to_spare(
+
+def fallback_layers(
     names: Sequence[str],
     recurrent: Set[str],
     target: float,
@@ -23,39 +25,41 @@ def layers_to_spare(
     estimate: Measure,
     track: Track,
 ) -> set[str]:
-    """The noises of layers roughly add up, so the loudest go first, until the target is reached.
+    """The layers that fall back, so that `measure` reaches the target. `estimate` is cheaper.
 
-    Then each is tried in integers again, quietest first. Recurrent layers, which take most of the
-    time, are not spared if sparing others is enough.
+    The noises of layers roughly add up. So each layer is quantized alone, and the most sensitive
+    fall back until the target is reached. Recurrent layers, which take most of a model's time, stay
+    quantized if the others are enough.
 
-    That second pass stops if one more integer layer clearly *improves* the result. The trials then
-    differ by luck, as a classifier's do on few samples, and going on would fit the choice to it.
+    A second pass tries each of those layers in integers again, the least sensitive first. It stops
+    if one more integer layer clearly *improves* the result. The trials then differ by luck, as a
+    classifier's do on few samples, and going on would only fit the choice to that luck.
     """
     measure, every = functools.cache(measure), frozenset(names)
     if measure(every) >= target:
         return set()
-    kept = every & recurrent if measure(every & recurrent) >= target else frozenset()
+    exempt = every & recurrent if measure(every & recurrent) >= target else frozenset()
     alone = {
         name: estimate(frozenset([name]))
-        for name in track([name for name in names if name not in kept], "Trying each layer")
+        for name in track([name for name in names if name not in exempt], "Trying each layer")
     }
     ranking = sorted(alone, key=alone.__getitem__)
     count = bisect.bisect_left(
         range(len(ranking)), True, key=lambda n: measure(every - set(ranking[:n])) >= target
     )
-    spared = set(ranking[:count])
-    residue = _noise(estimate(frozenset()))  # of what cannot be spared
+    fallen = set(ranking[:count])
+
+    residue = _noise(estimate(frozenset()))  # which no fallback removes
     for name in track(ranking[: count - 1][::-1], "Taking layers back"):
-        before = measure(every - spared)
-        # A layer's own noise overstates its cost when its neighbours already round its tensors.
-        if _noise(alone[name]) - residue >= 4 * (_noise(target) - _noise(before)):
+        before = measure(every - fallen)
+        if _noise(alone[name]) - residue >= _OVERSTATED * (_noise(target) - _noise(before)):
             continue
-        after = measure(every - (spared - {name}))
+        after = measure(every - (fallen - {name}))
         if after > before + _LUCK:
             break
         if after >= target:
-            spared.remove(name)
-    return spared
+            fallen.remove(name)
+    return fallen
 
 
 def _noise(snr: float) -> float:

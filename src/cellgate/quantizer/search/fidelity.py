@@ -15,9 +15,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...graph import Array, Graph, Node, Tensor
-from ...graph.layers import Recurrent
-from ..cells.recipe import within_one
-from ..operator_support import channels, function_of, origins
+from ..cells import recipe_of
+from ..roles import channels, function_of, origins
 
 FLOOR = 20  # dB; below this a model is taken to be wrong
 AIM = 30  # dB; from here on, a model that is all in eight bits is worth its noise
@@ -33,7 +32,7 @@ def decibels(signal: float, noise: float) -> float:
 
 
 def differences(exact: Array, found: Array) -> tuple[Array, Array]:
-    """The signal and the errors. An infinity or NaN that both have, as a mask's, is neither."""
+    """The signal and the errors. Where both have the same infinity or NaN, each of them is 0."""
     exact, found = exact.astype(np.float64), found.reshape(exact.shape)
     if not (finite := np.isfinite(exact)).all():
         same = (exact == found) | (np.isnan(exact) & np.isnan(found))
@@ -44,14 +43,19 @@ def differences(exact: Array, found: Array) -> tuple[Array, Array]:
 
 @dataclass(frozen=True)
 class Fidelity:
+    """The accuracy of one output."""
+
     snr: float  # dB
-    variation: float  # dB; the same for what varies
+    variation: float  # dB; the SNR about each channel's mean
     rows: int = 0  # of the output, on which these were measured
     power: float = field(default=0.0, repr=False)  # the mean square of the float output
 
     @property
     def grade(self) -> float:
-        """The highest target that is met. The variation has to come halfway from the floor."""
+        """The highest target that is met.
+
+        The SNR has to reach a target, and the variation has to come halfway to it from `FLOOR`.
+        """
         return min(self.snr, max(self.variation, 2 * self.variation - FLOOR))
 
     def __str__(self) -> str:
@@ -70,8 +74,8 @@ def good_enough(outputs: Iterable[Fidelity]) -> bool:
 
 def _is_bounded(node: Node) -> bool:
     """Whether its results are about within ±1, so that no offset can hide much."""
-    if isinstance(node.layer, Recurrent):
-        return within_one(node.layer.activation)
+    if recipe := recipe_of(node):
+        return recipe.has_bounded_output
     return function_of(node) in ("softmax", "sigmoid", "tanh")
 
 

@@ -22,11 +22,13 @@ from ...graph.variants import beside
 from ..calibrate.calibration import Statistics
 from ..cells import recipe_of
 from ..cells.recipe import with_gates
-from ..convert.products import bias_of, groups_of
-from ..operator_support import Settings, origins
+from ..config import Scheme
+from ..convert.products import bias_of
+from ..memo import Memo
+from ..roles import groups_of, origins
 from ..statistics import Moments
 from ..storage import Storage
-from .channels import Reader, Units, choose_units
+from .channel_units import NoiseModel, Units, choose_units
 
 # By how much the predicted noise must fall: when it is free, and when it takes more layers.
 _WORTHWHILE, _WORTH_LAYERS = 1.1, 2.0
@@ -34,6 +36,8 @@ _WORTHWHILE, _WORTH_LAYERS = 1.1, 2.0
 
 @dataclass(frozen=True, eq=False)
 class Equaliser:
+    """New units for a tensor, and everything that would see the change."""
+
     tensors: Sequence[Tensor]  # one tensor, then its rearrangements
     readers: Sequence[Node]  # the only layers that use them
     units: Units
@@ -41,32 +45,32 @@ class Equaliser:
 
 @dataclass(frozen=True)
 class Scaling:
-    """Where layers may be put in to equalise a tensor, and in what arithmetic."""
+    """Where layers may be added to equalise a tensor whose producer cannot, and in what type."""
 
-    readers: Set[str]  # the layers that may have them in front
-    coarse: Set[str]  # the layers whose results may not have them behind
+    readers: Set[str]  # the layers whose inputs may get them
+    coarse: Set[str]  # the layers whose results are rounded too coarsely to gain from them
     in_int16: bool  # or else in float
 
 
-def find_equalisers(graph: Graph, statistics: Statistics, settings: Settings) -> list[Equaliser]:
+def find_equalisers(graph: Graph, statistics: Statistics, scheme: Scheme) -> list[Equaliser]:
+    """One for each tensor that only matrix products read, if its predicted noise falls enough."""
     found: list[Equaliser] = []
-    dynamic = settings.scheme == "dynamic"
+    dynamic = scheme == "dynamic"
     taken = {variable.read for variable in graph.variables}
     for x, spread in statistics.spreads.items():
         if x in taken or not spread.finite or x.shape[-1:] != spread.low.shape:
             continue
         tensors, readers = _family(graph, x)
-        if not readers or not all(node.outputs[0] in statistics.spreads for node in readers):
-            continue
-        if not all(statistics.spreads[node.outputs[0]].finite for node in readers):
+        results = [statistics.spreads.get(node.outputs[0]) for node in readers]
+        if not (readers and all(result and result.finite for result in results)):
             continue
         taken.update(tensors)
-        models = [Reader(n, statistics.moments.get(n.name), spread, dynamic) for n in readers]
+        models = [NoiseModel(n, statistics.moments.get(n.name), spread, dynamic) for n in readers]
         maker = graph.producers.get(x)
         centred = all(_allows_centre(node) for t in tensors for node in graph.consumers[t])
         centred = centred and not dynamic  # which would spoil the fine steps of quiet rows
-        centred = centred and not (maker and _absorbs(maker) and _bounded(maker))
-        units = choose_units(spread, models, centred, settings.scheme)
+        centred = centred and not (maker and _has_relu(maker))  # which cannot absorb a centre
+        units = choose_units(spread, models, centred, scheme)
         if units.gain > _WORTHWHILE:
             found.append(Equaliser(tensors, readers, units))
     return found
@@ -78,6 +82,7 @@ def equalise(
     equalisers: Sequence[Equaliser],
     integer: Set[str],
     scaling: Scaling,
+    memo: Memo,
 ) -> tuple[Graph, Statistics]:
     """Apply those that help the `integer` layers. The graph's tensors stay the same objects."""
     layers = {node.name: node.layer for node in graph.nodes}
@@ -91,7 +96,8 @@ def equalise(
         if not readers:
             continue
         if maker and _absorbs(maker):
-            layers[maker.name] = _making(layers[maker.name], centre, unit)
+            layer = layers[maker.name]
+            layers[maker.name] = memo.get((equaliser, layer), _making, layer, centre, unit)
         elif (
             gain > _WORTH_LAYERS
             and readers & scaling.readers
@@ -112,9 +118,11 @@ def equalise(
             continue
         spreads |= {t: spreads[t].rescaled(centre, unit) for t in changed if t in spreads}
         for node in equaliser.readers:
-            layers[node.name] = _reading(layers[node.name], centre, unit)
-            if node.name in moments:
-                moments[node.name] = _rescaled(moments[node.name], node.layer, centre, unit)
+            name, layer = node.name, layers[node.name]
+            layers[name] = memo.get((equaliser, layer), _reading, layer, centre, unit)
+            if name in moments:
+                own = moments[name]
+                moments[name] = memo.get((equaliser, own), _rescaled, own, layer, centre, unit)
 
     nodes = [new for x in graph.inputs for new in inserted.get(x, ())]
     for node in graph.nodes:
@@ -128,7 +136,10 @@ def equalise(
 
 
 def _family(graph: Graph, x: Tensor) -> tuple[list[Tensor], list[Node]]:
-    """No readers if anything but a matrix product would see the change."""
+    """The tensor with its rearrangements, and the matrix products that read them.
+
+    Both are empty if anything else would see a change of units.
+    """
     tensors, readers = [x], []
     for tensor in tensors:
         if tensor in graph.results:
@@ -146,6 +157,7 @@ def _family(graph: Graph, x: Tensor) -> tuple[list[Tensor], list[Node]]:
 
 
 def _keeps_channels(node: Node) -> bool:
+    """Whether a layer only rearranges whole rows, and so commutes with a change of units."""
     layer, x, y = node.layer, node.operands[0], node.outputs[0]
     if isinstance(layer, kinds.Transpose):
         return layer.order[-1] == x.rank - 1
@@ -171,11 +183,12 @@ def _allows_centre(node: Node) -> bool:
 
 
 def _absorbs(node: Node) -> bool:
+    """Whether a layer's weights can make its result in other units, at no cost."""
     return isinstance(node.layer, Weighted) and node.layer.bounds in (UNBOUNDED, RELU)
 
 
-def _bounded(node: Node) -> bool:
-    return isinstance(node.layer, Weighted) and node.layer.bounds != UNBOUNDED
+def _has_relu(node: Node) -> bool:
+    return isinstance(node.layer, Weighted) and node.layer.bounds == RELU
 
 
 def is_unrounded(graph: Graph, x: Tensor, integer: Set[str]) -> bool:
@@ -193,6 +206,7 @@ def _as_int16(values: Array) -> Array:
 
 
 def _making(layer: Layer, centre: Array, unit: Array) -> Layer:
+    """The layer that gives (y - centre) / unit."""
     assert isinstance(layer, Weighted)
     return layer.replace(
         weights=_constant((layer.weights.real().T / unit).T),
@@ -201,6 +215,7 @@ def _making(layer: Layer, centre: Array, unit: Array) -> Layer:
 
 
 def _reading(layer: Layer, centre: Array, unit: Array) -> Layer:
+    """The layer that takes (x - centre) / unit."""
     if isinstance(layer, Recurrent):
         gates = {
             name: gate.replace(
@@ -221,6 +236,7 @@ def _reading(layer: Layer, centre: Array, unit: Array) -> Layer:
 
 
 def _rescaled(moments: Moments, layer: Layer, centre: Array, unit: Array) -> Moments:
+    """The moments of what that layer multiplies."""
     groups, depth = moments.mean.shape
 
     def by_column(values: Array, untouched: float) -> Array:

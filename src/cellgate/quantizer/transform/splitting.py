@@ -19,22 +19,25 @@ from ...graph.layers import Gather, Recurrent
 from ...graph.variants import beside
 from ..calibrate import ranges
 from ..calibrate.calibration import Statistics
-from ..cells import recipe_of
+from ..cells import Recipe, recipe_of
 from ..cells.recipe import with_gates
 from ..statistics import Spread
-from .channels import Units
+from .channel_units import Units
 from .equalisation import Equaliser, is_unrounded
 
 _GROWTH = 1 / 4  # of the input's width
-_LEAST_RELIEF = 2.0  # in the largest product
+_LEAST_RELIEF = 2.0  # by which the largest product has to fall
 
 
 def splittable(graph: Graph, node: Node, statistics: Statistics, integer: Set[str]) -> bool:
-    """The input has to be in float still. Under layer norm, no bias could undo the offsets."""
+    """Whether a recurrent layer gains from copies, and can have them.
+
+    Its input has to be in float still, and its biases have to be able to undo the offsets.
+    """
     recipe, x = recipe_of(node), node.operands[0]
     if not (recipe and recipe.absorbs_offsets and x in statistics.spreads):
         return False
-    copies = _copies(recipe.layer, statistics.spreads[x])
+    copies = _copies(recipe, statistics.spreads[x])
     return is_unrounded(graph, x, integer) and bool(copies.max() > 1)
 
 
@@ -45,12 +48,11 @@ def split_inputs(
     builder, nodes, offsets = beside(graph), [], {}
     spreads, moments = dict(statistics.spreads), dict(statistics.moments)
     for node in graph.nodes:
-        layer = node.layer
-        if not isinstance(layer, Recurrent) or node.name not in names:
+        if node.name not in names or not (recipe := recipe_of(node)):
             nodes.append(node)
             continue
-        x = node.operands[0]
-        copies = _copies(layer, spreads[x])
+        layer, x = recipe.layer, node.operands[0]
+        copies = _copies(recipe, spreads[x])
         sources = np.repeat(np.arange(len(copies), dtype=np.int32), copies)
         gather = Gather(axis=x.rank - 1, from_end=False)
         wide = builder.one(gather, x, Tensor.of(sources), name=f"{node.name} copies")
@@ -73,7 +75,7 @@ def staggered(
     offsets: Mapping[Tensor, Array],
     input_share: float | None,
 ) -> Equaliser:
-    """If it is for a widened tensor, with each copy's centre moved by its share of a step."""
+    """Move the centre of each copy by its fraction of a step, if the tensor is a widened one."""
     x, (centre, unit, _) = equaliser.tensors[0], equaliser.units
     if x not in offsets:
         return equaliser
@@ -83,8 +85,9 @@ def staggered(
     return dataclasses.replace(equaliser, units=Units(centre, unit, math.inf))
 
 
-def _copies(layer: Recurrent, spread: Spread) -> Array:
-    peaks = np.max([np.abs(gate.input.real()).max(0) for gate in layer.gates.values()], 0)
+def _copies(recipe: Recipe, spread: Spread) -> Array:
+    """How many copies each input channel gets."""
+    peaks = np.abs(recipe.input_weights).max((0, 1))
     products = peaks * (spread.high - spread.low)
     copies = np.ones(len(products), int)
     for _ in range(int(len(products) * _GROWTH)):

@@ -1,27 +1,37 @@
-"""Changes to a graph, before and after quantizing, that leave its results as they were."""
+"""Replaces layers that have no integer kernel by equivalent layers that have."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
 from collections.abc import Sequence, Set
 
 import numpy as np
 
-from ...graph import Dim, Graph, GraphBuilder, Node, Size, Tensor, compose, dims, rewrite
+from ...graph import Graph, GraphBuilder, Node, Tensor, compose, rewrite
 from ...graph.builder import Rule
 from ...graph.layers import UNBOUNDED, Dense, Elementwise, LayerNorm, Reduce
 from ...graph.tensor import FLOAT32
-from ..calibrate.samples import Samples
-from ..operator_support import counts, function_of, is_passive, real_operands
+from ...passes.loops import unrolled
+from ..config import Config
+from ..roles import casts_integers, float_operands, function_of, is_passthrough
 
 _DIRECTIONS = 32
-_EPSILON = 1.1e-8
+_EPSILON = 1.1e-8  # the largest constant under a root that counts as only keeping it off 0
 _NEVER_NEGATIVE = ("abs", "exp", "sqrt", "rsqrt", "sigmoid", "softplus", "squared_difference")
 _KEEP_SIGN = ("identity", "add", "multiply", "divide", "minimum", "maximum", "sum", "mean")
 
 
-def without_layer_norms(graph: Graph, kept: Set[str]) -> Graph:
+def decomposed(graph: Graph, config: Config) -> Graph:
+    """The graph to calibrate. What costs time or accuracy is done only for full integer."""
+    graph = unrolled(graph)  # so that each step of a short loop has its own ranges
+    graph = _without_constant_divisors(graph)
+    if config.full_integer:
+        for step in (_without_layer_norms, _without_hypotenuses, _without_divisions):
+            graph = step(graph, config.keep_float)
+    return graph
+
+
+def _without_layer_norms(graph: Graph, kept: Set[str]) -> Graph:
     """Decompose each layer norm into operators for which the runtimes have integer kernels."""
 
     def rule(
@@ -45,8 +55,8 @@ def without_layer_norms(graph: Graph, kept: Set[str]) -> Graph:
     return _rewritten(graph, rule, kept)
 
 
-def without_constant_divisors(graph: Graph) -> Graph:
-    """The runtimes multiply integers well, and divide them badly."""
+def _without_constant_divisors(graph: Graph) -> Graph:
+    """Multiply by the reciprocal, since the runtimes divide integers badly."""
 
     def multiplying(node: Node) -> Node:
         if function_of(node) != "divide" or node.dtype != FLOAT32:
@@ -60,8 +70,8 @@ def without_constant_divisors(graph: Graph) -> Graph:
     return dataclasses.replace(graph, nodes=tuple(map(multiplying, graph.nodes)))
 
 
-def without_divisions(graph: Graph, kept: Set[str]) -> Graph:
-    """Neither runtime divides integers exactly, but a positive divisor has an inverse root."""
+def _without_divisions(graph: Graph, kept: Set[str]) -> Graph:
+    """Compute a / b as a * rsqrt(b) * rsqrt(b) if b >= 0, since no runtime divides exactly."""
 
     def rule(
         builder: GraphBuilder, node: Node, inputs: Sequence[Tensor | None]
@@ -77,7 +87,7 @@ def without_divisions(graph: Graph, kept: Set[str]) -> Graph:
     return _rewritten(graph, rule, kept)
 
 
-def without_hypotenuses(graph: Graph, kept: Set[str]) -> Graph:
+def _without_hypotenuses(graph: Graph, kept: Set[str]) -> Graph:
     """sqrt(a² + b²), as in a spectrogram, is the longest of the projections of (a, b).
 
     Squares would take twice the bits. With 32 directions the error is 57 dB down.
@@ -97,11 +107,8 @@ def without_hypotenuses(graph: Graph, kept: Set[str]) -> Graph:
     def sides(y: Tensor) -> tuple[list[Tensor], float]:
         """The terms whose squares are added, and any tiny constant that keeps the root off 0."""
         terms = [term for total in operands(y, "sqrt") for term in terms_of(total)]
-        tiny = [
-            t
-            for t in terms
-            if t.data is not None and t.size == 1 and 0 <= t.data.item() <= _EPSILON
-        ]
+        scalars = (t for t in terms if t.data is not None and t.size == 1)
+        tiny = [t for t in scalars if 0 <= t.array.item() <= _EPSILON]
         factors = [operands(term, "multiply") for term in terms if term not in tiny]
         found = [x[0] for x in factors if x and x[0] is x[1] and x[0].shape == y.shape]
         return found if len(found) == len(factors) else [], sum(t.array.item() for t in tiny)
@@ -140,33 +147,12 @@ def _never_negative(graph: Graph, x: Tensor) -> bool:
             continue
         if not (node := graph.producers.get(tensor)):
             return False
-        name, operands = function_of(node), real_operands(node)
+        name, operands = function_of(node), float_operands(node)
         squares = name == "multiply" and len(set(operands)) == 1
         clamped = getattr(node.layer, "bounds", UNBOUNDED)[0] >= 0
-        if name in _NEVER_NEGATIVE or squares or clamped or counts(node):
+        if name in _NEVER_NEGATIVE or squares or clamped or casts_integers(node):
             continue
-        if name not in _KEEP_SIGN and not is_passive(node):
+        if name not in _KEEP_SIGN and not is_passthrough(node):
             return False
         upstream += [operand for operand in operands if operand not in upstream]
     return True
-
-
-def with_usual_lengths(graph: Graph, samples: Samples, bounded: Set[str]) -> Graph:
-    """A free axis without a usual length, at which to save, takes the samples' commonest.
-
-    So does a `bounded` one, which might refuse the length that the model was exported with.
-    """
-    shapes = Counter(tuple(array.shape for array in sample) for sample in samples.kept)
-    ((commonest, _),) = shapes.most_common(1)
-    by_name = {x.name: shape for x, shape in zip(samples.inputs, commonest, strict=True)}
-
-    def axis(dim: Dim, length: int) -> Dim:
-        unset = isinstance(dim, Size) and (dims.usual(dim) is None or repr(dim) in bounded)
-        return dims.free(repr(dim), length) if unset else dim
-
-    inputs = {
-        x: dataclasses.replace(x, shape=tuple(map(axis, x.shape, by_name[x.name])))
-        for x in graph.inputs
-        if x.name in by_name
-    }
-    return rewrite(graph, lambda *_: None, inputs)

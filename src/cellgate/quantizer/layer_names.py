@@ -10,7 +10,7 @@ from ..graph import Graph
 
 
 def named_layers(graph: Graph, names: str | Iterable[str]) -> frozenset[str]:
-    """Each name is a layer's, a framework's module's, or a part such as `head` of `/head/Gemm`."""
+    """A name is that of a layer or a framework's module, or a part, as `head` of `/head/Gemm`."""
     given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if not all(isinstance(name, str) for name in given):
         raise InputError(f"keep_float is {names!r}, but needs to be a list of layers' names")

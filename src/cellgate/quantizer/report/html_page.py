@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ...text import plain
-from . import wording
+from . import formatting
 from .differences import Difference
 
 _STYLE = """
@@ -46,7 +46,7 @@ def render(
         for name, before, after, change in totals
     )
     plots = "".join(map(_figure, layers))
-    footnote = f"<p>{wording.RESCALED}</p>" if any(layer.rescaled for layer in layers) else ""
+    footnote = f"<p>{formatting.RESCALED}</p>" if any(layer.rescaled for layer in layers) else ""
     drift = (
         "<h2>Drift</h2><p>The SNR of each recurrent layer's output over time. A line that keeps "
         f"falling means that errors build up in the state.</p><section>{plots}</section>"
@@ -73,10 +73,10 @@ def _text(value: str) -> str:
 
 def _table(rows: Sequence[Difference]) -> str:
     """The last column, drift, has plots of its own; a bar of the SNR takes its place."""
-    heads = (*wording.HEADS[:-1], f"SNR, 0 to {_FULL_BAR:g} dB")
+    heads = (*formatting.HEADS[:-1], f"SNR, 0 to {_FULL_BAR:g} dB")
     lines = ["<tr>" + "".join(f"<th>{head}</th>" for head in heads) + "</tr>"]
     for row in rows:
-        cells = "".join(f"<td>{_text(cell)}</td>" for cell in wording.cells(row)[:-1])
+        cells = "".join(f"<td>{_text(cell)}</td>" for cell in formatting.cells(row)[:-1])
         share = min(max(row.snr / _FULL_BAR, 0), 1)
         bar = f'<div class="bar" style="width:{share:.0%}"></div>' if row.agreement is None else ""
         lines.append(f"<tr>{cells}<td>{bar}</td></tr>")

@@ -15,12 +15,12 @@ from ...graph import Graph, Node, Tensor
 from ...graph.layers import Dense, Recurrent
 from ..calibrate.observer import flattened
 from ..convert.products import bias_of
-from ..operator_support import channels, origins
+from ..roles import channels, origins
+from ..search.evaluation import Evaluator, Trial
 from ..statistics import MomentCollector, Moments
-from .evaluation import Evaluator, Trial
 
 _RIDGE = 0.3  # of the mean variance
-_WIDEST = 1024
+_WIDEST = 1024  # inputs of a dense layer
 
 
 def refitted(trial: Trial, evaluator: Evaluator) -> tuple[Node, ...]:

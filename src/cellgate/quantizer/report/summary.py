@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from ..lengths.checking import Interval
-from ..operator_support import Scheme
+from ..config import Scheme
+from ..lengths.bounds import Interval
 from ..search.fidelity import AIM, Fidelity, worst
 
 _FEWEST_ROWS = 100  # of an output; fewer are likely to miss the inputs on which it errs most
@@ -16,6 +16,8 @@ _CHANCE = 3.0  # dB by which samples held out may fall short, since fewer were l
 
 @dataclass(frozen=True)
 class Report:
+    """The measured accuracy of a quantized model, and what was done to each layer."""
+
     scheme: Scheme
     samples: int  # how many were given
     outputs: Mapping[str, Fidelity]  # on those samples; empty without any
@@ -34,12 +36,14 @@ class Report:
 
     @property
     def reached(self) -> bool:
+        """Whether the model reaches its target, and on samples held out falls little short."""
         if self.score is not None:
             return self.score >= self.target
         return worst(self.outputs.values()) >= self.target and not self._overfitted
 
     @property
     def needs_attention(self) -> bool:
+        """Whether there is more to say than that every layer was quantized well."""
         remarks = self.float_layers or self.notes or self.lengths
         return bool(remarks or self._sparse or not (self.reached and self.integer_layers))
 

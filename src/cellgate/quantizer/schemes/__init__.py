@@ -1,0 +1,1 @@
+"""Calibrates and tunes a graph for each scheme, and gives the search the choices that remain."""
