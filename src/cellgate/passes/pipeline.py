@@ -17,7 +17,6 @@ from .cells.batch_symbols import with_unified_batch
 from .concats import join_once
 from .editing import with_extra_outputs, with_unique_names
 from .loops import optimize_loops
-from .rerolling import rerolled
 from .rules import simplify
 from .variables import absorb_variables
 
@@ -40,6 +39,8 @@ def prepare(graph: Graph, free: Request = NOTHING, *, file: bool = True) -> Grap
     except UnsupportedError:
         # An exporter may have unrolled the loop of a cell that is no LSTM or GRU.
         if not graph.variables:
+            from .rerolling import rerolled  # few models need it, so it is left out of start-up
+
             with contextlib.suppress(ModelError, UnsupportedError):
                 return _run_passes(rerolled(graph), free, specializations, file)
         raise

@@ -11,12 +11,12 @@ from ...graph.scan import Scan
 from ..editing import Editor, with_unique_names
 from ..rules.shapes import with_axis
 from .axis_maps import AxisMap, is_uniform, scan_map
-from .placement import Placement
+from .axis_placement import AxisPlacement
 from .slices import resized_slice
 from .solver import body_maps
 
 
-def freed(placement: Placement, *, keep_padding: bool = False) -> Graph:
+def freed(placement: AxisPlacement, *, keep_padding: bool = False) -> Graph:
     """Return the graph with a symbol for each length that the axis has in its sources.
 
     "Same" padding is worked out again for the new length, unless `keep_padding` is set.
@@ -40,7 +40,7 @@ def freed(placement: Placement, *, keep_padding: bool = False) -> Graph:
 
 @dataclasses.dataclass(frozen=True)
 class _Resizer:
-    placement: Placement
+    placement: AxisPlacement
     length: Dim  # takes the place of the axis's own
     keep_padding: bool
 

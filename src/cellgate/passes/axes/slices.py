@@ -10,7 +10,7 @@ import enum
 from ...graph import Dim, Graph, Node
 from ...graph import layers as ly
 from ..rules.shapes import with_axis
-from .placement import Placement
+from .axis_placement import AxisPlacement
 
 _PER_ELEMENT = ly.Elementwise | ly.Convert | ly.OutputStage | ly.Movement | ly.Reshape
 
@@ -27,7 +27,7 @@ class SliceKind(enum.Enum):
     AMBIGUOUS = enum.auto()
 
 
-def slice_kind(placement: Placement, node: Node, layer: ly.Slice, axis: int) -> SliceKind:
+def slice_kind(placement: AxisPlacement, node: Node, layer: ly.Slice, axis: int) -> SliceKind:
     """Classify a slice whose input has the steps on this axis."""
     n, start = node.operands[0].shape[axis], layer.starts[axis]
     count, step = layer.counts[axis], layer.steps[axis]
@@ -60,7 +60,7 @@ def resized_slice(layer: ly.Slice, axis: int, old: Dim, n: Dim) -> ly.Slice:
     return layer.replace(starts=starts, counts=counts)
 
 
-def _follows_padded_windows(placement: Placement, node: Node, padding: Dim) -> bool:
+def _follows_padded_windows(placement: AxisPlacement, node: Node, padding: Dim) -> bool:
     """Whether a node's steps all come from windows of stride 1 with this much trailing padding."""
     windows = {
         (before.layer.strides[a - 1], before.layer.padding[a - 1][1])
@@ -82,7 +82,7 @@ def _nearest_producers(graph: Graph, start: Node) -> set[Node]:
     return {node for node in found if not isinstance(node.layer, _PER_ELEMENT)}
 
 
-def _lengths(placement: Placement) -> set[Dim]:
+def _lengths(placement: AxisPlacement) -> set[Dim]:
     """Return the numbers of steps in the inputs and in the outputs of windows."""
     windows = (n.outputs[0] for n in placement.maps if isinstance(n.layer, ly.Conv | ly.Pool))
     tensors = (*placement.graph.inputs, *windows)

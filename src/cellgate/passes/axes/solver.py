@@ -15,14 +15,16 @@ from ...graph import Dim, Graph, Node, Tensor
 from ...graph.layers import MatMul, Reshape, Slice
 from ...graph.scan import Scan
 from .axis_maps import Axis, AxisMap, is_uniform, layer_maps, suits_constants
-from .placement import Placement
+from .axis_placement import AxisPlacement
 
 
 class Conflict(Exception):
     """The axis has no placement. The message is a clause that names the layer in its way."""
 
 
-def solve(graph: Graph, axis: Axis, seed: Node | Tensor, maps: Collection[AxisMap]) -> Placement:
+def solve(
+    graph: Graph, axis: Axis, seed: Node | Tensor, maps: Collection[AxisMap]
+) -> AxisPlacement:
     """Place an axis that passes a node or an input by one of these maps. Raises `Conflict`."""
     return _Solver(graph, axis, axis.length).solve(seed, maps)
 
@@ -31,9 +33,9 @@ def all_maps(node: Node, axis: Axis) -> list[AxisMap]:
     return [*layer_maps(node, axis), *body_maps(node, axis)]
 
 
-def body_maps(node: Node, axis: Axis) -> dict[AxisMap, Placement]:
+def body_maps(node: Node, axis: Axis) -> dict[AxisMap, AxisPlacement]:
     """Return the maps that lead through a loop's body, as its batch does, and their placements."""
-    found: dict[AxisMap, Placement] = {}
+    found: dict[AxisMap, AxisPlacement] = {}
     if not isinstance(scan := node.layer, Scan) or scan.conditional:  # all rows would stop at once
         return found
     body, (starts, sequences, wholes) = scan.body, scan.groups(scan.body.inputs)
@@ -126,7 +128,7 @@ class _Solver:
             found.append(_Constraint([v.read, v.written], maps))
         return found
 
-    def solve(self, seed: Node | Tensor, maps: Collection[AxisMap]) -> Placement:
+    def solve(self, seed: Node | Tensor, maps: Collection[AxisMap]) -> AxisPlacement:
         first = self._nodes[seed] if isinstance(seed, Node) else self._inputs[seed]
         starts = [c for c in first.choices if len(c.maps) == 1 and c.maps[0] in maps]
         # Outwards from the seed first, so that a conflict shows at the layer that causes it.
@@ -148,7 +150,7 @@ class _Solver:
             self._choose(constraint, sorted(constraint.choices, key=lambda c: self._cost(node, c)))
         chosen = ((node, constraint.choices[0].maps) for node, constraint in self._nodes.items())
         positions = ((x, frozenset[int]().union(*own)) for x, own in self._domains.items())
-        return Placement(
+        return AxisPlacement(
             self._graph,
             self._axis,
             {node: own for node, own in chosen if own},

@@ -9,7 +9,7 @@ from ...graph import Dim, Graph, Node, Size, Specialization, Tensor
 from ...graph.layers import Broadcast, Conv, Pool, Recurrent, Slice
 from ...graph.scan import Scan
 from .axis_maps import Axis, AxisMap, recurrent_map, scan_map
-from .placement import Placement
+from .axis_placement import AxisPlacement
 from .request import refusal
 from .resizing import freed
 from .slices import SliceKind, slice_kind
@@ -111,7 +111,7 @@ def _input_seeds(graph: Graph) -> tuple[list[_Seed], bool]:
 
 
 def _ambiguities(
-    placement: Placement, specializations: tuple[Specialization, ...]
+    placement: AxisPlacement, specializations: tuple[Specialization, ...]
 ) -> Iterator[str]:
     """Yield the reasons why the graph could mean more than one thing at another length."""
     graph, lengths = placement.graph, {placement.axis.length}

@@ -13,7 +13,7 @@ from ...graph import Dim, Graph, Node, Size, Tensor, dims
 from ...graph import layers as ly
 from ..editing import Editor
 from .axis_maps import ANY_BATCH, ANY_SEQUENCE, Axis, AxisMap, layer_maps
-from .placement import Placement
+from .axis_placement import AxisPlacement
 from .recurrences import Recurrence
 from .solver import all_maps, body_maps
 
@@ -40,7 +40,7 @@ class AxisUsage:
     def __init__(self, graph: Graph, x: Tensor, axis: int) -> None:
         self.graph, self.input, self.axis, self.length = graph, x, axis, x.shape[axis]
         self.positions = {x: axis}
-        self.rows: dict[Tensor, Dim] = {x: 1}  # see `Placement.merged_rows`
+        self.rows: dict[Tensor, Dim] = {x: 1}  # see `AxisPlacement.merged_rows`
         self.maps: dict[Node, AxisMap] = {}
         self.recurrent: list[Node] = []  # the layers that step along the axis
         self.blocked: list[Node] = []  # the layers that it cannot pass
@@ -145,10 +145,10 @@ class AxisUsage:
         self._pass(node, axis_map, next(self.rows[x] for x in node.operands if x in self.rows))
 
 
-def joint_placement(graph: Graph, usages: Sequence[AxisUsage]) -> Placement:
+def joint_placement(graph: Graph, usages: Sequence[AxisUsage]) -> AxisPlacement:
     """Return the placement of fixed axes that meet, and so are the steps together."""
     maps = {node: axis_map for usage in usages for node, axis_map in usage.maps.items()}
-    return Placement(
+    return AxisPlacement(
         graph,
         Axis("steps", dims.known(usages[0].length)),
         {node: (maps[node],) for node in graph.nodes if node in maps},

@@ -9,7 +9,7 @@ from ...graph import Graph, Node, Tensor
 from ...graph import layers as ly
 from ...graph.scan import Scan
 from ...passes.axes.axis_maps import AxisMap, scan_map
-from ...passes.axes.placement import Placement
+from ...passes.axes.axis_placement import AxisPlacement
 from ...passes.axes.resizing import freed
 from ...passes.axes.slices import SliceKind, slice_kind
 from ...passes.axes.usage import AxisUsage, is_pointwise, joint_placement
@@ -45,7 +45,7 @@ def with_symbolic_steps(graph: Graph, usages: Sequence[AxisUsage]) -> Graph:
         raise UnsupportedError(f"the model cannot stream: {error}") from None
 
 
-def _obstacles(placement: Placement, node: Node, axis_map: AxisMap) -> Iterator[str]:
+def _obstacles(placement: AxisPlacement, node: Node, axis_map: AxisMap) -> Iterator[str]:
     """Yield the reasons why a layer that the steps pass has no clear meaning for more of them."""
     layer, x, axis = node.layer, node.operands[0], axis_map[0]
     merged = placement.rows(x) != 1

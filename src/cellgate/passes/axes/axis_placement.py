@@ -10,7 +10,7 @@ from .axis_maps import Axis, AxisMap
 
 
 @dataclass(frozen=True)
-class Placement:
+class AxisPlacement:
     """Its mappings list only the nodes and tensors that have the axis, and no constant.
 
     A tensor may have the axis twice, as the scores of attention do. Its nodes then have two maps.
