@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from .. import reference
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from ..graph import Array, Graph, Size
 from ..passes.axes.request import Request, refusal
 
@@ -23,6 +23,7 @@ def disagreements(
     arrays: Mapping[str, Array],
     theirs: Sequence[Array],
     tolerance: float = _TOLERANCES[-1],
+    integers: bool = False,
 ) -> list[str]:
     """The names of the outputs that differ from `theirs`.
 
@@ -33,13 +34,17 @@ def disagreements(
     except InputError:
         return []
     outputs = zip(graph.output_names, ours, theirs, strict=True)
-    return [name for name, a, b in outputs if a.shape != b.shape or _far(a, b, tolerance)]
+    return [name for name, a, b in outputs if a.shape != b.shape or _far(a, b, tolerance, integers)]
 
 
-def _far(ours: Array, theirs: Array, tolerance: float) -> bool:
-    """Integer outputs are not compared, since a near tie can change an index by any amount."""
+def _far(ours: Array, theirs: Array, tolerance: float, integers: bool) -> bool:
+    """Whether two arrays differ by more than rounding can explain.
+
+    A near tie can change an index by any amount. So integer arrays count only with `integers`, and
+    only if most of their elements differ.
+    """
     if ours.dtype.kind != "f":
-        return False
+        return integers and 2 * int((ours != theirs).sum()) > ours.size
     finite = np.isfinite(theirs)
     error, size = np.abs(ours[finite] - theirs[finite]), np.abs(theirs[finite])
     return not error.max(initial=0) <= tolerance * size.max(initial=1e-3)  # true for NaN
@@ -50,6 +55,30 @@ def _tolerance(graph: Graph, example: Mapping[str, Array], framework: Framework)
     theirs = framework(example)
     met = (n for n in _TOLERANCES[:-1] if not disagreements(graph, example, theirs, n / 10))
     return next(met, _TOLERANCES[-1])
+
+
+def check_agreement(
+    graph: Graph, example: Mapping[str, Array], framework: Framework, integers: bool = False
+) -> None:
+    """Refuse a graph whose result at the example's shapes is not the framework's."""
+    arrays = _varied(example)
+    try:
+        theirs = framework(arrays)
+    except Exception:  # the module needs the example's own values
+        arrays, theirs = dict(example), framework(example)
+    if wrong := disagreements(graph, arrays, theirs, integers=integers):
+        raise UnsupportedError(f"outputs {wrong} differ from the module's own")
+
+
+def _varied(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Add noise to each float array of one value, since zeros or ones hide most differences."""
+    random = np.random.default_rng(0)
+    return {
+        name: np.asarray(x + random.random(x.shape), x.dtype)
+        if x.dtype.kind == "f" and len(np.unique(x)) == 1
+        else x
+        for name, x in arrays.items()
+    }
 
 
 def check_freed(
@@ -72,14 +101,11 @@ def check_freed(
     tolerance = _tolerance(prepared, example, framework) if lengths else 0
 
     def differs(size: Size, count: int) -> bool:
-        arrays, random = dict(example), np.random.default_rng(0)
-        picks = random.integers(lengths[size], size=count)
+        arrays, picks = dict(example), np.random.default_rng(0).integers(lengths[size], size=count)
         for x in prepared.inputs:
             for axis in (axis for axis, dim in enumerate(x.shape) if dim == size):
                 arrays[x.name] = arrays[x.name].take(picks, axis)
-            # An example of zeros or ones would hide most differences.
-            if (array := arrays[x.name]).dtype.kind == "f" and len(np.unique(array)) == 1:
-                arrays[x.name] = array + random.random(array.shape).astype(array.dtype)
+        arrays = _varied(arrays)
         try:
             theirs = framework(arrays)
         except Exception:  # the framework does not take this length either

@@ -13,6 +13,7 @@ from ...graph import Array, Dim, Quantization, Tensor
 from ...graph.dims import known
 from ...graph.layers import Layer, Movement, Planned, Pool, Reshape, Slice, Transpose, Weighted
 from ...ops.builders.fractions import FractionBuilder
+from ...passes.axes.usage import main_input
 from ..external_data import ExternalData
 from . import tensors
 from .exporter_quirks import intended_attributes
@@ -151,7 +152,7 @@ class OnnxBuilder(FractionBuilder):
         names = [y.name for y in self.inputs if y in seen and y.name]
         if not names:
             return UnsupportedError(f"{role} must be known when the model is loaded")
-        if max(self.inputs, key=_input_priority).name in names:  # fixing that input is no use
+        if main_input(self.inputs) in seen:  # fixing that input is no use
             return UnsupportedError(
                 f"{role} must be known when the model is loaded, but is computed from the data of "
                 f"{names}; export the model with that value as a constant or as an input of its own"
@@ -265,11 +266,6 @@ class OnnxBuilder(FractionBuilder):
             for a in node.attribute
             if not a.ref_attr_name or a.ref_attr_name in given
         }
-
-
-def _input_priority(x: Tensor) -> tuple[bool, bool, int]:
-    """Ranks the inputs that look like the model's data above those that look like its settings."""
-    return x.rank > 1, x.dtype.kind == "f", x.rank
 
 
 def commutes_with_quantization(layer: Layer) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...errors import InputError, UnsupportedError
+from ...errors import Error, InputError, ModelError, UnsupportedError
 from ...graph import Array, Dim, Graph, Tensor, dims
 from ...ops.values import Value
 from ...passes.axes.request import NOTHING, Request
@@ -47,19 +47,35 @@ def _read(module: nn.Module, example: Any, free: Request) -> Graph:
     file = hasattr(module, "range_constraints")  # from torch.export, with its shapes written in
     module = inference_copy(getattr(module, "_orig_mod", module), True)  # under torch.compile
     if isinstance(module, torch.jit.ScriptModule):
-        given = tuple(example) if isinstance(example, tuple | list) else (example,)
-        if not all(map(torch.is_tensor, given)) or not writes_attributes(module, given):
-            from . import script_export  # it needs onnx, which is slow to import
-
-            return script_export.read(module, example, free).called(traced="steps" not in free)
-        module, call = interpreted(module, given)
-    elif parts := [m for m in module.modules() if isinstance(m, torch.jit.ScriptModule)]:
+        return _read_script(module, example, free)
+    if parts := [m for m in module.modules() if isinstance(m, torch.jit.ScriptModule)]:
         raise UnsupportedError(
             f"{parts[0].original_name} is TorchScript: pass the module that it was made from"
         )
-    else:
-        module = with_float_layers(module)
-        call = arguments(module, example)
+    module = with_float_layers(module)
+    return _read_by_tracing(module, arguments(module, example), free, file)
+
+
+def _read_script(module: torch.jit.ScriptModule, example: Any, free: Request) -> Graph:
+    """The ONNX exporter keeps loops and branches. Where it fails, the script is interpreted."""
+    given = tuple(example) if isinstance(example, tuple | list) else (example,)
+    if not all(map(torch.is_tensor, given)):
+        raise InputError("the example for a TorchScript module needs to be a tuple of tensors")
+    if writes_attributes(module, given):
+        return _read_by_tracing(*interpreted(module, given), free)
+    from . import script_export  # it needs onnx, which is slow to import
+
+    try:
+        return script_export.read(module, given, free).called(traced="steps" not in free)
+    except (ModelError, UnsupportedError):
+        with contextlib.suppress(Error):
+            return _read_by_tracing(*interpreted(module, given), free)
+        raise
+
+
+def _read_by_tracing(
+    module: nn.Module, call: inspect.BoundArguments, free: Request, file: bool = False
+) -> Graph:
     check_example(module, call)
     graph = read_with_state(module, call, functools.partial(_traced, free=free, file=file))
     return graph.called(traced="steps" not in free and (not file or graph.calls.traced))
@@ -110,9 +126,8 @@ def _traced(
     prepared = with_guards(prepared, _guards(env, inputs if file else (*inputs, *prepared.inputs)))
     trials.check_freed(graph, prepared, free, arrays, framework)
     # ATen operators are read as the Python functions of the same names, so check the result.
-    exported = isinstance(state.module if state else module, torch.fx.GraphModule | Interpreted)
-    if exported and (wrong := trials.disagreements(prepared, arrays, framework(arrays))):
-        raise UnsupportedError(f"outputs {wrong} differ from the module's own")
+    if isinstance(state.module if state else module, torch.fx.GraphModule | Interpreted):
+        trials.check_agreement(prepared, arrays, framework)
     return dataclasses.replace(prepared, scopes=tuple(tracer.builder.scopes))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ... import passes
-from ...errors import Error, InputError, UnsupportedError
+from ...errors import Error, UnsupportedError
 from ...graph import Array, Graph, Shape, Size
 from ...graph.scan import Scan
 from ...ops.pytrees import tree_leaves
@@ -21,12 +21,17 @@ from .copies import constant
 from .invocation import error_summary
 from .script_symbolics import extended_exporter
 
+_EXPORTED_MUTATIONS = {"append", "add_", "insert", "pop", "Delete", "_set_item"}
 
-def read(module: torch.jit.ScriptModule, example: Any, free: Request) -> Graph:
-    """The prepared graph. `example` is a tuple of tensors, or the only one."""
-    given = tuple(example) if isinstance(example, tuple | list) else (example,)
-    if not all(map(torch.is_tensor, given)):
-        raise InputError("the example for a TorchScript module needs to be a tuple of tensors")
+
+def read(module: torch.jit.ScriptModule, given: tuple[torch.Tensor, ...], free: Request) -> Graph:
+    """The prepared graph, for an example of the module's arguments."""
+    if dropped := _dropped_mutations(module.inlined_graph):
+        raise UnsupportedError(
+            f"{module.original_name} is TorchScript, and changes a list with "
+            f"{', '.join(sorted(dropped))}, which PyTorch's exporter leaves out: build the list "
+            "with append or insert, or stack it and change the tensor"
+        )
     parameters = module.forward.schema.arguments[1:]  # type: ignore[attr-defined]
     names = [parameter.name for parameter in parameters[: len(given)]]
 
@@ -59,6 +64,7 @@ def read(module: torch.jit.ScriptModule, example: Any, free: Request) -> Graph:
         return onnx.read(onnx.parse(file.getvalue()), {})
 
     fixed = exported({})
+    trials.check_agreement(passes.prepare(fixed, file=False), arrays, framework, integers=True)
     # An export with dynamic axes follows the module's own arithmetic on their lengths.
     if fixed.measures or any(isinstance(node.layer, Scan) for node in fixed.nodes):
         with contextlib.suppress(Error):
@@ -77,6 +83,16 @@ def read(module: torch.jit.ScriptModule, example: Any, free: Request) -> Graph:
     prepared = passes.prepare(fixed, free, file=False)
     trials.check_freed(fixed, prepared, free, arrays, framework)
     return prepared
+
+
+def _dropped_mutations(block: Any) -> set[str]:
+    """The list methods in a TorchScript block that the exporter leaves out without a warning."""
+    found = set()
+    for node in block.nodes():
+        if "[](a!)" in node.schema():
+            found.add(node.kind().removeprefix("aten::"))
+        found.update(*map(_dropped_mutations, node.blocks()))
+    return found - _EXPORTED_MUTATIONS
 
 
 def _resizable_axes(

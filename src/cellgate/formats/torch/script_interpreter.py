@@ -1,6 +1,7 @@
 """Interprets TorchScript in Python, so that the tracer sees its calls and its attribute writes.
 
-This is only for modules with state, because the ONNX exporter loses some of those writes.
+This unrolls the loops, so it is the second choice after `script_export`. It serves the modules that
+the ONNX exporter refuses or gets wrong, such as those with state.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ _GENERIC_OPS: dict[str, Callable[..., Any]] = {
     "_set_item": operator.setitem,
     "__range_length": lambda start, stop, step: len(range(start, stop, step)),
     "__derive_index": lambda index, start, step: start + index * step,
-    "append": lambda items, item: items.append(item),
+    **{n: getattr(list, n) for n in ("append", "extend", "insert", "pop", "reverse", "clear")},
     "len": lambda x: x.size(0) if torch.is_tensor(x) else len(x),
     "list": list,
     "size": lambda x, *axis: x.size(*axis) if axis else list(x.size()),
@@ -54,6 +55,7 @@ _GENERIC_OPS: dict[str, Callable[..., Any]] = {
 # The Python functions for operators none of whose operands is declared as a tensor.
 _SCALAR_OPS: dict[str, Callable[..., Any]] = {
     **{n: getattr(operator, n) for n in (*_COMPARISONS, "add", "sub", "mul", "neg", "floordiv")},
+    "add_": operator.iadd,
     "div": operator.truediv,
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,

@@ -1,4 +1,4 @@
-"""ONNX forms for the TorchScript operators that PyTorch's exporter cannot write itself.
+"""ONNX forms for the TorchScript operators that PyTorch's exporter cannot write, or writes badly.
 
 Each function is a *symbolic*, as the exporter calls them: it takes the exporter's graph context and
 the operator's arguments, and adds ONNX nodes. The passes later recognise the cells again.
@@ -16,9 +16,9 @@ import torch
 
 from ..onnx.protos import TensorProto
 
-# The exporter uses the symbolic of the newest opset. This one is newer than that of its own
-# `__contains_`, and older than any for which a user is likely to have registered one.
-_OPSET = 10
+# The exporter uses the symbolic of the newest opset. This one is newer than those of its own that
+# we replace, and it is seldom used, so a user's registrations are left as they are.
+_OPSET = 15
 
 
 def _linear(g: Any, x: Any, weights: Any, bias: Any) -> Any:
@@ -52,11 +52,22 @@ def _contains(g: Any, items: Any, element: Any) -> Any:
     return g.op("Cast", g.op("ReduceMax", hits, keepdims_i=0), to_i=TensorProto.BOOL)
 
 
+def _unbind(g: Any, x: Any, dim: Any, _outputs: int | None = None) -> Any:
+    """The exporter's own form gives the items one axis too many, and then fails to join them."""
+    axis = int(dim.node().t("value"))
+    if _outputs is None:
+        return g.op("SplitToSequence", x, axis_i=axis, keepdims_i=0)
+    sizes, axes = (g.op("Constant", value_t=torch.tensor(n)) for n in ([1] * _outputs, [axis]))
+    parts = g.op("Split", x, sizes, axis_i=axis, outputs=_outputs)
+    return [g.op("Squeeze", part, axes) for part in (parts if _outputs > 1 else [parts])]
+
+
 _SYMBOLICS: dict[str, Callable[..., Any]] = {
     "aten::gru_cell": _gru_cell,
     "aten::rnn_tanh_cell": functools.partial(_rnn_cell, "Tanh"),
     "aten::rnn_relu_cell": functools.partial(_rnn_cell, "Relu"),
     "aten::__contains_": _contains,
+    "aten::unbind": _unbind,
 }
 
 

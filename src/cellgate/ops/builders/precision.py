@@ -128,7 +128,8 @@ class PrecisionBuilder(FoldingBuilder):
     def add(self, layer: ly.Layer, *inputs: Tensor | None, name: str = "") -> tuple[Tensor, ...]:
         outputs = super().add(layer, *inputs, name=name)
         # Constants need twins even before any data is float64, since a later cast may meet them.
-        folded = outputs[0].data is not None and any(x and self.is_float64(x) for x in inputs)
+        constant = self._twins and outputs[0].data is not None
+        folded = constant and any(x and self.is_float64(x) for x in inputs)
         operands = self._twin_operands(layer, inputs) if self._active or folded else None
         if operands is None:
             return outputs

@@ -36,7 +36,7 @@ class ScanAssembly:
         self.outer, b = body.trip.outer, body.trip.builder
         self.conditional = conditional = tests is not None
         self.results = list(body.items)
-        self.written = {} if conditional else self.written_in_order(carried)
+        self.written = {} if conditional else self.written_in_order(carried, most)
         self.carried = {k: c for k, c in carried.items() if k not in self.written}
         self.counters = {self.trip.step: self.counter(Tensor.of(1))}
         self.lasts: dict[tuple[Tensor, int], Carried] = {}
@@ -63,19 +63,27 @@ class ScanAssembly:
         b, read = self.trip.builder, Tensor((), INT64)
         return Carried(Tensor.of(0), read, apply(b, "add", read, amount))
 
-    def written_in_order(self, carried: dict[int, Carried]) -> dict[int, tuple[int, int]]:
+    def written_in_order(
+        self, carried: dict[int, Carried], trips: Dim | None
+    ) -> dict[int, tuple[int, int, bool]]:
         """Stack the new elements of each tensor of which trip i only overwrites element i.
 
-        Returns the axis and the position among the results for each such tensor.
+        The elements may also be counted from the end, if the trips overwrite them all. Returns the
+        axis, the position among the results and that direction, for each such tensor.
         """
-        b, found = self.trip.builder, {}
+        b, step, found = self.trip.builder, self.trip.step, {}
         ends = [*(x for x in self.body.ends if isinstance(x, Tensor)), *self.body.items]
         readers = self.trip.body(ends).consumers
         for k, (_, read, end) in carried.items():
-            write = written_item(b, end)
             unread = len(readers[read]) == 2 and not readers[end] and ends.count(end) == 1
-            if write and unread and read not in ends and write[::2] == (read, self.trip.step):
-                found[k] = write[1], self.result(compose.squeeze(b, write[3], write[1]))
+            if not unread or read in ends or not (write := written_item(b, end)):
+                continue
+            old, axis, position, item = write
+            n = old.shape[axis]
+            last = n - 1 - step
+            backward = trips == n and position in (last, last + dims.less(last, 0) * n)
+            if old is read and (position == step or backward):
+                found[k] = axis, self.result(compose.squeeze(b, item, axis)), position != step
         return found
 
     def carry_last_elements(self) -> None:
@@ -166,8 +174,9 @@ class ScanAssembly:
         for k, (start, stride) in {} if self.conditional else self.body.counters.items():
             number = np.full(values[k].sizes, start + stride * steps, object)
             values[k] = b.lengths(number, values[k].dtype)
-        for k, (axis, result) in self.written.items():
-            parts = [compose.move_axis(b, stacks[result], 0, axis)]
+        for k, (axis, result, backward) in self.written.items():
+            written = compose.flip(b, stacks[result], 0) if backward else stacks[result]
+            parts = [compose.move_axis(b, written, 0, axis)]
             if (rest := values[k].shape[axis] - steps) != 0:
                 parts.append(compose.take_run(b, values[k], axis, steps, rest))
             values[k] = compose.concat(b, parts, axis)

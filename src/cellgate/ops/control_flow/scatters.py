@@ -13,7 +13,6 @@ from ...graph import layers as ly
 from ..builders.shapes import ShapeBuilder
 from ..movement import update_slice
 from ..values import Value
-from .trip import scalar
 
 
 def as_slice_update(data: Value, indices: Value, updates: Value) -> Value | None:
@@ -49,7 +48,12 @@ def _uniform_value(b: ShapeBuilder, x: Tensor) -> Dim | None:
     if known is not None and len(values := set(known.flat)) == 1:
         value: Dim = values.pop()
         return value
-    return scalar(b, b.source_of(x))
+    node = b.producers.get(x)
+    if node and isinstance(node.layer, ly.Broadcast | ly.Reshape):
+        return _uniform_value(b, node.operands[0])
+    if node and isinstance(node.layer, ly.Slice) and x.shape == (1,):  # from `t : t + 1`
+        return node.layer.starts[0] if _counting_axis(b, node.operands[0]) == 0 else None
+    return None
 
 
 def _counting_axis(b: ShapeBuilder, x: Tensor) -> int | None:
