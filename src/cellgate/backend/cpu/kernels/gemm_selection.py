@@ -61,6 +61,8 @@ def select_gemm(
     largest_cached = isa.cache_bytes // 4 if isa.bytes == 64 else 2 * isa.cache_bytes
     if gemm.paired:  # prefetching slows its loop, which has no registers to spare
         largest_cached *= 4
+    elif gemm.tiles:  # prefetches compete with tile loads for the buffers that serve cache misses
+        largest_cached *= 2
     return replace(gemm, prefetches=size > largest_cached)
 
 

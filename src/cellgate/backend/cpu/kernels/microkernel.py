@@ -53,10 +53,11 @@ class Columns:
         if form.offset_weights:
             total = total - self._header("zeros", INT32) * code.load(words, ROW_SUM)
         if form.dynamic:
-            total = total - self._header("sums", INT32) * code.load(words, ROW_ZERO)
+            sums = self._header("sums", INT32)
+            total -= sums if form.dynamic == "symmetric" else sums * code.load(words, ROW_ZERO)
             row_scale = code.load(code.view(words, FLOAT32), ROW_SCALE)
             scale = row_scale * self._header("scales", FLOAT32)
-            total = code.cast(total, FLOAT32) * scale + self._header("bias", FLOAT32)
+            total = code.fma(code.cast(total, FLOAT32), scale, self._header("bias", FLOAT32))
         return total
 
     def _header(self, name: str, dtype: DType) -> Symbolic:

@@ -167,7 +167,9 @@ class Packing:
         if self.form.integer:
             totals = np.array([part.sum(-1, dtype=np.int32) for part in matrix.parts])
             words["sums"] = totals - depth * matrix.weight_zero
-            if not self.form.dynamic:
+            if self.form.dynamic == "symmetric":  # every row has the same z'
+                words["sums"] = np.int32(self.shift) * words["sums"]
+            elif not self.form.dynamic:
                 words["bias"] = (
                     matrix.bias - np.int32(matrix.source_zero + self.shift) * words["sums"]
                 )
