@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..errors import ModelError
-from . import dims
 from .graph import Graph, Node
 from .layers import Measure
 from .tensor import Tensor
@@ -73,8 +72,8 @@ def _levels(graph: Graph) -> dict[Node, int]:
 def _stage(part: Graph, whole: Graph, measures: Sequence[Node]) -> Stage:
     used = dict.fromkeys((*_operands(part.nodes), *part.results))
     earlier = [x for x in used if x in whole.producers and x not in part.producers]
-    new = {x: _input(f"earlier result {i}", x) for i, x in enumerate(earlier)}
-    controls = [_input(s.name, m.operands[0]) for m in measures for s in m.layer.symbols()]
+    new = {x: x.as_input(f"earlier result {i}") for i, x in enumerate(earlier)}
+    controls = [m.operands[0].as_input(s.name) for m in measures for s in m.layer.symbols()]
     graph = dataclasses.replace(
         part,
         inputs=(*new.values(), *controls, *part.inputs),
@@ -88,9 +87,3 @@ def _stage(part: Graph, whole: Graph, measures: Sequence[Node]) -> Stage:
         ),
     )
     return Stage((*earlier, *_operands(measures)), graph)
-
-
-def _input(name: str, like: Tensor) -> Tensor:
-    axes = enumerate(like.shape)
-    shape = tuple(n if isinstance(n, int) else dims.free(f"{name}[{i}]") for i, n in axes)
-    return Tensor(shape, like.dtype, like.quantization, name=name)

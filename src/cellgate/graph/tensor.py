@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from .. import limits
 from ..errors import ModelError
-from .dims import Dim, Shape, product
+from .dims import Dim, Shape, free, product
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -157,6 +157,12 @@ class Tensor:
     def like(self, shape: Shape) -> Tensor:
         """A new edge of this type."""
         return Tensor(shape, self.dtype, self.quantization)
+
+    def as_input(self, name: str) -> Tensor:
+        """A graph input like this tensor, with a free axis of its own for each computed length."""
+        axes = enumerate(self.shape)
+        shape = tuple(n if isinstance(n, int) else free(f"{name}[{i}]") for i, n in axes)
+        return Tensor(shape, self.dtype, self.quantization, name=name)
 
     def problems(self) -> Iterator[str]:
         """What is wrong with this as an edge of a graph."""

@@ -48,7 +48,7 @@ def with_explicit_state(plan: StreamPlan) -> ExplicitState:
                 Convert(dtype=x.dtype, output=x.quantization), y, name=f"carry {x.name}"
             )
         state.append(State(x, y, np.array(x.zero_point, x.dtype)))
-    reads = {v.read: _state_input(v.name, v.read) for v in graph.variables}
+    reads = {v.read: v.read.as_input(v.name) for v in graph.variables}
     for v in graph.variables:
         shape = v.first_shape if isinstance(v, Context) else None
         state.append(State(reads[v.read], v.written, v.initial, shape))
@@ -107,7 +107,7 @@ def _with_state_inputs(
     starts = recurrence.starts
     for i in positions:
         start, end = starts[i], recurrence.ends[i]
-        starts[i] = read = _state_input(f"{node.name}.{recurrence.state_names[i]}", end)
+        starts[i] = read = end.as_input(f"{node.name}.{recurrence.state_names[i]}")
         state.append(State(read, end, _first_value(graph, start, end)))
     return dataclasses.replace(node, inputs=recurrence.starting_from(starts))
 
@@ -120,10 +120,3 @@ def _first_value(graph: Graph, start: Tensor | None, like: Tensor) -> Array | No
     return (
         producer.operands[0] if producer and isinstance(producer.layer, Broadcast) else start
     ).data
-
-
-def _state_input(name: str, like: Tensor) -> Tensor:
-    shape = tuple(
-        n if isinstance(n, int) else dims.free(f"{name}[{i}]") for i, n in enumerate(like.shape)
-    )
-    return Tensor(shape, like.dtype, like.quantization, name=name)
