@@ -71,11 +71,11 @@ def test_a_stream_ends_with_its_table_of_positions():
     [
         lambda b, x: rnn(b, replicated(b, x, 2)),
         lambda b, x: conv(b, replicated(b, x, 1), 3),
-        lambda b, x: valid(b, b.concat([b.take_run(b.tanh(x), 1, 0, 1), x], 1), 2),
+        lambda b, x: valid(b, b.concat([b.take_run(b.tanh(x), 1, 0, 2), x], 1), 3),
     ],
 )
 def test_other_joins_with_a_first_step_are_refused(body):
-    with pytest.raises(cellgate.UnsupportedError, match="layer 'concat"):
+    with pytest.raises(cellgate.UnsupportedError, match=r"layer '(concat|slice)"):
         cellgate.Session(model_of(body), backend="reference").stream()
 
 
@@ -87,3 +87,9 @@ def test_an_integer_model_streams_and_exports(name, tmp_path):
     assert_same([streamed(session.stream(), x, [1, 2, 7])], session.run(x), 0)
     levels = (x[:1] * 40).astype(np.int8)
     judge.check(tmp_path, small, "c", [(chunk,) for chunk in np.split(levels, 3, 1)])
+
+
+def test_any_one_step_may_come_first():
+    model = model_of(lambda b, x: valid(b, b.concat([b.take_run(b.tanh(x), 1, 0, 1), x], 1), 2))
+    session, x = cellgate.Session(model), normal(2, 12, 3)
+    assert_same([streamed(session.stream(), x, [1, 2, 7])], session.run(x), 0)

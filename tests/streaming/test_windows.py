@@ -111,6 +111,10 @@ def zeros_first(b, x):
     return b.concat([b.broadcast_to(Tensor.of(0.0), (x.shape[0], 2, 3)), x], 1)
 
 
+def token_first(b, x):
+    return b.concat([b.broadcast_to(Tensor.of(normal(3)), (x.shape[0], 1, 3)), x], 1)
+
+
 # What a model does with x [batch, steps, 3].
 EXACT = {
     "causal": lambda b, x: conv(b, rnn(b, conv(b, x, 3)), 2, dilation=4, groups=4),
@@ -120,6 +124,8 @@ EXACT = {
     "strided mean": lambda b, x: rnn(b, pool(b, pool(b, x, "mean", 5, 3, 2), "mean", 2, 1, 3)),
     "padded apart": lambda b, x: rnn(b, conv(b, pad(b, x, 2, fill=1.5), 4, (1, 0))),
     "joined with zeros": lambda b, x: rnn(b, valid(b, zeros_first(b, x), 3)),
+    "start token": lambda b, x: rnn(b, token_first(b, x)),
+    "shifted right": lambda b, x: rnn(b, token_first(b, b.take_range(x, 1, 0, -1))),
     "chomped": lambda b, x: rnn(b, chomped(b, chomped(b, x, 1), 2)),
     "delayed": lambda b, x: rnn(b, b.subtract(x, pad(b, b.take_range(x, 1, 0, -3), 3))),
     "cropped": lambda b, x: rnn(b, b.plus(b.take_range(x, 1, 2), valid(b, x, 3))),
@@ -272,6 +278,19 @@ def test_the_first_step_is_that_of_the_first_chunk():
 
     session, x = cellgate.Session(model_of(body), backend="reference"), normal(2, 9, 3)
     assert_same([streamed(session.stream(), x, [2, 3])], session.run(x), 0)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_pre_emphasis_keeps_its_first_step(steps, tmp_path):
+    def emphasised(b, x):
+        rest = b.subtract(b.take_range(x, 1, 1), b.multiply(b.take_range(x, 1, 0, -1), 0.97))
+        return rnn(b, b.concat([b.take_range(x, 1, 0, 1), rest], 1))
+
+    model, x = model_of(emphasised), normal(2, 12, 3)
+    model.save(tmp_path / "m.tflite", shapes=(2, steps, 3), stateful=True)
+    for each in (model, cellgate.load(tmp_path / "m.tflite")):
+        found = streamed(cellgate.Session(each).stream(), x, range(steps, 12, steps))
+        assert_same([found], cellgate.Session(model).run(x))
 
 
 def test_a_last_step_is_that_of_one_long_call():

@@ -14,7 +14,7 @@ from ...graph import Dim, Node, Tensor, compose, dims
 from ...graph import layers as ly
 from ...graph.tensor import FLOAT32, INT64
 from ...passes.rules.shapes import with_axis
-from .contexts import Chunk, lowest
+from .contexts import Chunk, lowest, select
 from .refusals import COUNTS_STEPS, LOOKS_AHEAD, NEEDS_ALL, cannot_stream
 from .replicate_padding import repeats_first_step
 from .scope import Scope
@@ -64,7 +64,8 @@ def pad(scope: Scope, node: Node, layer: ly.Pad, x: Tensor) -> Chunk:
 
 
 def concat(scope: Scope, node: Node, layer: ly.Concat) -> Chunk:
-    """A join along time streams only as padding, with a constant or copies of the first step."""
+    """A join along time streams as padding, with a constant or copies of the first step, or as one
+    step of any value before the rest."""
     match node.operands:
         case (before, x) if x in scope.chunks and (fill := scope.old.fill(before)) is not None:
             return _with_padding(scope, node, x, before.shape[layer.axis], 0, Tensor.of(fill))
@@ -72,7 +73,23 @@ def concat(scope: Scope, node: Node, layer: ly.Concat) -> Chunk:
             if x.quantization == node.outputs[0].quantization and not scope.chunks[x].pad_before:
                 chunk = _with_padding(scope, node, x, before.shape[layer.axis], 0)
                 return replace(chunk, replicates=node.name)
+        case (first, x) if first not in scope.chunks and first.shape[layer.axis] == 1:
+            if first.quantization == x.quantization == node.outputs[0].quantization:
+                return _after_first_step(scope, node, scope.new(first), _unmerged(scope, node, x))
     raise cannot_stream(node.name, NEEDS_ALL)
+
+
+def _after_first_step(scope: Scope, node: Node, first: Tensor, rest: Chunk) -> Chunk:
+    """A filter that starts from its first input has such a join. The rest gets one step of padding,
+    and a mask that is padded likewise says where `first` replaces it."""
+    b, padded = scope.builder, Chunk(rest.x, rest.axis, pad_before=1)
+    ones = compose.broadcast_to(
+        b, Tensor.of(1.0), with_axis((1,) * rest.x.rank, rest.axis, rest.count)
+    )
+    steps = b.slide(node.name, padded).x
+    mask = b.slide(f"{node.name}.mask", replace(padded, x=ones)).x
+    mask = compose.reshape(b, mask, with_axis(mask.shape, rest.axis, steps.shape[rest.axis]))
+    return Chunk(select(b, compose.apply(b, "greater", mask, 0), steps, first), rest.axis)
 
 
 def sliced(scope: Scope, node: Node, layer: ly.Slice, x: Tensor) -> Chunk | Tensor:
