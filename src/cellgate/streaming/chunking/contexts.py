@@ -105,6 +105,11 @@ class ContextBuilder(GraphBuilder):
         """Whether an unpadded or strided window so far may leave nothing of a short chunk."""
         return any(isinstance(v, Context) and v.read.shape != v.first_shape for v in self.variables)
 
+    def follows_a_context(self, count: Dim) -> bool:
+        """Whether a number of steps depends on how many a window has kept, and so may be 0."""
+        kept = (n for v in self.variables for n in v.read.shape)
+        return not dims.symbols(count).isdisjoint(s for n in kept for s in dims.symbols(n))
+
     def add_as(self, node: Node, layer: Layer, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         """Add a layer under the name of one of the long call's nodes."""
         outputs = self._outputs(node.name, layer, inputs)

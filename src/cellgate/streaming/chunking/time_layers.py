@@ -113,7 +113,7 @@ def sliced(scope: Scope, node: Node, layer: ly.Slice, x: Tensor) -> Chunk | Tens
         return cut(chunk.x, chunk.count - 1, 1)
     if single and time.constant(start) == 0:
         chunk = scope.exact(x)
-        if not b.may_complete_no_step:
+        if not b.follows_a_context(chunk.count):
             return b.from_first_call(node.name, cut(chunk.x, 0, 1))
     if time.grows(start) or not time.grows(count) or step < 1:
         raise cannot_stream(node.name, NEEDS_ALL)
