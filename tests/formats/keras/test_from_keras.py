@@ -498,3 +498,14 @@ def test_the_type_of_a_reduction_applies_to_its_elements(K):
         return K.ops.cumsum(x, 1, dtype="int32") + K.ops.prod(x, 1, True, dtype="int32")
 
     check(functional(K, forward, (4, 3)), frames(2, 4, 3) * 3)
+
+
+def test_tensorflow_functions_that_share_a_name_with_others(K):
+    if hasattr(K, "ops"):
+        pytest.skip("only tf-keras makes layers of TensorFlow's functions")
+    tf = ops(K)
+    model = functional(K, lambda x: tf.compat.v1.where(x[:, 0] > 0, x, -x), (4,))
+    check(model, np.float32([[1, 2, 3, 4], [-1, 2, 3, 4], [5, 6, 7, 8], [-5, 6, 7, 8]]))
+    check(functional(K, lambda x: tf.math.is_nan(tf.experimental.numpy.log(x)), (4,)), frames(2, 4))
+    with pytest.raises(cellgate.UnsupportedError, match="normalize"):
+        cellgate.from_keras(functional(K, tf.linalg.normalize, (4,)))

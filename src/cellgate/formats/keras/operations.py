@@ -99,7 +99,7 @@ def _reduction(function: Reduction, default_dtype: Any = None) -> Callable[..., 
 
 
 def _in_type(x: Value, dtype: Any) -> Value:
-    """A reduction's `dtype` applies to the elements, before they are combined."""
+    """Apply an optional `dtype`. In a reduction it applies to the elements, not to the result."""
     return x if dtype is None else cast(x, dtype)
 
 
@@ -178,6 +178,11 @@ def _variance(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     return reductions.variance(x.cast(FLOAT32), axis, keepdims)
 
 
+def _where_by_row(condition: Value, x: Value, y: Value) -> Value:
+    """In TensorFlow 1's `where`, a condition that is a vector chooses whole rows."""
+    return where(condition.unsqueeze(*range(condition.rank, x.rank)), x, y)
+
+
 def _transpose(x: Value, axes: Sequence[int] | None = None) -> Value:
     return x.transpose(axes or range(x.rank)[::-1])
 
@@ -235,7 +240,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **signals.OPERATORS,
 }
 
-# TensorFlow's functions that differ from those above, by the last part of their names.
+# TensorFlow's functions that differ from those above, by their names or the last part of those.
 TENSORFLOW: dict[str, Callable[..., Any]] = {
     **{
         f"reduce_{name}": OPERATORS[name]
@@ -253,6 +258,9 @@ TENSORFLOW: dict[str, Callable[..., Any]] = {
             "getitem": "get_item",
             "concat": "concatenate",
             "reverse": "flip",
+            "is_nan": "isnan",
+            "is_inf": "isinf",
+            "is_finite": "isfinite",
         }.items()
     },
     **signals.TENSORFLOW,
@@ -262,6 +270,8 @@ TENSORFLOW: dict[str, Callable[..., Any]] = {
         x, 1 if data_format.startswith("NC") else -1, None, bias
     ),
     "where": lambda condition, x, y: where(condition, x, y),
+    "compat.v1.where": _where_by_row,
+    "convert_to_tensor": lambda x, dtype=None, dtype_hint=None: _in_type(x, dtype),
     "reshape": lambda x, shape: x.reshape(_dims(shape)),
     "transpose": lambda x, perm=None: _transpose(x, perm),
     "split": _split_by_size,

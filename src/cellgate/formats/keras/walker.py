@@ -102,6 +102,8 @@ class Walker:
     def _node(self, operation: Any, outputs: list[Any], args: Any, kwargs: Any) -> list[Any]:
         try:
             results = tree_leaves(self.call(operation, *args, **kwargs))
+            if len(results) != len(outputs):  # another function than the one of the same name
+                raise UnsupportedError("")
             pairs = zip(results, outputs, strict=True)
             return [
                 y if isinstance(y, Complex) else with_mask(cast(y, kept.dtype, False), mask_of(y))
@@ -250,7 +252,8 @@ class Walker:
         name = str(layer.symbol).rpartition(".")[2]
         if any_complex(required):
             return self._function(ARITHMETIC.get(name), required, options)
-        function = operations.TENSORFLOW.get(name) or OPERATORS.get(name)
+        table = OPERATORS | operations.TENSORFLOW
+        function = table.get(str(layer.symbol)) or table.get(name)
         return self._function(function, required, options)
 
     def _function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
