@@ -13,7 +13,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from ..backend.base import BlockLoop, Shortcut
 from ..errors import ModelError, UnsupportedError
@@ -27,11 +27,10 @@ from .batch_kernels import prepared_for_batches
 from .planner import Shapes
 from .program import Program
 
-_BLOCK_BYTES = 1 << 17  # of the largest tensor of a block
-_LARGE_CHUNK_BYTES = 1 << 15  # likewise, of a chunk that is too large for a block in the cache
+_SHORTEST_BLOCK, _LONGEST_BLOCK = 24, 1024
 _CACHED_WEIGHTS, _SHORTEST_UNCACHED_BLOCK = 1 << 20, 96  # more weights need longer blocks to repay
-_SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 1024
-_FULL_SPEED_ROWS = 100  # from here on, more rows do not speed up a matrix product on the CPU
+_LARGE_CHUNK_BYTES = 1 << 15  # of its largest tensor; even the shortest block then leaves the cache
+_FULL_SPEED_ROWS = 48  # from here on, more rows do not speed up a matrix product on the CPU
 _FEWEST_BATCHED = 3  # consecutive chunks; fewer run faster one by one
 _FEWEST_ROWS_A_THREAD = 8  # with fewer, threads share each layer, so as to read its weights once
 _LEAST_WORK_A_THREAD = 400_000  # multiplies, which take as long as waking a thread
@@ -40,6 +39,8 @@ _LOOPS = 1024  # that are kept, for different numbers of chunks
 
 class Blocks(ABC):
     """For one set of shapes of a chunk and of the state, and one set of control values."""
+
+    _block_bytes: ClassVar[int]  # of the largest tensor of a block
 
     def __init__(
         self,
@@ -61,7 +62,7 @@ class Blocks(ABC):
         self._largest = max(max(math.prod(x.sizes) * x.dtype.itemsize for x in tensors), 1)
         cached = sum(map(_weights, chunk.nodes)) <= _CACHED_WEIGHTS
         least = _SHORTEST_BLOCK if cached or self._is_large else _SHORTEST_UNCACHED_BLOCK
-        self.block = min(max(_BLOCK_BYTES // self._largest, least), _LONGEST_BLOCK)
+        self.block = min(max(self._block_bytes // self._largest, least), _LONGEST_BLOCK)
 
     @property
     def _is_large(self) -> bool:
@@ -167,6 +168,8 @@ class Blocks(ABC):
 class ConsecutiveChunks(Blocks):
     """Of one stream."""
 
+    _block_bytes = 1 << 17  # long enough for each recurrent matrix to be read into the cache rarely
+
     @functools.cached_property
     def is_steady(self) -> bool:
         """Whether the state keeps its shapes. A window's context grows during the first chunks."""
@@ -175,15 +178,18 @@ class ConsecutiveChunks(Blocks):
     @property
     def slab(self) -> int:
         """How many chunks to take at a time where Python has to convert them."""
-        return self.block if self.batch else max(_BLOCK_BYTES // self._largest, 1)
+        return self.block if self.batch else max(self._block_bytes // self._largest, 1)
 
     @property
     def _batch_axes(self) -> tuple[bool, ...]:
         return self.stacked + (False,) * len(self.state)
 
     def _batch_graph(self) -> Graph | None:
-        on_cpu = self._devices.backends[0].name == "cpu"
-        if on_cpu and self._is_large and _at_full_speed(self._chunk):
+        kinds = Weighted | MatMul | Recurrent | Scan
+        products = [n.outputs[0] for n in self._chunk.nodes if isinstance(n.layer, kinds)]
+        rows = [math.prod(y.sizes[:-1]) for y in products]
+        at_full_speed = min(rows) >= _FULL_SPEED_ROWS if rows else self._is_large
+        if at_full_speed and self._devices.replays:  # joining chunks would only add copies
             return None
         return batching.over_chunks(self._chunk, self.stacked, len(self.state))
 
@@ -195,6 +201,8 @@ class ConsecutiveChunks(Blocks):
 
 class ParallelStreams(Blocks):
     """A chunk of each of many streams."""
+
+    _block_bytes = 1 << 15
 
     @functools.cached_property
     def state_outputs(self) -> list[int]:
@@ -254,10 +262,3 @@ def even_slices(start: int, stop: int, longest: int) -> Iterator[slice]:
 
 def _weights(node: Node) -> int:
     return sum(math.prod(w.sizes) for _, w in node.layer.parameters())
-
-
-def _at_full_speed(chunk: Graph) -> bool:
-    """Whether every product has so many rows that joining chunks would only add copies."""
-    kinds = Weighted | MatMul | Recurrent | Scan
-    products: Sequence[Tensor] = [n.outputs[0] for n in chunk.nodes if isinstance(n.layer, kinds)]
-    return all(math.prod(y.sizes[:-1]) >= _FULL_SPEED_ROWS for y in products)

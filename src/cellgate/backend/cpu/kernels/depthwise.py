@@ -22,7 +22,7 @@ from ...kernels.kernel import Argument, Call, Kernel, Operation
 from ...kernels.windows import Segment
 from ..llvm.code import LlvmCode
 
-_TILE = 8  # positions whose depthwise sums are in registers together
+_LONGEST_TILE = 8
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Depthwise(Kernel):
     extent: int
     stride: int
     dilation: int
+    tile: int  # positions whose sums are in registers together
 
     @property
     def _sums(self) -> DType:
@@ -52,9 +53,9 @@ class Depthwise(Kernel):
         length = args[f"length {last}"]
         # Which (position, tap) pairs use the input at each distance from the tile's origin.
         uses: dict[int, list[tuple[int, int]]] = {}
-        for i, t in itertools.product(range(_TILE), range(self.extent)):
+        for i, t in itertools.product(range(self.tile), range(self.extent)):
             uses.setdefault(i * self.stride + t * self.dilation, []).append((i, t))
-        with code.loop(stop, first, _TILE) as at:
+        with code.loop(stop, first, self.tile) as at:
             origin = at * self.stride - args[f"before {last}"]
             # Padding reads the nearest element, and then clears all its bits.
             offsets, masks = code.stack(code.index_type, len(uses)), code.stack(INT32, len(uses))
@@ -63,7 +64,7 @@ class Depthwise(Kernel):
                 code.store(offsets, n, inside * channels)
                 code.store(masks, n, -code.cast(inside == origin + distance, INT32))
             for span in code.spans(channels):
-                totals = [code.variable(span.load(args["bias"])) for _ in range(_TILE)]
+                totals = [code.variable(span.load(args["bias"])) for _ in range(self.tile)]
                 with code.when(length > 0), window.taps() as (tap, place):
                     x, row = args["x"] + place * length * channels, tap * self.extent
                     weights = [
@@ -86,11 +87,19 @@ class Depthwise(Kernel):
         return x if x.dtype == FLOAT32 else centred(code, x, code.cast(args["zero"], INT32))
 
 
+def _tile(node: Node) -> int:
+    """As short as covers a line in the fewest tiles. A streaming model may have one position."""
+    positions = node.outputs[0].shape[-2]
+    if not isinstance(positions, int) or not 0 < positions <= windows.SEGMENT:
+        return _LONGEST_TILE
+    return -(-positions // -(-positions // _LONGEST_TILE))
+
+
 class DepthwiseOperation(Operation):
     def __init__(self, node: Node, matrix: Matrix) -> None:
         layer = node.layer
         assert isinstance(layer, Conv)
-        window = (layer.extents[-1], layer.strides[-1], layer.dilations[-1])
+        window = (layer.extents[-1], layer.strides[-1], layer.dilations[-1], _tile(node))
         self.kernels = (Depthwise(matrix.form.source, node.dtype, windows.rank_of(node), *window),)
         weights = (matrix.weights[0] - matrix.weight_zero[0, :, None]).astype(matrix.form.result)
         self._args: dict[str, Argument] = {

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -33,6 +33,7 @@ _PARAMETERS = (
     *("old bytes", "new bytes"),  # of one stream's state
 )
 _NEXT_BLOCK, _WORKSPACES = 0, 128  # offsets in the arena
+_LINE, _PREFETCH_BYTES, _LARGE_STATE_BYTES = 64, 1024, 1 << 14
 _BLOCK_WORK = 1000  # counted for each block besides its kernels, so that empty ones poll too
 
 
@@ -223,7 +224,7 @@ class _StreamsWorker(_Worker):
             code.store(self.addresses, i, rows := self.workspace + slot.buffer)
             with code.loop(block.rows) as row:
                 own = self.array(self.table.header["given"] + block.first + row) + offset.get()
-                self.copy(own, rows + row * slot.row_bytes, slot.row_bytes)
+                _read_ahead(code, own, rows + row * slot.row_bytes, slot.row_bytes)
             offset.set(offset.get() + slot.row_bytes)
 
     def save_state(self, block: _Block) -> None:
@@ -233,14 +234,42 @@ class _StreamsWorker(_Worker):
         for _, slot in self.state_slots():
             rows, size = code.load(self.addresses, slot.source), self.slot(slot.source).row_bytes
             with code.loop(block.rows) as row:
-                self.copy(rows + row * size, self.array(first + row) + offset.get(), size)
+                own = self.array(first + row) + offset.get()
+                _write_around_cache(code, rows + row * size, own, size)
             offset.set(offset.get() + size)
+        atomics.fence(code)  # which orders non-temporal stores too
 
-    def copy(self, source: Symbolic | int, target: Symbolic, size: Symbolic | int) -> None:
-        code = self.code
-        places = (f"ptr {code.pointer(code.index(x), UINT8).text}" for x in (target, source))
-        rest = code.index(size), code.literal(False, BOOL)
-        code.writer.call("void", "llvm.memcpy.p0.p0.i64", *places, *map(typed, rest))
+
+def _copy(code: LlvmCode, source: Any, target: Any, size: Any) -> None:
+    """Copy bytes from one address to another."""
+    places = (f"ptr {code.pointer(code.index(x), UINT8).text}" for x in (target, source))
+    rest = code.index(size), code.literal(False, BOOL)
+    code.writer.call("void", "llvm.memcpy.p0.p0.i64", *places, *map(typed, rest))
+
+
+def _read_ahead(code: LlvmCode, source: Symbolic, target: Any, size: Any) -> None:
+    """`_copy` from a stream's state, which has often left the cache since its last call."""
+    x, y, whole = code.pointer(source, UINT8), code.pointer(target, UINT8), size & -_LINE
+    with code.loop(whole, step=_LINE) as i:
+        code.prefetch(x + (i + _PREFETCH_BYTES))
+        code.store_vector(y + i, code.load_vector(x + i, _LINE))
+    _copy(code, source + whole, target + whole, size - whole)
+
+
+def _write_around_cache(code: LlvmCode, source: Any, target: Symbolic, size: Any) -> None:
+    """`_copy`, which writes a large state with non-temporal stores instead of reading it first."""
+    start = code.where(size < _LARGE_STATE_BYTES, size, -target & (_LINE - 1))
+    stop = start + ((size - start) & -_LINE)
+    _copy(code, source, target, start)
+    with code.loop(stop, start, _LINE) as i:
+        line, place = (
+            code.load_vector(code.pointer(source + i, UINT8), _LINE),
+            code.pointer(target + i, UINT8),
+        )
+        code.writer.do(
+            f"store {typed(line)}, ptr {place.text}, align {_LINE}, !nontemporal !{{i32 1}}"
+        )
+    _copy(code, source + stop, target + stop, size - stop)
 
 
 class _OneStream(entry.Entry):
