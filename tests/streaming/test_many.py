@@ -306,5 +306,8 @@ def test_a_repeated_call_still_checks_its_streams(tagger):
     with pytest.raises(cellgate.InputError, match="stream 0 is not one of"):
         cellgate.Session(tagger.model).run_streams(streams, rows)
     streams[1].reset()
+    other = cellgate.Session(tagger.model).stream()
+    with pytest.raises(cellgate.InputError, match="stream 2 is not one of"):
+        tagger.run_streams([*streams[:2], other], rows)
     (y,) = tagger.run_streams(streams, rows)
     assert_same([y[:1], y[1:2]], [*alone.run(rows[:1]), *tagger.run(rows[1:2])], 0)

@@ -15,7 +15,7 @@ from ..graph import Array, Size, Tensor
 from . import arrays
 from .blocks import ParallelStreams, even_slices
 from .chunks import Chunks, blaming, stacked_outputs
-from .packed_state import Layout, pack, pack_rows
+from .packed_state import Layout, pack_rows
 from .planner import Shapes
 from .stream import Stream, StreamSource
 from .stream_programs import StreamPrograms, remember
@@ -43,6 +43,8 @@ class _Repeat(NamedTuple):
     """How a call ran that left the layout of its streams' state as it was."""
 
     loop: Shortcut
+    layout: Layout
+    initial: bytes | None  # the state of a new stream, if it has this layout too
     shapes: Shapes  # in which the loop takes the inputs
     input_axis: int | None  # see `_as_rows`
 
@@ -58,22 +60,29 @@ def _repeated(session: StreamSource, streams: list[Stream], inputs: Any) -> list
     """Run a call like an earlier one, with the fewest steps in Python. None if it is unlike any."""
     values = inputs if type(inputs) is tuple else (inputs,)
     try:
-        first, count = streams[0], len(streams)
-        programs, layout = first._programs, first._layout
-        loop, shapes, axis = programs.batch_loops[layout, count, *[v.shape for v in values]]
-        packed = [stream._packed for stream in streams if stream._layout is layout]
-        if first._session is not session or len(set(streams)) < count:
+        programs, count = streams[0]._programs, len(streams)
+        repeat = programs.batch_loops[count, *[v.shape for v in values]]
+        loop, layout, initial, shapes, axis = repeat
+        if streams[0]._session is not session or len(set(streams)) < count:
             return None
         if any(type(v) is not np.ndarray for v in values):
             return None
-        outputs = loop(tuple(map(np.ndarray.reshape, values, shapes)), packed)
+        packed: list[Any] = [
+            s._packed if s._layout is layout else initial if _is_new(s, programs) else None
+            for s in streams
+        ]
+        outputs = loop(tuple(map(np.ndarray.reshape, values, shapes)), packed)  # declines a None
     except (AttributeError, LookupError, InputError, MemoryError):  # the checked way explains
         return None
     if outputs is None:
         return None
     for stream, state in zip(streams, packed, strict=True):
-        stream._packed = state
+        stream._packed, stream._layout = state, layout
     return _as_rows(programs, outputs, axis)
+
+
+def _is_new(stream: Stream, programs: StreamPrograms) -> bool:
+    return stream._programs is programs and stream._layout is None and not stream._state
 
 
 @needing_memory("run the streams")
@@ -107,9 +116,12 @@ def _checked_run(session: StreamSource, streams: list[Stream], inputs: Any) -> l
     only_reshaped = all(
         a is None or set(v.shape[:a]) <= {1} for v, a in zip(values, axes, strict=True)
     )
-    if loop and only_reshaped and results[0].group.layout is layout and programs.can_repeat(chunks):
-        key = layout, chunks.count, *[v.shape for v in values]
-        repeat = _Repeat(loop, tuple([v.shape for v in stacked]), input_axis)
+    steady = layout is results[0].group.layout
+    if loop and layout and steady and only_reshaped and programs.can_repeat(chunks):
+        key = chunks.count, *[v.shape for v in values]
+        initial, own = programs.packed_initial_state(chunks.shapes)
+        shapes = tuple([v.shape for v in stacked])
+        repeat = _Repeat(loop, layout, initial if own is layout else None, shapes, input_axis)
         remember(programs.batch_loops, key, repeat, _REPEATS)
     for _, (members, packed, layout), _ in results:
         advanced = streams if len(groups) == 1 else [streams[i] for i in members]
@@ -181,7 +193,7 @@ def _output_rows(chunks: Any, axis: int | None, input_axis: int) -> Any:
     if isinstance(chunks, list):
         return [y.squeeze(axis) for y in chunks]
     rows = chunks.squeeze(axis + 1)
-    return rows if axis == 0 else np.moveaxis(rows, 0, axis)
+    return rows.transpose(*range(1, axis + 1), 0, *range(axis + 1, rows.ndim)) if axis else rows
 
 
 def _grouped(programs: StreamPrograms, streams: Sequence[Stream], chunks: Chunks) -> list[_Group]:
@@ -189,26 +201,17 @@ def _grouped(programs: StreamPrograms, streams: Sequence[Stream], chunks: Chunks
     packed = [stream._packed for stream in streams]
     layouts = [stream._layout for stream in streams]
     if None in layouts:
-        initial = None
         for i in [i for i, layout in enumerate(layouts) if layout is None]:
             if state := streams[i]._state:
-                packed[i], layouts[i] = _packed(programs, state)
+                packed[i], layouts[i] = programs.packed(state)
             else:
-                initial = initial or _packed(programs, programs.initial_state(chunks.shapes))
-                packed[i], layouts[i] = initial
+                packed[i], layouts[i] = programs.packed_initial_state(chunks.shapes)
     if layouts.count(layouts[0]) == len(layouts):
         return [_Group(range(len(streams)), packed, layouts[0])]
     groups: defaultdict[Layout | None, list[int]] = defaultdict(list)
     for i, layout in enumerate(layouts):
         groups[layout].append(i)
     return [_Group(own, [packed[i] for i in own], layout) for layout, own in groups.items()]
-
-
-def _packed(programs: StreamPrograms, state: Sequence[Any] | None) -> tuple[bytes, Layout | None]:
-    if state is None:
-        return b"", None
-    state = list(map(programs.devices.to_host, state))
-    return pack(state), programs.layout(tuple([x.shape for x in state]))
 
 
 def _advanced(programs: StreamPrograms, chunks: Chunks, group: _Group) -> _Result:
@@ -230,7 +233,7 @@ def _advanced(programs: StreamPrograms, chunks: Chunks, group: _Group) -> _Resul
         state = [row[0, ...] for row in layout.unpack([own])] if layout else []
         with blaming(f"stream {i}"):
             rows.append(programs.run(tuple(chunks[i]), state))
-        states.append(_packed(programs, state))
+        states.append(programs.packed(state))
     return _Result(stacked_outputs(rows), _Group(members, [own for own, _ in states], states[0][1]))
 
 

@@ -18,7 +18,7 @@ from . import boundary
 from .blocks import Blocks
 from .chunks import Chunks
 from .devices import Devices
-from .packed_state import Layout
+from .packed_state import Layout, pack
 from .planner import Shapes
 from .program import Program
 
@@ -52,6 +52,7 @@ class StreamPrograms:
         # Under a stride, contexts go through a cycle of shapes, and each has its own plan.
         self._shortcuts: dict[Shapes, Shortcut] = {}
         self._blocks: dict[Hashable, Any] = {}
+        self._packed_starts: dict[Shapes, tuple[bytes, Layout | None]] = {}
         self._layouts: weakref.WeakValueDictionary[Shapes, Layout] = weakref.WeakValueDictionary()
         # The native loops that `run_many` and `run_streams` try before any check in Python.
         self.recording_loops: dict[Hashable, Shortcut] = {}
@@ -110,6 +111,18 @@ class StreamPrograms:
         """Of a packed state whose arrays have these shapes."""
         found = self._layouts.get(shapes)
         return found or self._layouts.setdefault(shapes, Layout(self.state, shapes))
+
+    def packed(self, state: Sequence[Any]) -> tuple[bytes, Layout]:
+        arrays = list(map(self.devices.to_host, state))
+        return pack(arrays), self.layout(tuple([x.shape for x in arrays]))
+
+    def packed_initial_state(self, shapes: Shapes) -> tuple[bytes, Layout | None]:
+        """`initial_state`, packed. It has no layout if the first call computes some of it."""
+        if (found := self._packed_starts.get(shapes)) is None:
+            state = self.initial_state(shapes)
+            found = (b"", None) if state is None else self.packed(state)
+            remember(self._packed_starts, shapes, found, _BLOCKS)
+        return found
 
     def initial_state(self, shapes: Shapes) -> list[Array] | None:
         """The whole state before a chunk of these shapes; None if the first call computes some."""
