@@ -62,7 +62,7 @@ def test_dense_layers(check, source):
     for depth, outputs in [(131, 61), (256, 190)]:
         weights = Tensor.of(long_tailed(rng, (outputs, depth)), Quantization(0.01))
         output = {"output": Quantization(2, 3)} if source == "int8" else {}
-        for rows in (1, 3, 4, 16, 17, 33, 49, 70):
+        for rows in (1, 3, 6, 7, 16, 17, 33, 49, 70):
             x = rng.integers(-128, 128, (rows, depth)).astype(source)
             x[0] = 127
             given = Tensor.of(x, Quantization(1, -7) if output else None)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cellgate
-from cellgate.backend.cpu.kernels import recurrent_schedule
+from cellgate.backend.cpu.kernels import recurrent_memory, recurrent_schedule
 from cellgate.backend.cpu.runtime import plan, work_split
 from cellgate.layers import Concat, Gate, Gru
 from harness.lstm_models import (
@@ -73,6 +73,21 @@ def test_slices_of_cells(assignments, monkeypatch, kind, options):
         assert not steps or assignments[0].args["slices"] > 1
     for side in ("start", "end"):
         assert_same(run_guarded(monkeypatch, model, inputs, side, threads=5), wanted, 0)
+
+
+def test_slices_quantize_some_rows_each(assignments, monkeypatch):
+    def work(self, rows, packed, part=1, whole=1):
+        """As if reading the weights were all the work, so that a batch is sliced."""
+        return 10**6 * part // whole
+
+    monkeypatch.setattr(recurrent_schedule.Gemm, "work", work)
+    layer = random_layer("hybrid", 37, 181, cifg=True)
+    model = to_model(layer, state=True, valid="lengths", reverse=True)
+    lengths = np.int32([9, *np.arange(22) * 5 % 7, *[2] * 6])
+    check(model, (random_input(layer, 9, 29), *random_state(layer, 29), lengths), threads=5)
+    args = assignments[0].args
+    assert args["slices"] >= recurrent_memory.SPLIT_SLICES
+    assert args["block"] * 181 >= recurrent_memory.SPLIT_ELEMENTS
 
 
 def test_a_step_of_two_products(assignments):

@@ -11,6 +11,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -218,6 +219,9 @@ class TimeLoop(Memory):
 
         for number, (products, stages) in enumerate(self.parts, 1):
             last = number == len(self.parts)
+            for i in filter(self.may_split_rows, products):
+                with code.when(self.splits_rows(i, rows)), self.turn():
+                    self.quantize_own_rows(i, step, rows)
             if self.normed:
                 with self.turn():
                     multiply(products)
@@ -239,15 +243,12 @@ class TimeLoop(Memory):
                         lockstep.report_steps(code, thread, step + 1)
 
     def multiply_vector(self, i: int, step: Symbolic, rows: Symbolic) -> None:
-        code, args, products, source = self.code, self.args, self.products[i], self.phases[i].source
-        length, stale = self.length(source), code.literal(products.has_row_words, BOOL)
-        if self.lockstep:
-            stale |= self.slices > 1
-            with self.when_sliced(), code.loop(rows) as row:
-                self.copy(self.exchange(i, step, row), self.vector(row, source), 0, length)
-        if products.has_row_words or (self.lockstep and products.form.integer):
-            with code.when(stale):
-                self.stage_operand(i, (0, rows))
+        code, args, length = self.code, self.args, self.length(self.phases[i].source)
+        if self.may_split_rows(i):
+            with code.when(self.splits_rows(i, rows)):
+                self.gather_quantized_rows(i, rows)
+        with code.when(~self.splits_rows(i, rows)) if self.may_split_rows(i) else nullcontext():
+            self.gather_operand(i, step, rows)
         self.multiply(
             i,
             rows,
@@ -259,6 +260,18 @@ class TimeLoop(Memory):
             sum_stride=args["record_bytes"] >> 2,
             backward=step & 1,
         )
+
+    def gather_operand(self, i: int, step: Symbolic, rows: Symbolic) -> None:
+        """Fetch the other slices' parts of what a product multiplies, and stage it if need be."""
+        code, products, source = self.code, self.products[i], self.phases[i].source
+        length, stale = self.length(source), code.literal(products.has_row_words, BOOL)
+        if self.lockstep:
+            stale |= self.slices > 1
+            with self.when_sliced(), code.loop(rows) as row:
+                self.copy(self.exchange(i, step, row), self.vector(row, source), 0, length)
+        if products.has_row_words or (self.lockstep and products.form.integer):
+            with code.when(stale):
+                self.stage_operand(i, (0, rows))
 
     def stage_operand(self, product: int, rows: tuple[Any, Any]) -> None:
         source = self.phases[product].source

@@ -4,6 +4,9 @@ Each slice has scratch memory of its own, in which each row of the block has a *
 vectors and the results of its products. Slices pass their parts of the state to each other through
 an exchange buffer. That has two copies, used on alternate steps, so one barrier for each product
 is enough.
+
+A dynamic int8 product needs whole rows of floats to quantize. Where those are many, each slice
+fetches and quantizes only some of the rows, and after one more barrier they exchange the bytes.
 """
 
 from __future__ import annotations
@@ -16,6 +19,9 @@ from ....graph.tensor import UINT8
 from ...kernels.code import Buffer, Symbolic
 from .gemm import Gemm
 from .recurrent_slices import Slices
+
+# It takes this many slices, and elements in all the rows, to repay that barrier.
+SPLIT_SLICES, SPLIT_ELEMENTS = 3, 2048
 
 
 class Memory(Slices):
@@ -85,6 +91,37 @@ class Memory(Slices):
             source = self.phases[i].source
             with self.when_sliced(), self.code.loop(self.rows) as row:
                 self.copy(self.vector(row, source), self.exchange(i, step, row), *self.own(source))
+
+    def may_split_rows(self, product: int) -> bool:
+        return bool(self.lockstep and self.products[product].form.dynamic)
+
+    def splits_rows(self, product: int, rows: Symbolic) -> Any:
+        """Whether the slices divide the quantizing of these rows between them."""
+        elements = rows * self.length(self.phases[product].source)
+        return (self.slices >= SPLIT_SLICES) & (rows >= self.slices) & (elements >= SPLIT_ELEMENTS)
+
+    def _rows_of(self, number: Symbolic, rows: Symbolic) -> tuple[Symbolic, Symbolic]:
+        """The range of rows that a slice quantizes."""
+        return rows * number // self.slices, rows * (number + 1) // self.slices
+
+    def quantize_own_rows(self, product: int, step: Symbolic, rows: Symbolic) -> None:
+        def places(row: Symbolic) -> tuple[Buffer, Buffer]:
+            staged = self.in_record(row, f"staged {product}", UINT8)
+            return self.exchange(product, step, row), staged
+
+        length, own = self.length(self.phases[product].source), self._rows_of(self.slice, rows)
+        self.products[product].stage_rows(self.code, own, length, places)
+
+    def gather_quantized_rows(self, product: int, rows: Symbolic) -> None:
+        """Copy the rows that the other slices have quantized from their scratch memory."""
+        code = self.code
+        size = self.products[product].row_bytes(self.length(self.phases[product].source))
+        with code.loop(self.slices) as other, code.when(other != self.slice):
+            start, stop = self._rows_of(other, rows)
+            distance = (other - self.slice) * self.args["item_bytes"]
+            with code.loop(stop, start) as row, code.loop(size, step=code.isa.bytes) as i:
+                place = self.in_record(row, f"staged {product}", UINT8) + i
+                code.store_vector(place, code.load_vector(place + distance, code.isa.bytes))
 
     def prefetch_stores(self, step: Symbolic, products: Sequence[int], later: Symbolic) -> None:
         """Take over the cache lines of y and of `publish`, or the barrier would wait for them."""

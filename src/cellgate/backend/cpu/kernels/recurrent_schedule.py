@@ -15,11 +15,12 @@ from ..llvm.instruction_set import InstructionSet
 from ..runtime.work_split import FORK_WORK, threads_for
 from .gemm import Gemm
 from .packing import Packed, round_up
+from .recurrent_memory import SPLIT_ELEMENTS, SPLIT_SLICES
 
 # Times, in vector instructions.
 _STAGE_WORK = 30  # for the equations, on a vector of one gate's sums
 _BARRIER_WORK, _BARRIER_WORK_EACH = 2600, 50  # for a barrier, and for each of its threads
-_REMOTE_LINE_WORK = 56  # to fetch a cache line of the state from another core
+_REMOTE_LINE_WORK = 64  # to fetch a cache line of the state from another core
 _STAGING_WORK, _QUANTIZING_WORK = 20, 10  # for a vector of a row; the second only if it is dynamic
 _FEWEST_SLICED = 2 * _BARRIER_WORK  # a step with less work in its products is never sliced
 
@@ -55,14 +56,6 @@ class Scheduler:
         self.work = sum(p.work(rows, each) for p, each in self._products) // rows + self._stages
         self.granule = 0  # cells that a slice has a multiple of; 0 if the layer is never sliced
         self._slicings = [1]  # the numbers of slices that are worth trying
-
-    @property
-    def _staging(self) -> int:
-        """The work of staging a row for all the products, which every slice repeats."""
-        return sum(
-            (_STAGING_WORK + _QUANTIZING_WORK * bool(p.form.dynamic)) * each.depth // self.isa.lanes
-            for p, each in self._products
-        )
 
     def allow_slices(self, threads: int, span: int, real: bool, targets: Sequence[int]) -> int:
         """Choose the granule, and return a span that suits it, to use in place of `span`.
@@ -125,13 +118,26 @@ class Scheduler:
         step = products.work(block * chunk, packed, part, whole) // chunk
         step += sum(p.work(block, each, part, whole) for p, each in recurrent)
         step += block * (self._stages if self._normed else self._stages * part // whole)
-        step += block * self._staging
-        if slices > 1:
-            barrier = (_BARRIER_WORK + slices * _BARRIER_WORK_EACH) * (1 + self._normed)
-            for products, each in recurrent:
-                remote = each.depth * products.form.source.itemsize * (slices - 1) // slices
-                step += barrier + block * (_REMOTE_LINE_WORK * remote // _LINE)
+        step += block * self._staging(products, packed)
+        step += sum(self._gathering(p, each, block, slices) for p, each in recurrent)
         return Schedule(share, block, chunk, slices, blocks * steps * step)
+
+    def _staging(self, gemm: Gemm, packed: Packed) -> int:
+        """The time to stage one row for a product."""
+        each = _STAGING_WORK + _QUANTIZING_WORK * bool(gemm.form.dynamic)
+        return each * packed.depth // self.isa.lanes
+
+    def _gathering(self, gemm: Gemm, packed: Packed, rows: int, slices: int) -> int:
+        """The time for a slice to get these rows of the state ready; see `recurrent_memory`."""
+        if slices == 1:
+            return rows * self._staging(gemm, packed)
+        barrier = _BARRIER_WORK + slices * _BARRIER_WORK_EACH
+        as_bytes = _REMOTE_LINE_WORK * packed.depth * (slices - 1) // (slices * _LINE)
+        time = rows * (as_bytes * gemm.form.source.itemsize + self._staging(gemm, packed))
+        if gemm.form.dynamic and slices >= SPLIT_SLICES:
+            splits = below(slices - 1, rows) * below(SPLIT_ELEMENTS - 1, rows * packed.depth)
+            time = select(splits, time // slices + barrier + rows * as_bytes, time)
+        return time + barrier * (1 + self._normed)
 
     def most_rows(self, steps: int, batch: int) -> tuple[int, int]:
         """The most rows that a block and a chunk have in any schedule, which sizes the scratch."""
