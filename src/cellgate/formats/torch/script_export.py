@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from .copies import constant
 from .invocation import error_summary
 from .script_symbolics import extended_exporter
 
+_DynamicAxes = Mapping[str, Mapping[int, str]]  # the names of some axes, by input and position
 _EXPORTED_MUTATIONS = {"append", "add_", "insert", "pop", "Delete", "_set_item"}
 
 
@@ -41,7 +42,7 @@ def read(module: torch.jit.ScriptModule, given: tuple[torch.Tensor, ...], free: 
 
     arrays = {name: constant(x).array for name, x in zip(names, given, strict=True)}
 
-    def exported(dynamic: Mapping[str, Mapping[int, str]]) -> Graph:
+    def exported(dynamic_axes: _DynamicAxes) -> Graph:
         file = io.BytesIO()
         try:
             outputs = [f"output_{i}" for i, _ in enumerate(framework(arrays))]
@@ -53,7 +54,7 @@ def read(module: torch.jit.ScriptModule, given: tuple[torch.Tensor, ...], free: 
                     file,  # type: ignore[arg-type]
                     input_names=names,
                     output_names=outputs,
-                    dynamic_axes=dynamic,
+                    dynamic_axes=dynamic_axes,
                     dynamo=False,
                 )
         except Exception as error:
@@ -66,23 +67,28 @@ def read(module: torch.jit.ScriptModule, given: tuple[torch.Tensor, ...], free: 
     fixed = exported({})
     trials.check_agreement(passes.prepare(fixed, file=False), arrays, framework, integers=True)
     # An export with dynamic axes follows the module's own arithmetic on their lengths.
-    if fixed.measures or any(isinstance(node.layer, Scan) for node in fixed.nodes):
+    for dynamic_axes, freed in _candidates(fixed, arrays, framework):
         with contextlib.suppress(Error):
-            prepared = passes.prepare(
-                exported(_resizable_axes(arrays, framework)), free, file=False
-            )
-            trials.check_freed(fixed, prepared, BOTH, arrays, framework)
-            return prepared
-    for axes in (BOTH, frozenset({"batch"}), frozenset({"steps"})):
-        with contextlib.suppress(Error):
-            found = passes.prepare(fixed, axes, file=False).inputs
-            dynamic = {x.name: dict(_dynamic_axes(x.shape)) for x in found}
-            prepared = passes.prepare(exported(dynamic), free, file=False)
-            trials.check_freed(fixed, prepared, axes, arrays, framework)
+            prepared = passes.prepare(exported(dynamic_axes), free, file=False)
+            trials.check_freed(fixed, prepared, freed, arrays, framework)
             return prepared
     prepared = passes.prepare(fixed, free, file=False)
     trials.check_freed(fixed, prepared, free, arrays, framework)
     return prepared
+
+
+def _candidates(
+    fixed: Graph, example: Mapping[str, Array], framework: trials.Framework
+) -> Iterator[tuple[_DynamicAxes, Request]]:
+    """The sets of axes to try to export as dynamic, largest first, and what each set frees."""
+    if fixed.measures or any(isinstance(node.layer, Scan) for node in fixed.nodes):
+        yield _resizable_axes(example, framework), BOTH
+    for request in (BOTH, frozenset({"batch"}), frozenset({"steps"})):
+        try:
+            inputs = passes.prepare(fixed, request, file=False).inputs
+        except Error:
+            continue
+        yield {x.name: _free_axes(x.shape) for x in inputs}, request
 
 
 def _dropped_mutations(block: Any) -> set[str]:
@@ -114,5 +120,5 @@ def _resizable_axes(
     return dynamic
 
 
-def _dynamic_axes(shape: Shape) -> list[tuple[int, str]]:
-    return [(axis, repr(n)) for axis, n in enumerate(shape) if isinstance(n, Size)]
+def _free_axes(shape: Shape) -> dict[int, str]:
+    return {axis: repr(n) for axis, n in enumerate(shape) if isinstance(n, Size)}
