@@ -12,7 +12,7 @@ from ..search.objective import Candidate
 from ..search.selection import SearchSpace, candidates
 from .checker import LengthChecker, Probe
 
-_MOST_LAYERS = 48  # among which to search again; each costs a trial on the probes
+_MOST_LAYERS = 48  # of a model in which to search again; each costs a trial on the probes
 _SLACK = 1.0  # dB that wider scales may cost a model that misses its target anyway
 
 
@@ -32,7 +32,7 @@ def repaired(
     recalibrated = space.recalibrated(samples.like([*samples.kept, *checker.samples(failing)]))
     least = objective.in_decibels(target)
     least = least if first.decibels >= least else first.decibels - _SLACK
-    searches = config.may_fall_back and len(first.integer) <= _MOST_LAYERS
+    searches = config.may_fall_back and len(space.layers) <= _MOST_LAYERS
     fewest = recurrent_layers(graph, first.integer) if searches else first.integer
 
     best, most = first, len(probes) - len(failing)
