@@ -23,6 +23,8 @@ _FREE = (
 
 def controls(graph: Graph) -> tuple[int, ...]:
     """The positions of the inputs whose values steer shapes or branches."""
+    if all(any(isinstance(n, int) and n > 1 for n in x.shape) for x in graph.inputs):
+        return ()  # a control has one element, and asking every layer is slow
     used = {s.name for node in graph.nodes for s in node.layer.symbols() if s.low < 1}
     return tuple(i for i, x in enumerate(graph.inputs) if x.name in used)
 

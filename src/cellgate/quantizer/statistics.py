@@ -18,7 +18,8 @@ T = TypeVar("T")
 _BATCH_VALUES = 1 << 15  # that are gathered before any arithmetic is done on them
 _BATCH_ROWS = 256  # or this many rows for a deep covariance, which costs as much to update
 _DEEPEST = 4096  # columns; past this a covariance takes too much memory
-_FEW_CHANNELS = 32  # up to this, NumPy reduces a transposed copy faster than the rows themselves
+_OVERFULL = 1.25  # a reservoir is thinned out when it holds this many times its room
+_FEW_CHANNELS = 48  # up to this, NumPy reduces a transposed copy faster than the rows themselves
 _RUNS = 16  # of consecutive rows whose extremes are kept; at least half as many are in use
 _RESERVOIR_VALUES = 1 << 15  # that stand for a tensor's distribution
 
@@ -161,13 +162,18 @@ class SpreadCollector(Collector[Spread]):
         super().__init__((channels,))
         # The maxima of the values and of their negatives, for each run of `_run` rows.
         self._peaks, self._run = np.full((_RUNS, 2, channels), -np.inf), 1
-        self._room, self._random = (
-            max(_RESERVOIR_VALUES // max(channels, 1), rows),
-            np.random.default_rng(0),
-        )
-        self._reservoir, self._tickets = np.empty((0, channels), np.float32), np.empty(0)
+        self._room = max(_RESERVOIR_VALUES // max(channels, 1), rows)
+        self._random = np.random.default_rng(0)
+        # Reservoir sampling: every row draws a ticket, and those with the lowest ones stay.
+        self._reservoir: list[Array] = []
+        self._tickets: list[Array] = []
+        self._held, self._highest_ticket = 0, 1.0
 
     def _absorb(self, rows: Array) -> None:
+        self._update_peaks(rows)
+        self._draw(rows)
+
+    def _update_peaks(self, rows: Array) -> None:
         while self.count + len(rows) > _RUNS * self._run:
             merged = np.maximum(self._peaks[::2], self._peaks[1::2])
             self._peaks = np.concatenate([merged, np.full_like(merged, -np.inf)])
@@ -175,26 +181,33 @@ class SpreadCollector(Collector[Spread]):
         first, done = divmod(self.count, self._run)
         columns = rows.T.copy() if rows.shape[1] <= _FEW_CHANNELS else rows.T
         cuts = [0, *range(self._run - done, len(rows), self._run), len(rows)]
-        for peaks, (start, stop) in zip(
-            self._peaks[first:], itertools.pairwise(cuts), strict=False
-        ):
-            run = columns[:, start:stop]
+        for i, (start, stop) in enumerate(itertools.pairwise(cuts)):
+            peaks, run = self._peaks[first + i], columns[:, start:stop]
             np.maximum(peaks, [run.max(1), -run.min(1)], out=peaks)
-        # Reservoir sampling: every row draws a ticket, and those with the lowest so far stay.
+
+    def _draw(self, rows: Array) -> None:
         tickets = self._random.random(len(rows))
-        if len(self._tickets) == self._room:
-            (lucky,) = np.nonzero(tickets < self._tickets.max())
-            rows, tickets = rows[lucky], tickets[lucky]
-        tickets = np.concatenate([self._tickets, tickets])
-        best = np.argpartition(tickets, min(self._room, len(tickets)) - 1)[: self._room]
-        self._reservoir, self._tickets = (
-            np.concatenate([self._reservoir, rows]).take(best, 0),
-            tickets[best],
-        )
+        (lucky,) = np.nonzero(tickets < self._highest_ticket)
+        if len(lucky):
+            self._reservoir.append(rows.take(lucky, 0))
+            self._tickets.append(tickets[lucky])
+            self._held += len(lucky)
+        if self._held > _OVERFULL * self._room:
+            self._thin_out()
+
+    def _thin_out(self) -> None:
+        """Keep as many rows as there is room for, in the order in which they came."""
+        rows, tickets = np.concatenate(self._reservoir), np.concatenate(self._tickets)
+        if len(tickets) > self._room:
+            self._highest_ticket = np.partition(tickets, self._room - 1)[self._room - 1]
+        (kept,) = np.nonzero(tickets <= self._highest_ticket)
+        self._reservoir, self._tickets = [rows.take(kept, 0)], [tickets[kept]]
+        self._held = len(kept)
 
     def _result(self) -> Spread:
+        self._thin_out()
         peaks = self._peaks[: math.ceil(self.count / self._run)]
-        return Spread(-peaks[:, 1], peaks[:, 0], self._reservoir, self.count)
+        return Spread(-peaks[:, 1], peaks[:, 0], self._reservoir[0], self.count)
 
 
 class MomentCollector(Collector[Moments]):

@@ -44,10 +44,6 @@ class StreamPrograms:
         self.plan, self.axis, self.devices, self._raw = plan, axis, devices, raw
         self.graphs = graphs = streaming.with_explicit_state(dataclasses.replace(plan, graph=fused))
         self.state = [state.read for state in graphs.state]
-        self.input_batch_axes = {
-            x.name: streaming.batch_axis(plan.graph, x) for x in plan.graph.inputs
-        }
-        self.output_batch_axes = [streaming.batch_axis(plan.graph, y) for y in plan.graph.outputs]
         self.later = self._program(graphs.later, len(self.state))
         # Under a stride, contexts go through a cycle of shapes, and each has its own plan.
         self._shortcuts: dict[Shapes, Shortcut] = {}
@@ -57,6 +53,14 @@ class StreamPrograms:
         # The native loops that `run_many` and `run_streams` try before any check in Python.
         self.recording_loops: dict[Hashable, Shortcut] = {}
         self.batch_loops: dict[Hashable, Any] = {}
+
+    @functools.cached_property
+    def input_batch_axes(self) -> dict[str, int | None]:
+        return {x.name: streaming.batch_axis(self.plan.graph, x) for x in self.plan.graph.inputs}
+
+    @functools.cached_property
+    def output_batch_axes(self) -> list[int | None]:
+        return [streaming.batch_axis(self.plan.graph, y) for y in self.plan.graph.outputs]
 
     def _program(self, graph: Graph, given: int) -> Program:
         count = len(self.state)
