@@ -101,6 +101,21 @@ def test_pairs_add_up_to_the_weights_and_cannot_overflow(deviation):
     assert deviation > 10 or pairs.quads.min() >= 8
 
 
+def test_wide_panels_for_a_free_batch_serve_any_number_of_rows(monkeypatch, packed):
+    if "avx2" not in NATIVE:
+        pytest.skip("only AVX2 pairs its weights")
+    monkeypatch.setenv(host.VARIABLE, "avx2")
+    rng, net = np.random.default_rng(0), cellgate.Builder()
+    weights = Tensor.of(long_tailed(rng, (190, 259)), Quantization(0.01))
+    x = net.input("x", ("batch", 259), "int8", Quantization(1, -7))
+    model = net.model(net.one(ly.Dense(weights=weights, output=Quantization(2, 3)), x))
+    for rows in (1, 2, 7):
+        x = rng.integers(-128, 128, (rows, 259), np.int8)
+        x[0] = 127
+        assert_same(run_guarded(monkeypatch, model, (x,), "end", threads=1), reference(model, x), 0)
+    assert packed and all(each.paired and each.panel_columns == 32 for each in packed)
+
+
 def test_uniform_weights_are_not_paired():
     weights = np.random.default_rng(0).integers(-127, 128, (64, 256), np.int8)
     uniform = matrix(INT8, [Tensor.of(weights, Quantization(1))])

@@ -34,6 +34,8 @@ _TILE_COST = {1: 1.25, 2: 1.08}  # of a multiply in a tile that is so few vector
 def _with_best_tile(gemm: Gemm, outputs: int) -> Gemm:
     """Choose the tile whose panels waste the least on this many outputs."""
     isa = gemm.isa
+    if gemm.paired and isa.tile_vectors > 2:  # tiles of several rows take two vectors at a time
+        return gemm
 
     def cost(vectors: int) -> float:
         columns: int = round_up(outputs, vectors * isa.lanes)

@@ -120,7 +120,7 @@ class Gemm(Staging):
         The arguments are those of `_SUBROUTINE`.
         """
         form = self.form
-        variant = self.half, self.paired, self.tiles, self.prefetches
+        variant = self.half, self.paired, self.tiles, self.prefetches, self.panel_columns
         flags = bool(form.dynamic), form.offset_weights, *variant
         name = ".".join(map(str, ("multiply", form.result, self.operand, *flags)))
         if name not in code.writer.defined:
@@ -264,25 +264,30 @@ class _Loops(NamedTuple):
         prefetcher: Prefetcher | None = None,
     ) -> None:
         gemm, code = self.gemm, self.code
-        sums = Tile(code, gemm, self.starts(height, row), [panel.data for panel in panels])
+        starts, data = self.starts(height, row), [panel.data for panel in panels]
         if self.destination and height > 2:  # stores that miss the cache hold up the next tile
             for i, j in itertools.product(range(height), _line_starts(gemm.panel_columns)):
                 code.prefetch(self.destination(row + i, panels[0].column + j), write=True)
         if gemm.paired:
-            sums.add_pairs(self.element, prefetcher)
-        else:
-            with code.loop(self.depth, step=gemm.group) as k:
-                sums.add(k, self.element(k))
-                if prefetcher:
-                    prefetcher.fetch()
+            # The registers hold the int16 sums of a whole panel only for a single row.
+            count = gemm.isa.tile_vectors if height == 1 else min(gemm.isa.tile_vectors, 2)
+            with code.loop(gemm.isa.tile_vectors, step=count) as first:
+                sums = Tile(code, gemm, starts, data, [first + v for v in range(count)])
+                sums.add_pairs(self.element, prefetcher)
+                self.finish_tile(sums, row, panels)
+            return
+        sums = Tile(code, gemm, starts, data)
+        with code.loop(self.depth, step=gemm.group) as k:
+            sums.add(k, self.element(k))
+            if prefetcher:
+                prefetcher.fetch()
         self.finish_tile(sums, row, panels)
 
     def finish_tile(self, sums: Tile, row: Symbolic, panels: Sequence[_Panel]) -> None:
-        isa = self.gemm.isa
         for i, results in enumerate(sums.results(self.depth)):
-            for j, result in enumerate(results):
-                panel, vector = divmod(j, isa.tile_vectors)
-                self.finish(row + i, panels[panel].column + vector * isa.lanes, result)
+            for j, (vector, result) in enumerate(zip(sums.vectors, results, strict=True)):
+                panel = panels[j // self.gemm.isa.tile_vectors]
+                self.finish(row + i, panel.column + vector.first, result)
 
     def widen_and_multiply(self, panel: _Panel, prefetcher: Prefetcher | None) -> None:
         """For many rows and float16 weights, whose conversion would take the multipliers' time.

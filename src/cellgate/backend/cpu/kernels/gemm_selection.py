@@ -16,11 +16,13 @@ from ..llvm.processor import SIGN_MAGNITUDE
 from .gemm import Gemm
 
 _SHALLOW = 32  # under this depth, neither staging whole rows nor AMX pays for itself
-_SHALLOWEST_PAIRED_ROW = 256  # under this depth, a single row does not repay the list of pairs
+_SHALLOWEST_PAIRED_ROW = 128  # under this depth, a single row does not repay the list of pairs
 _MANY_ROWS = 4
 _DEEPEST_PAIRED = 1 << 16  # since the list of groups holds depths as uint16
 # The time for a group in a quad, in a pair, and in sign-magnitude form.
 _QUAD_COST, _PAIR_COST, _SIGN_MAGNITUDE_COST = 1.0, 1.13, 1.55
+_FEWEST_WIDE_COLUMNS = 128  # fewer would lose too much to the padding of wide panels
+_WIDE_PANEL_GAIN = 1.1  # for a single row, from half as many loops and broadcasts
 _SAMPLED_PANELS = 8
 _FEWEST_HALVES = 1 << 13  # weights; fewer are in the first-level cache anyway
 
@@ -76,11 +78,15 @@ def _microkernel(isa: InstructionSet, matrix: Matrix, windows: bool, many_rows: 
     few_registers = isa.registers <= 16
     if (_SHALLOW if many_rows else _SHALLOWEST_PAIRED_ROW) <= depth <= _DEEPEST_PAIRED:
         rows = 4 if few_registers else isa.tile_rows
-        paired = Gemm(
-            replace(isa, operand=UINT8, tile_rows=rows, tile_vectors=2), form, paired=True
+        narrow, wide = (
+            Gemm(replace(isa, operand=UINT8, tile_rows=rows, tile_vectors=n), form, paired=True)
+            for n in (2, 4)
         )
-        if _paired_cost(paired, matrix.weights) < _SIGN_MAGNITUDE_COST:
-            return paired
+        if (cost := _paired_cost(narrow, matrix.weights)) < _SIGN_MAGNITUDE_COST:
+            columns = len(matrix.parts) * len(matrix.parts[0])
+            may_widen = few_registers and not many_rows and columns >= _FEWEST_WIDE_COLUMNS
+            gains = may_widen and _paired_cost(wide, matrix.weights) < cost * _WIDE_PANEL_GAIN
+            return wide if gains else narrow
     if windows or depth < _SHALLOW:
         return Gemm(replace(isa, operand=INT16), form)
     return Gemm(replace(isa, tile_rows=3 if few_registers else isa.tile_rows, tile_vectors=4), form)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from ....arithmetic.primitives import Value
 from ....graph import DType
 from ....graph.tensor import FLOAT32, INT8, INT32, UINT8
 from ...kernels.code import Buffer, Symbolic
@@ -27,15 +28,16 @@ from .prefetching import Prefetcher
 class Columns:
     """One vector of a panel's columns."""
 
-    def __init__(self, code: LlvmCode, packing: Packing, panel: Buffer, number: int) -> None:
+    def __init__(self, code: LlvmCode, packing: Packing, panel: Buffer, number: Value) -> None:
         self._code, self._packing, self._panel = code, packing, panel
-        self._first = number * packing.isa.lanes
+        self.first = number * packing.isa.lanes
 
     def weights(self, k: Symbolic) -> Buffer:
         """The address of these columns' weights for the group at depth k."""
         packing = self._packing
         body = self._code.view(self._panel + packing.header_bytes, packing.storage)
-        return body + self._first * packing.group + k * packing.panel_columns
+        place: Buffer = body + (self.first * packing.group + k * packing.panel_columns)
+        return place
 
     def start(self) -> Symbolic:
         """The sums before any product is added."""
@@ -61,22 +63,30 @@ class Columns:
         return total
 
     def _header(self, name: str, dtype: DType) -> Symbolic:
-        start = self._packing.header.index(name) * self._packing.panel_columns + self._first
+        start = self._packing.header.index(name) * self._packing.panel_columns + self.first
         return self._code.load_vector(self._code.view(self._panel, dtype) + start, self._code.width)
 
 
 class Tile:
-    """The sums of some rows and panels. Each vector of sums may be kept in several parts."""
+    """The sums of some rows and panels. Each vector of sums may be kept in several parts.
+
+    It takes these `vectors` of each panel, by their numbers, or else all of them.
+    """
 
     def __init__(
-        self, code: LlvmCode, packing: Packing, rows: Sequence[Buffer], panels: Sequence[Buffer]
+        self,
+        code: LlvmCode,
+        packing: Packing,
+        rows: Sequence[Buffer],
+        panels: Sequence[Buffer],
+        vectors: Sequence[Value] = (),
     ) -> None:
         self.code, self.packing, self.panels = code, packing, panels
         self.rows = [code.view(row, packing.operand) for row in rows]
         self.vectors = [
             Columns(code, packing, panel, v)
             for panel in panels
-            for v in range(packing.isa.tile_vectors)
+            for v in vectors or range(packing.isa.tile_vectors)
         ]
         starts = (vector.start() for vector in self.vectors)
         parts = [code.open_sums(start) if packing.form.integer else [start] for start in starts]
@@ -121,7 +131,7 @@ class Tile:
         head = code.view(panel + self.packing.header_bytes, INT32)
         listed, body = code.view(head + PAIR_LIST, "uint16"), panel + code.load(head, PAIR_WEIGHTS)
         quads, stop = (code.load(head, word) for word in (PAIR_QUAD_GROUPS, PAIR_GROUPS))
-        size = len(self.vectors) * code.isa.bytes
+        size = self.packing.panel_columns * self.packing.group
         for count, first, last in ((4, 0, quads), (2, quads, stop)):
             with code.loop(last, first, count) as i:
                 starts = [element(code.index(code.load(listed + i, j))) for j in range(count)]
@@ -131,11 +141,14 @@ class Tile:
 
     def _add_in_int16(self, starts: Sequence[Symbolic], weights: Buffer) -> None:
         """Sum the products of these groups in int16, and only then add them to the sums."""
-        code, vectors = self.code, range(len(self.vectors))
+        code, vectors, packing = self.code, range(len(self.vectors)), self.packing
         assert isinstance(code, X86Code)
         partial: dict[tuple[int, int], Symbolic] = {}
         for j, start in enumerate(starts):
-            places = (weights + (j * len(vectors) + v) * code.isa.bytes for v in vectors)
+            places = (
+                weights + (j * packing.panel_columns + v.first) * packing.group
+                for v in self.vectors
+            )
             loaded = [code.load_weights(place, UINT8) for place in places]
             for i, row in enumerate(self.rows):
                 group = code.load_group(row + start)
