@@ -81,13 +81,13 @@ def test_slices_quantize_some_rows_each(assignments, monkeypatch):
         return 10**6 * part // whole
 
     monkeypatch.setattr(recurrent_schedule.Gemm, "work", work)
-    layer = random_layer("hybrid", 37, 181, cifg=True)
+    layer = random_layer("hybrid", 37, 311, cifg=True)
     model = to_model(layer, state=True, valid="lengths", reverse=True)
     lengths = np.int32([9, *np.arange(22) * 5 % 7, *[2] * 6])
     check(model, (random_input(layer, 9, 29), *random_state(layer, 29), lengths), threads=5)
     args = assignments[0].args
     assert args["slices"] >= recurrent_memory.SPLIT_SLICES
-    assert args["block"] * 181 >= recurrent_memory.SPLIT_ELEMENTS
+    assert args["block"] * 311 >= recurrent_memory.SPLIT_ELEMENTS
 
 
 def test_a_step_of_two_products(assignments):
