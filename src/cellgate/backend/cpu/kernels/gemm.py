@@ -21,10 +21,10 @@ from .staging import Staging
 _BUSY_SUMS = 8  # vectors of sums that keep two multipliers of four cycles' latency busy
 _SLAB_BYTES = 16 << 10  # of widened float16 weights, so that they stay in the first-level cache
 _NEAR_BYTES = 96 << 10  # of weights that mostly stay in the first-level cache
-_FEWEST_AMX_ROWS, _AMX_ROWS = 4, 16  # that are worth a tile instruction, and that fill one
+_FEWEST_AMX_ROWS, _AMX_ROWS = 7, 16  # that are worth a tile instruction, and that fill one
 
 # For `Gemm.work`, in vector instructions.
-_AMX_WORK = 6  # for each vector of weights and tile of rows
+_AMX_WORK = 8  # for each vector of weights and tile of rows
 _FINISHING_WORK = 6  # for each vector of results
 _SHARED_CACHE_BYTES = 8  # that come from the shared cache in the time of one
 
