@@ -204,7 +204,7 @@ def main(folder, *names):
     for path in paths:
         case = Case(path)
         case.check_bits()
-        together = race(case.callers(), 5)
+        together = race(case.callers(), 11)
         row = together["run_streams"] / ACTIVE
         found = {name: together[name] / (row * ACTIVE) for name in ratios if name in together}
         alone, found["run_many"] = gain_of_run_many(case)

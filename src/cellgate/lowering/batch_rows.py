@@ -1,4 +1,8 @@
-"""One row of the batch in each tensor of a loop's body, and where its elements come from."""
+"""Finds the batch axes of each tensor in a loop's body, and traces elements through data movement.
+
+`custom_cells` states a body as the equations of one row of the batch, so it needs to know which
+elements make up a row, and which earlier elements they are copies of.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ _LARGEST = 2**20  # elements in one row of a tensor
 
 
 class Origin(NamedTuple):
-    """Those of some wanted elements for which `chosen` is true are these of a tensor."""
+    """The traced elements marked in `chosen` are copies of these `elements` of a tensor."""
 
     tensor: Tensor
     elements: Array
@@ -26,9 +30,9 @@ class Origin(NamedTuple):
 
 
 class BatchRows:
-    """Elements go by their row-major position within one row.
+    """The batch axes of a body's tensors. Elements are numbered in row-major order within a row.
 
-    Raises `NoCell` unless every layer is of a known kind and treats all rows alike and apart.
+    Raises `NoCell` unless every layer is of a known kind and treats each row independently.
     """
 
     def __init__(self, body: Graph, batch: Dim) -> None:
@@ -39,7 +43,7 @@ class BatchRows:
             self.axes[node.outputs[0]] = range(0) if batch == 1 else self._follow(node)
 
     def shape(self, x: Tensor) -> tuple[int, ...]:
-        """Of one row, with length 1 on the axes of the batch."""
+        """Return the shape of one row, with length 1 on the axes of the batch."""
         shape = [1 if a in self.axes.get(x, ()) else n for a, n in enumerate(x.shape)]
         need(all(isinstance(n, int) for n in shape))
         need(math.prod(sizes := tuple(map(dims.known, shape))) <= _LARGEST)

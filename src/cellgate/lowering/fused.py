@@ -10,7 +10,7 @@ from typing import Self
 from ..graph import Dim, Node, Size, Tensor
 from ..graph.layers import Layer
 from ..graph.layers.base import broadcast, expect_broadcast
-from ..graph.layers.movement import Viewing
+from ..graph.layers.movement import View, Viewing, row_major
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,6 +49,14 @@ class Fused(Layer):
     def map_dims(self, function: Callable[[Size], Dim]) -> Self:
         views = tuple(tuple(layer.map_dims(function) for layer in chain) for chain in self.views)
         return self if views == self.views else self.replace(views=views)
+
+
+def viewed(shape: tuple[int, ...], chain: Sequence[Viewing]) -> tuple[tuple[int, ...], View]:
+    """The shape that these layers make of a row-major tensor, and where its elements lie."""
+    view = View(0, row_major(shape))
+    for layer in chain:
+        shape, view = layer.view(shape, view)
+    return shape, view
 
 
 def seen_through(x: Tensor, chain: Sequence[Viewing]) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Arrays as users have them, made into what kernels need or refused."""
+"""Converts the arrays that users pass to those that kernels need, or refuses them."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ _LOOPS = 1024  # that are kept, for different numbers of chunks
 
 
 class Blocks(ABC):
-    """For one set of shapes of a chunk and of the state, and one set of control values."""
+    """Runs chunks for one set of shapes of the inputs and the state, and of control values."""
 
     _block_bytes: ClassVar[int]  # of the largest tensor of a block
 
@@ -47,12 +47,12 @@ class Blocks(ABC):
         single: Program,
         chunk: Graph,
         stacked: tuple[bool, ...],
-        steering: tuple[int, ...],
+        control_values: tuple[int, ...],
         raw: bool,
     ) -> None:
         """`single` runs one chunk, and `chunk` is its graph, bound but not yet optimized."""
         self.single, self.stacked = single, stacked
-        self._chunk, self._steering, self._raw = chunk, steering, raw
+        self._chunk, self._control_values, self._raw = chunk, control_values, raw
         self._devices, self._loops = single.devices, dict[Any, Shortcut | None]()
         self.inputs, self.state = chunk.inputs[: len(stacked)], chunk.inputs[len(stacked) :]
         shown = chunk if raw else boundary.with_float_outputs(chunk, single.kept)
@@ -76,14 +76,18 @@ class Blocks(ABC):
         raw: bool,
         shapes: Shapes,
         stacked: tuple[bool, ...],
-        steering: tuple[int, ...],
+        control_values: tuple[int, ...],
     ) -> Self | None:
-        """None if the shapes of the outputs can differ from chunk to chunk."""
+        """Bind `step` to these shapes. Returns None if data decides the shapes of its outputs."""
         if step.measures:  # lengths that come from data
             return None
         known = binding.lengths(step.inputs, shapes)
-        known |= {step.inputs[i].name: n for i, n in zip(single.controls, steering, strict=True)}
-        return cls(single, binding.bind(step, known, FoldingBuilder()), stacked, steering, raw)
+        known |= {
+            step.inputs[i].name: n for i, n in zip(single.controls, control_values, strict=True)
+        }
+        return cls(
+            single, binding.bind(step, known, FoldingBuilder()), stacked, control_values, raw
+        )
 
     @functools.cached_property
     def batch(self) -> Program | None:
@@ -137,7 +141,7 @@ class Blocks(ABC):
             state=self.state,
             new_state=self.new_state,
             stacked=self.stacked,
-            controls=dict(zip(self.single.controls, self._steering, strict=True)),
+            controls=dict(zip(self.single.controls, self._control_values, strict=True)),
             preallocated=preallocated,
         )
         batch, loop = self._scheduled(loop)
@@ -146,8 +150,8 @@ class Blocks(ABC):
         for rows in {count // loop.blocks, -(-count // loop.blocks)}:
             tensors = zip((*inputs, *self.state), self._batch_axes, strict=True)
             shapes = tuple((rows,) * (each and bool(batch)) + x.sizes for x, each in tensors)
-            program, steering = (batch, ()) if batch else (self.single, self._steering)
-            if not (shortcut := program.shortcut_for(dtypes, shapes, steering)):
+            program, control_values = (batch, ()) if batch else (self.single, self._control_values)
+            if not (shortcut := program.shortcut_for(dtypes, shapes, control_values)):
                 return None
             shortcuts[rows] = shortcut
         return self._devices.backends[0].block_loop(dataclasses.replace(loop, shortcuts=shortcuts))
@@ -166,7 +170,7 @@ class Blocks(ABC):
 
 
 class ConsecutiveChunks(Blocks):
-    """Of one stream."""
+    """Runs chunks of one stream, and passes the state from each to the next."""
 
     _block_bytes = 1 << 17  # long enough for each recurrent matrix to be read into the cache rarely
 
@@ -176,8 +180,8 @@ class ConsecutiveChunks(Blocks):
         return [x.sizes for x in self.state] == [y.sizes for y in self.new_state]
 
     @property
-    def slab(self) -> int:
-        """How many chunks to take at a time where Python has to convert them."""
+    def chunks_a_call(self) -> int:
+        """How many chunks make one native call, where Python first has to convert the inputs."""
         return self.block if self.batch else max(self._block_bytes // self._largest, 1)
 
     @property
@@ -200,7 +204,7 @@ class ConsecutiveChunks(Blocks):
 
 
 class ParallelStreams(Blocks):
-    """A chunk of each of many streams."""
+    """Runs one chunk of each of many streams, whose states are rows of the batch."""
 
     _block_bytes = 1 << 15
 

@@ -45,7 +45,7 @@ class Chunks:
         """Whether kernels can read all the arrays as they are."""
         return all(map(arrays.is_clean, self.values, inputs))
 
-    def steering(self, controls: Sequence[int]) -> tuple[int, ...] | None:
+    def control_values(self, controls: Sequence[int]) -> tuple[int, ...] | None:
         """The values of the inputs that choose shapes or branches, if all chunks agree on them."""
         found = [
             x.ravel() if x.size == 1 else np.unique(x) for x in (self.values[i] for i in controls)

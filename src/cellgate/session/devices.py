@@ -20,6 +20,8 @@ from .placement import place
 
 
 class Devices:
+    """Owns the backends of one session, and the kernels and packed weights of its nodes."""
+
     def __init__(self, graph: Graph, names: Sequence[str], options: Options) -> None:
         if problems := list(graph.problems()):
             raise ModelError("\n".join(problems))
@@ -39,8 +41,8 @@ class Devices:
         return self.backends[0].optimize(graph) if len(self.backends) == 1 else graph
 
     def backend_of(self, node: Node) -> Backend:
-        """A node that the model does not have, such as a conversion, goes to the first that can
-        run it."""
+        """Return the backend that runs a node. One that the session has added to the model, such as
+        a conversion, goes to the first backend that supports it."""
         if len(self.backends) == 1:
             return self.backends[0]
         name = self.placement.get(node.name)
@@ -81,7 +83,7 @@ class Devices:
             part = _segment(graph, tuple(run))
             own = {n.name: prepared[n.name] for n in part.nodes if n.name in prepared}
             segments.append((part, owner.plan(part, own)))
-        return _Relay(graph, segments)
+        return _PartitionedPlan(graph, segments)
 
     def clean(self, value: Any, wanted: Tensor) -> Any:
         if type(value) is np.ndarray or not any(b.owns(value) for b in self.backends):
@@ -98,7 +100,7 @@ class Devices:
         return value
 
     def adopted(self, array: Any, wanted: Tensor) -> Any:
-        """A device array, or a plan's result, as plans take it."""
+        """Convert a device array, or a plan's result, to the form that plans take."""
         if type(array) is np.ndarray:
             return array
         return self.backends[0].adopt(array, lambda dtype: arrays.accepted_type(dtype, wanted))
@@ -134,8 +136,8 @@ def _segment(graph: Graph, nodes: tuple[Node, ...]) -> Graph:
 
 
 @dataclass(frozen=True)
-class _Relay(Plan):
-    """Hands NumPy arrays from one backend's plan to the next."""
+class _PartitionedPlan(Plan):
+    """Runs a plan on each backend in turn, and passes NumPy arrays between them."""
 
     graph: Graph
     segments: list[tuple[Graph, Plan]]

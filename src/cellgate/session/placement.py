@@ -1,4 +1,4 @@
-"""Which backend can run which layer, from descriptions alone."""
+"""Decides which backend runs each layer. It reads no weights and needs no device."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ..lowering.lstm_faults import starts_wrong
 
 @dataclass(frozen=True)
 class Support:
-    """True if there is no reason against."""
+    """Whether backends can run a model. It is true if there are no `reasons` why they cannot."""
 
     reasons: tuple[str, ...]
 

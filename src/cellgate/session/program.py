@@ -44,12 +44,12 @@ class Program:
         self._planner, self._planned = planner, planned
 
     def clean(self, given: Any) -> list[Any]:
-        """The user's inputs, in order and as plans need them."""
+        """Put the user's inputs in order, and convert them to the arrays that plans take."""
         values = arrays.in_order(given, self.inputs)
         return [self.devices.clean(value, x) for value, x in zip(values, self.inputs, strict=True)]
 
     def run(self, values: Sequence[Any], state: list[Any]) -> list[Any]:
-        """The user's outputs from clean inputs. Only on success does `state` become the new one."""
+        """Run on the results of `clean`. Only on success does `state` become the new state."""
         try:
             values = self._check_rounding(values, functools.partial(self._trial, state))
             return self._run([*values, *state], state)
@@ -62,7 +62,7 @@ class Program:
         return Program(dithered(self.graph), self.devices, self.state, self.kept)
 
     def _trial(self, state: list[Any], values: list[Any], noisy: bool) -> list[Any]:
-        """A run that leaves the state and the shortcut as they are."""
+        """Run for the rounding check, and leave the state and the shortcut as they are."""
         copies, shortcut = list(map(self.devices.to_host, state)), self.shortcut
         outputs = (self._dithered if noisy else self)._run([*values, *copies], copies)
         self.shortcut = shortcut
@@ -72,33 +72,33 @@ class Program:
         """See `Plan.layer_times`. The values are clean NumPy arrays."""
         values = self._check_rounding(values, functools.partial(self._trial, []))
         dtypes, shapes = tuple(x.dtype for x in values), tuple(x.shape for x in values)
-        steering = [self._control(i, values[i]) for i in self.controls]
-        return self._planner(dtypes).plan(shapes, steering).layer_times(values)
+        control_values = [self._control(i, values[i]) for i in self.controls]
+        return self._planner(dtypes).plan(shapes, control_values).layer_times(values)
 
     def shortcut_for(
-        self, dtypes: tuple[DType, ...], shapes: Shapes, steering: tuple[int, ...]
+        self, dtypes: tuple[DType, ...], shapes: Shapes, control_values: tuple[int, ...]
     ) -> Shortcut | None:
-        """The shortcut for such inputs and state. None if Python has to look at each call."""
+        """Return the shortcut for such inputs and state, unless Python has to check each call."""
         if self._earlier or any(x.rounded for x in self.inputs):
             return None
-        _, shortcut = self._planned(dtypes, shapes, steering)
+        _, shortcut = self._planned(dtypes, shapes, control_values)
         return None if shortcut is decline else shortcut
 
     def _run(self, values: list[Any], state: list[Any]) -> list[Any]:
         if self._earlier:
             values = self._after_earlier_stages(values)
         dtypes, shapes = tuple([x.dtype for x in values]), tuple([x.shape for x in values])
-        steering = tuple([self._control(i, values[i]) for i in self.controls])
-        plan, shortcut = self._planned(dtypes, shapes, steering)
+        control_values = tuple([self._control(i, values[i]) for i in self.controls])
+        plan, shortcut = self._planned(dtypes, shapes, control_values)
         checked = self._earlier or self._check_rounding.sees_every_call
         self.shortcut, count = decline if checked else shortcut, len(values) - self.state
         if (outputs := shortcut(tuple(values[:count]), state)) is not None:
             return outputs
-        plan = plan or self._planner(dtypes).plan(shapes, steering)
+        plan = plan or self._planner(dtypes).plan(shapes, control_values)
         return plan.advance(values, state, self.kept)
 
     def _after_earlier_stages(self, values: list[Any]) -> list[Any]:
-        """The inputs of the last stage."""
+        """Run the earlier stages, and return the inputs of the last one."""
         known = dict(zip(self.graph.inputs, values, strict=True))
         for reads, stage in self._earlier:
             given = [*(known.get(x, x.data) for x in reads), *values]

@@ -1,4 +1,4 @@
-"""A graph made ready to run."""
+"""The base of `Session`, which runs a bare graph and makes its streams."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _NO_STATE: list[Any] = []
 
 
 class Runner:
-    """What a `Session` is, for a bare graph."""
+    """A graph that is placed on its backends and prepared, ready to run."""
 
     _watched = 0
 

@@ -11,8 +11,8 @@ from ..errors import InputError
 from ..graph import Array, binding
 from . import arrays
 from .chunks import Chunks
-from .packed_state import Layout
-from .recording import run_recording
+from .state_bytes import Layout
+from .stream_chunks import run_recording
 from .stream_programs import StreamPrograms
 
 

@@ -15,8 +15,8 @@ from ..graph import Array, Size, Tensor
 from . import arrays
 from .blocks import ParallelStreams, even_slices
 from .chunks import Chunks, blaming, stacked_outputs
-from .packed_state import Layout, pack_rows
 from .planner import Shapes
+from .state_bytes import Layout, pack_rows
 from .stream import Stream, StreamSource
 from .stream_programs import StreamPrograms, remember
 
@@ -217,11 +217,11 @@ def _grouped(programs: StreamPrograms, streams: Sequence[Stream], chunks: Chunks
 def _advanced(programs: StreamPrograms, chunks: Chunks, group: _Group) -> _Result:
     """Run one group. This changes no stream."""
     members, packed, layout = group
-    steering = chunks.steering(programs.later.controls)
+    control_values = chunks.control_values(programs.later.controls)
     with contextlib.suppress(InputError):  # running them one by one names the stream
-        if layout and steering is not None:
+        if layout and control_values is not None:
             shapes = chunks.shapes + layout.shapes
-            blocks = programs.blocks(ParallelStreams, shapes, chunks.stacked, steering)
+            blocks = programs.blocks(ParallelStreams, shapes, chunks.stacked, control_values)
             given = chunks if len(members) == chunks.count else chunks.selected(members)
             if blocks and (found := _in_blocks(blocks, given, packed, layout)):
                 after = programs.layout(tuple([y.sizes for y in blocks.new_state]))
@@ -247,8 +247,8 @@ def _in_blocks(
         if (found := blocks.run_natively(count, chunks.values, states)) is not None:
             return found, states
     outputs, after = [np.empty((count, *y.sizes), y.dtype) for y in blocks.outputs], []
-    for slab in even_slices(0, count, _MOST_STREAMS):
-        values, states, targets = chunks[slab], packed[slab], [y[slab] for y in outputs]
+    for part in even_slices(0, count, _MOST_STREAMS):
+        values, states, targets = chunks[part], packed[part], [y[part] for y in outputs]
         if blocks.run_natively(len(states), values, states, targets) is None:
             if not blocks.batch:
                 return None

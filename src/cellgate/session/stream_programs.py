@@ -18,9 +18,9 @@ from . import boundary
 from .blocks import Blocks
 from .chunks import Chunks
 from .devices import Devices
-from .packed_state import Layout, pack
 from .planner import Shapes
 from .program import Program
+from .state_bytes import Layout, pack
 
 _SHORTCUTS = 64  # of each kind
 _BLOCKS = 16  # for different shapes of a chunk or of the state
@@ -97,13 +97,17 @@ class StreamPrograms:
         return streaming.with_explicit_state(self.plan).later
 
     def blocks(
-        self, kind: type[B], shapes: Shapes, stacked: tuple[bool, ...], steering: tuple[int, ...]
+        self,
+        kind: type[B],
+        shapes: Shapes,
+        stacked: tuple[bool, ...],
+        control_values: tuple[int, ...],
     ) -> B | None:
         """What runs many chunks with these shapes of the inputs and the state, if anything does."""
-        key = kind, shapes, stacked, steering
+        key = kind, shapes, stacked, control_values
         found: B | None = self._blocks.get(key)
         if found is None:
-            found = kind.fitting(self.later, self._step, self._raw, shapes, stacked, steering)
+            found = kind.fitting(self.later, self._step, self._raw, shapes, stacked, control_values)
             remember(self._blocks, key, found, _BLOCKS)
         return found
 

@@ -15,8 +15,8 @@ from typing import NamedTuple, Self
 from ...graph import Dim, Graph, Node, Shape, Size, Tensor, dims
 from ...graph.layers import Concat, Movement, Recurrent, Reshape, Slice, Transpose
 from ...graph.layers.base import expect
-from ...graph.layers.movement import Move, View, Viewing, row_major
-from ...lowering.fused import seen_through
+from ...graph.layers.movement import Move, View, Viewing
+from ...lowering.fused import seen_through, viewed
 from .fusion import may_stretch
 
 _DEEPEST = 12  # views between a part and the result
@@ -85,18 +85,11 @@ class FusedConcat(Movement):
 
     def moves(self, output: tuple[int, ...], *inputs: tuple[int, ...]) -> list[Move]:
         return [
-            Move(i, *_viewed(shape, source), _viewed(output, target)[1])
+            Move(i, *viewed(shape, source), viewed(output, target)[1])
             for i, (shape, source, target) in enumerate(
                 zip(inputs, self.sources, self.targets, strict=True)
             )
         ]
-
-
-def _viewed(shape: tuple[int, ...], chain: _Chain) -> tuple[tuple[int, ...], View]:
-    view = View(0, row_major(shape))
-    for layer in chain:
-        shape, view = layer.view(shape, view)
-    return shape, view
 
 
 class _Part(NamedTuple):

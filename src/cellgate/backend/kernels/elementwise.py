@@ -12,7 +12,7 @@ from ...graph.layers import Elementwise
 from ...graph.layers.movement import View, broadcast_strides, row_major, spread
 from ...graph.tensor import FLOAT32
 from ...lowering import pointwise
-from ...lowering.fused import Fused
+from ...lowering.fused import Fused, viewed
 from .constant_pool import ConstantPool
 from .kernel import Call, Operation
 from .map_kernel import MapKernel, MapStep
@@ -94,11 +94,7 @@ class ElementwiseOperation(Operation):
     def _views(
         self, layer: Fused, inputs: Iterable[tuple[int, ...]], shape: tuple[int, ...]
     ) -> list[View]:
-        views = []
-        for own, chain in zip(inputs, layer.views, strict=True):
-            view = View(0, row_major(own))
-            for step in chain:
-                own, view = step.view(own, view)
-            views.append(spread(own, view, len(shape)))
+        pairs = zip(inputs, layer.views, strict=True)
+        views = [spread(*viewed(own, chain), len(shape)) for own, chain in pairs]
         views += [View(0, broadcast_strides(v.shape, len(shape))) for v in self._pool.vectors]
         return views + [View(0, row_major(shape))] * len(layer.results)

@@ -30,6 +30,7 @@ _INCREASING = ("tanh", "sigmoid", "softplus")
 
 
 def _constant_matrix(b: Simplifier, layer: MatMul, x: Tensor, matrix: Tensor) -> Tensor | None:
+    """Rewrite a product with a constant matrix as a dense layer."""
     if x.dtype != FLOAT32 or matrix.data is None or matrix.rank != 2 or not matrix.size:
         return None
     weights = compose.transpose(b, matrix, (1, 0))
@@ -38,8 +39,12 @@ def _constant_matrix(b: Simplifier, layer: MatMul, x: Tensor, matrix: Tensor) ->
 
 def _row_by_rows(b: Simplifier, layer: MatMul, row: Tensor, matrix: Tensor) -> Tensor | None:
     """Rewrite one row times a transposed matrix as the matrix times a column, as in attention."""
-    turn, rank = b.made_by(matrix, Transpose), matrix.rank
-    if row.shape[-2] != 1 or not turn or turn.order != (*range(rank - 2), rank - 1, rank - 2):
+    transpose, rank = b.made_by(matrix, Transpose), matrix.rank
+    if (
+        row.shape[-2] != 1
+        or not transpose
+        or transpose.order != (*range(rank - 2), rank - 1, rank - 2)
+    ):
         return None
     y = b.again(layer, b.source(matrix), compose.move_axis(b, row, -1, -2))
     return compose.move_axis(b, y, -1, -2)
@@ -82,6 +87,7 @@ def _limit(b: Simplifier, layer: Elementwise, *inputs: Tensor) -> Tensor | None:
 
 
 def _clamp(b: Simplifier, layer: Elementwise, x: Tensor, *rest: Tensor) -> Tensor | None:
+    """Drop an identity, or fold its bounds into the layer before it."""
     if layer.function != "identity" or x.quantization:
         return None
     if layer.bounds == UNBOUNDED:
@@ -152,6 +158,7 @@ def _pooled_first(b: Simplifier, layer: Pool, y: Tensor) -> Tensor | None:
 
 
 def _padded_conv(b: Simplifier, layer: Conv, x: Tensor) -> Tensor | None:
+    """Fold zero padding into the convolution that reads it."""
     padded, order = b.untransposed(x)
     if not (pad := b.made_by(padded, Pad)) or layer.padding_rule != "fixed":
         return None

@@ -27,6 +27,7 @@ from .simplifier import Rules, Simplifier
 
 
 def _moved_fill(b: Simplifier, layer: Reshape | Slice | Transpose, x: Tensor) -> Tensor | None:
+    """Rewrite a view of a tensor that holds one value as a broadcast of that value."""
     if x.data is not None or (value := b.fill(x)) is None:
         return None
     shape = layer.outputs(x)[0].shape
@@ -34,6 +35,7 @@ def _moved_fill(b: Simplifier, layer: Reshape | Slice | Transpose, x: Tensor) ->
 
 
 def _reshape(b: Simplifier, layer: Reshape, x: Tensor) -> Tensor | None:
+    """Merge two reshapes, or drop one that changes nothing."""
     if inner := b.made_by(x, Reshape):
         origins = tuple(None if a is None else hinted(inner)[a] for a in layer.origins)
         return b.again(layer.replace(origins=origins), b.source(x))
@@ -61,12 +63,14 @@ def _merged_stack(b: Simplifier, layer: Reshape, x: Tensor) -> Tensor | None:
 
 
 def _transpose(b: Simplifier, layer: Transpose, x: Tensor) -> Tensor | None:
+    """Merge two transposes, or rewrite one that moves only unit axes as a reshape."""
     if inner := b.made_by(x, Transpose):
         return compose.transpose(b, b.source(x), [inner.order[axis] for axis in layer.order])
     return compose.keep_axes(b, x, layer.order) if keeps_layout(x.shape, layer.order) else None
 
 
 def _slice(b: Simplifier, layer: Slice, x: Tensor) -> Tensor | None:
+    """Merge two slices, or drop one that takes everything."""
     if layer.counts == x.shape and all(start == 0 for start in layer.starts):
         return x
     if not (inner := b.made_by(x, Slice)):
@@ -92,6 +96,7 @@ def _provably_inside(layer: Slice, x: Tensor) -> bool:
 
 
 def _slice_of_concat(b: Simplifier, layer: Slice, x: Tensor) -> Tensor | None:
+    """Slice the parts of a concatenation instead, where the slice does not cut across them."""
     if not (join := b.made_by(x, Concat)):
         return None
     axis, start, parts = join.axis, layer.starts[join.axis], b.producers[x].operands
@@ -127,6 +132,7 @@ def _split_again(b: Simplifier, layer: Slice, x: Tensor) -> Tensor | None:
 
 
 def _constant_index(b: Simplifier, layer: Gather, x: Tensor, indices: Tensor) -> Tensor | None:
+    """Rewrite a gather of one constant index as a slice."""
     if indices.data is None or indices.size != 1 or layer.batch_axes or x.data is not None:
         return None
     index = int(indices.data.item())
@@ -137,6 +143,7 @@ def _constant_index(b: Simplifier, layer: Gather, x: Tensor, indices: Tensor) ->
 
 
 def _every_index(b: Simplifier, layer: Gather, x: Tensor, indices: Tensor) -> Tensor | None:
+    """Drop a gather of all the indices in order."""
     if layer.batch_axes or indices.shape != (x.shape[layer.axis],):
         return None
     counting = indices.data is not None and (indices.data == np.arange(indices.data.size)).all()
@@ -156,6 +163,7 @@ def _wrapped_index(b: Simplifier, layer: Gather, x: Tensor, indices: Tensor) -> 
 
 
 def _concat(b: Simplifier, layer: Concat, *parts: Tensor) -> Tensor | None:
+    """Drop the empty parts of a concatenation, and a concatenation of one part."""
     kept = [part for part in parts if part.shape[layer.axis] != 0] or parts[:1]
     if len(kept) == 1:
         return kept[0]

@@ -30,9 +30,9 @@ def _swapped_axes(
     b: Simplifier, layer: Recurrent, x: Tensor, *rest: Tensor | None
 ) -> Sequence[Tensor] | None:
     """Fold a transposition into `time_major`. A batch of 1 goes first, where it may be freed."""
-    order, turn = (1, 0, 2), b.made_by(x, Transpose)
+    order, transpose = (1, 0, 2), b.made_by(x, Transpose)
     lone_row = x.rank == 3 and layer.time_major and x.shape[1] == 1 != x.shape[0]
-    if not lone_row and not (turn and turn.order == order):
+    if not lone_row and not (transpose and transpose.order == order):
         return None
     *states, valid = layer.operands((x, *rest))
     if valid and valid.dtype == BOOL:
@@ -45,6 +45,8 @@ def _swapped_axes(
 def _reversed_input(
     b: Simplifier, layer: Recurrent, x: Tensor, *rest: Tensor | None
 ) -> Sequence[Tensor] | None:
+    """Rewrite a layer on a reversed sequence as one that runs in the other direction."""
+
     def is_reversed(x: Tensor) -> bool:
         cut = b.made_by(b.unreshaped(x), Slice)
         return bool(cut and min(cut.steps) < 0)
@@ -61,6 +63,7 @@ def _reversed_input(
 
 
 def _last_step(b: Simplifier, layer: Slice, y: Tensor) -> Tensor | None:
+    """Rewrite a slice of a recurrent layer's last step as its final h."""
     if not (found := b.recurrent(y, 0)) or not (last := final_step(*found)):
         return None
     node, recurrent = found

@@ -55,27 +55,33 @@ def _before(layer: Layer, order: Sequence[int]) -> Layer | None:
 
 
 def transposed_input(b: Simplifier, layer: Layer, x: Tensor, *rest: Tensor) -> Tensor | None:
-    turn = b.made_by(x, Transpose)
-    if not turn or not (early := _before(layer, turn.order)):
+    """Move a transpose from the input of a layer to its output."""
+    transpose = b.made_by(x, Transpose)
+    if not transpose or not (early := _before(layer, transpose.order)):
         return None
-    return compose.transpose(b, b.again(early, b.source(x), *rest), turn.order)
+    return compose.transpose(b, b.again(early, b.source(x), *rest), transpose.order)
 
 
 def _transposed_table(b: Simplifier, layer: Gather, x: Tensor, indices: Tensor) -> Tensor | None:
-    if not (turn := b.made_by(x, Transpose)) or indices.rank != 1 or layer.batch_axes:
+    """Move a transpose from the data of a gather to its output."""
+    if not (transpose := b.made_by(x, Transpose)) or indices.rank != 1 or layer.batch_axes:
         return None
-    if (axis := turn.order[layer.axis]) == x.rank - 1:
+    if (axis := transpose.order[layer.axis]) == x.rank - 1:
         return None  # which would copy single elements in place of runs
-    return compose.transpose(b, b.again(layer.replace(axis=axis), b.source(x), indices), turn.order)
+    return compose.transpose(
+        b, b.again(layer.replace(axis=axis), b.source(x), indices), transpose.order
+    )
 
 
 def _transposed_inputs(b: Simplifier, layer: Layer, *inputs: Tensor) -> Tensor | None:
     """Move a transposition behind a layer, unless another input would have to be copied for it."""
     rank = max(x.rank for x in inputs)
-    turn = next(filter(None, (b.made_by(x, Transpose) for x in inputs if x.rank == rank)), None)
-    if not turn or not (early := _before(layer, turn.order)):
+    transpose = next(
+        filter(None, (b.made_by(x, Transpose) for x in inputs if x.rank == rank)), None
+    )
+    if not transpose or not (early := _before(layer, transpose.order)):
         return None
-    back = inverse(turn.order)
+    back = inverse(transpose.order)
 
     def free(x: Tensor) -> bool:
         if x.rank == rank and (own := b.made_by(x, Transpose)):
@@ -87,13 +93,14 @@ def _transposed_inputs(b: Simplifier, layer: Layer, *inputs: Tensor) -> Tensor |
         return None
     ranked = (compose.unsqueeze(b, x, *range(rank - x.rank)) if x.rank else x for x in inputs)
     sources = [compose.transpose(b, x, back) if x.rank else x for x in ranked]
-    return compose.transpose(b, b.again(early, *sources), turn.order)
+    return compose.transpose(b, b.again(early, *sources), transpose.order)
 
 
 def _reshaped_transpose(b: Simplifier, layer: Reshape, x: Tensor) -> Tensor | None:
-    if not (turn := b.made_by(x, Transpose)) or (origins := unit_origins(layer, x)) is None:
+    """Swap a transpose with a following reshape that only adds or drops unit axes."""
+    if not (transpose := b.made_by(x, Transpose)) or (origins := unit_origins(layer, x)) is None:
         return None
-    wanted = [None if axis is None else turn.order[axis] for axis in origins]
+    wanted = [None if axis is None else transpose.order[axis] for axis in origins]
     ascending = iter(sorted(axis for axis in wanted if axis is not None))
     kept = [None if axis is None else next(ascending) for axis in wanted]
     order = [i if axis is None else kept.index(axis) for i, axis in enumerate(wanted)]
@@ -101,6 +108,7 @@ def _reshaped_transpose(b: Simplifier, layer: Reshape, x: Tensor) -> Tensor | No
 
 
 def _reshaped_rows(b: Simplifier, layer: ByRow, x: Tensor) -> Tensor | None:
+    """Move a reshape that keeps the last axis behind a layer that works along that axis."""
     if not (view := b.made_by(x, Reshape)) or b.source(x).shape[-1:] != x.shape[-1:]:
         return None
     y = b.again(layer, b.source(x))
@@ -108,6 +116,7 @@ def _reshaped_rows(b: Simplifier, layer: ByRow, x: Tensor) -> Tensor | None:
 
 
 def _reshaped_elements(b: Simplifier, layer: Layer, *inputs: Tensor) -> Tensor | None:
+    """Move the reshapes of its inputs behind an elementwise layer."""
     shape = broadcast(*(x.shape for x in inputs))
     main = next((x for x in inputs if x.shape == shape and x.data is None), None)
     if not main or any(x.data is None and not b.made_by(x, Reshape) for x in inputs):
@@ -141,6 +150,7 @@ def _reframed(own: Shape, shape: Shape, frame: Shape) -> Shape | None:
 
 
 def _reshaped_reduce(b: Simplifier, layer: Reduce, x: Tensor) -> Tensor | None:
+    """Move a reshape behind a reduction, if it neither splits nor merges the reduced axes."""
     if not (view := b.made_by(x, Reshape)) or any(x.shape[axis] == 1 for axis in layer.axes):
         return None
     axes = [counterpart(axis, x.shape, b.source(x).shape) for axis in layer.axes]
@@ -151,6 +161,7 @@ def _reshaped_reduce(b: Simplifier, layer: Reduce, x: Tensor) -> Tensor | None:
 
 
 def _reshaped_slice(b: Simplifier, layer: Slice, x: Tensor) -> Tensor | None:
+    """Move a reshape that only adds or drops unit axes behind a slice."""
     if not (view := b.made_by(x, Reshape)) or not (origins := unit_origins(view, b.source(x))):
         return None
     if any(n == 1 and count != 1 for n, count in zip(x.shape, layer.counts, strict=True)):

@@ -23,6 +23,7 @@ from ...kernels.windows import SEGMENT, Segment
 from ..llvm.code import LlvmCode
 from .dense import Product
 from .gemm import Gemm
+from .indirection import row_arguments
 
 
 def _segment_start(number: int, positions: int) -> int:
@@ -149,6 +150,20 @@ class DirectConv(_Convolution):
             own = table([tap + (group * self._width + i) for tap in taps for i in self._channels])
             staging.append(product.multiply(rows, axes, y, group * product.outputs, places=own))
         return calls + staging
+
+
+def float_rows(node: Node, im2col: Im2col) -> tuple[list[Call], dict[str, Argument], list[int]]:
+    """For a kernel that reads the rows of a float dense layer or convolution where they lie.
+
+    Returns the calls that pad the input, the arguments "x" and those of `row_arguments`, and where
+    each tap starts in a row.
+    """
+    (x,), (y,) = node.operands, node.outputs
+    calls, rows, taps = list[Call](), [loop_nest.Axis(math.prod(y.sizes[:-1]), x.sizes[-1:])], [0]
+    if isinstance(node.layer, Conv):
+        calls, x = padded(node, im2col, y.sizes[1:-1])
+        rows, taps = window_places(node, x, math.prod(x.sizes[-2:]))
+    return calls, {"x": x, **row_arguments(rows)}, taps
 
 
 def window_places(node: Node, x: Tensor, pitch: int) -> tuple[list[loop_nest.Axis], list[int]]:

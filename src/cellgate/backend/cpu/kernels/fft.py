@@ -22,14 +22,14 @@ from ....graph import Array, DType, Node
 from ....graph.layers import Conv, Weighted
 from ....graph.tensor import FLOAT32, INT32
 from ....lowering.matrix import Matrix
-from ...kernels import loop_nest, windows
+from ...kernels import windows
 from ...kernels.code import Buffer, Code, Symbolic
 from ...kernels.conv import bounds_of, output_clamp
 from ...kernels.kernel import Argument, Call, Kernel, Operation
 from ..llvm.code import LlvmCode
 from ..llvm.instruction_set import InstructionSet
-from .conv import Im2col, padded, window_places
-from .indirection import ROWS, row_arguments, row_starts
+from .conv import Im2col, float_rows
+from .indirection import ROWS, row_starts
 from .transpose import HALF, SIDE, column_runs, load_columns, store_columns
 
 _RADICES = (4, 2, 3, 5)
@@ -243,11 +243,6 @@ class FftOperation(Operation):
         self.kernels = [self._kernel, *[self._padding] * isinstance(node.layer, Conv)]
 
     def calls(self, node: Node) -> list[Call]:
-        (x,), (y,) = node.operands, node.outputs
-        count, calls = math.prod(y.sizes[:-1]), list[Call]()
-        rows = [loop_nest.Axis(count, x.sizes[-1:])]
-        if isinstance(node.layer, Conv):
-            calls, x = padded(node, self._padding, y.sizes[1:-1])
-            rows, _ = window_places(node, x, math.prod(x.sizes[-2:]))
-        args, items = {**self._args, **row_arguments(rows), "x": x, "y": y}, -(-count // SIDE)
+        (calls, rows, _), (y,) = float_rows(node, self._padding), node.outputs
+        args, items = {**self._args, **rows, "y": y}, -(-math.prod(y.sizes[:-1]) // SIDE)
         return [*calls, Call(self._kernel, args, items, items * self._work)]

@@ -14,14 +14,14 @@ from ....graph.layers import Conv, Weighted
 from ....graph.recording import table
 from ....graph.tensor import FLOAT32, INT32
 from ....lowering.matrix import Matrix
-from ...kernels import loop_nest, windows
+from ...kernels import windows
 from ...kernels.code import Code, Symbolic
 from ...kernels.conv import bounds_of, output_clamp
 from ...kernels.kernel import Argument, Call, Kernel, Operation
 from ..llvm.code import LlvmCode
 from ..llvm.instruction_set import InstructionSet
-from .conv import Im2col, padded, window_places
-from .indirection import ROWS, row_arguments, row_starts
+from .conv import Im2col, float_rows
+from .indirection import ROWS, row_starts
 from .packing import aligned_bytes, round_up
 
 _TALLEST = 8  # rows of a tile; more would not keep their addresses in registers
@@ -121,11 +121,7 @@ class NarrowDense(Operation):
 
     def calls(self, node: Node) -> list[Call]:
         layer, (x,), (y,) = node.layer, node.operands, node.outputs
-        count, calls = math.prod(y.sizes[:-1]), list[Call]()
-        rows, places = [loop_nest.Axis(count, x.sizes[-1:])], [0]
-        if isinstance(layer, Conv):
-            calls, x = padded(node, self._padding, y.sizes[1:-1])
-            rows, taps = window_places(node, x, math.prod(x.sizes[-2:]))
-            places = taps[:: _run(layer) // x.sizes[-1]]
-        args = {**self._args, **row_arguments(rows), "x": x, "y": y, "places": table(places)}
+        assert isinstance(layer, Weighted)
+        (calls, rows, taps), count = float_rows(node, self._padding), math.prod(y.sizes[:-1])
+        args = {**self._args, **rows, "y": y, "places": table(taps[:: _run(layer) // x.sizes[-1]])}
         return [*calls, Call(self._kernel, args, -(-count // self._block), count * self._work)]

@@ -78,7 +78,7 @@ class CpuPlan(Plan):
 def _steps(
     steps: Sequence[Step], assignments: Sequence[Assignment], arguments: Arguments
 ) -> list[int]:
-    """The words of the steps for a run without threads, and then for one with them."""
+    """Encode the steps twice: for a run without the thread pool, and then for one that holds it."""
     words: tuple[list[int], list[int]] = [], []
     partners = control_flow.matching_branches(steps)
     for i, (step, threaded) in enumerate(zip(steps, assignments, strict=True)):

@@ -18,14 +18,14 @@ from .stream_programs import StreamPrograms, remember
 @needing_memory("run the chunks")
 def run_recording(programs: StreamPrograms, chunks: Chunks, state: list[Any]) -> list[Any]:
     """The stacked outputs. `state` is updated as the chunks run, even if a later one fails."""
-    steering = chunks.steering(programs.later.controls)
+    control_values = chunks.control_values(programs.later.controls)
     first: list[list[Array]] = []  # the outputs of the chunks that run before the state is steady
     before = None
     while True:
         start = state or programs.initial_state(chunks.shapes)
         shapes = tuple([x.shape for x in start or ()])
-        if start is not None and steering is not None and before in (None, shapes):
-            key = chunks.shapes + shapes, chunks.stacked, steering
+        if start is not None and control_values is not None and before in (None, shapes):
+            key = chunks.shapes + shapes, chunks.stacked, control_values
             blocks = programs.blocks(ConsecutiveChunks, *key)
             if blocks and blocks.is_steady:
                 if len(first) < chunks.count:
@@ -56,24 +56,24 @@ def _in_blocks(
     """Run the chunks after the `first`, and return the outputs of all."""
     if chunks.count and not first and chunks.are_clean(programs.later.inputs):
         loop = blocks.native(chunks.count, chunks.dtypes)
-        with contextlib.suppress(InputError):  # the slabs below find the chunk that is to blame
+        with contextlib.suppress(InputError):  # the loop below finds the chunk that is to blame
             if loop and (outputs := loop(tuple(chunks.values), state)) is not None:
                 if programs.can_repeat(chunks):
                     remember(programs.recording_loops, chunks.values[0].shape, loop)
                 return outputs
     outputs = [np.empty((chunks.count, *y.sizes), y.dtype) for y in blocks.outputs]
-    for slab in even_slices(len(first), chunks.count, blocks.slab):
-        targets = [y[slab] for y in outputs]
+    for part in even_slices(len(first), chunks.count, blocks.chunks_a_call):
+        targets = [y[part] for y in outputs]
         with contextlib.suppress(InputError):  # running them one by one names the chunk
-            if _run_slab(blocks, chunks[slab], slab.stop - slab.start, state, targets):
+            if _run_part(blocks, chunks[part], part.stop - part.start, state, targets):
                 continue
-        for i in range(slab.start, slab.stop):
+        for i in range(part.start, part.stop):
             for whole, y in zip(outputs, _run_one(programs, chunks, i, state), strict=True):
                 whole[i] = y
     return [_with_first(whole, [row[i] for row in first]) for i, whole in enumerate(outputs)]
 
 
-def _run_slab(
+def _run_part(
     blocks: ConsecutiveChunks,
     given: list[Array],
     count: int,
