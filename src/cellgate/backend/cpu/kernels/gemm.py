@@ -192,8 +192,9 @@ class _Loops(NamedTuple):
         with code.loop(last, turn.get()) as i:
             panel, prefetcher = panel_at(i), None
             if gemm.prefetches and not gemm.tiles:
-                each = gemm.group * (2 if gemm.paired else 1)  # depth for one prefetch
-                turns = (count + (tile_rows - 1)) // tile_rows * (depth // each)
+                turns = (count + (tile_rows - 1)) // tile_rows * (depth // gemm.group)
+                if gemm.paired:  # one prefetch for each two groups and two vectors
+                    turns = turns * gemm.isa.tile_vectors // 4
                 prefetcher = Prefetcher(code, panel_at(i + 1).data, stride, turns)
             in_slabs = gemm.half and gemm.isa.slow_halves
             widens = count > 2 * tile_rows if in_slabs else code.literal(False, BOOL)

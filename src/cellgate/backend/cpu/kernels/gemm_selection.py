@@ -61,7 +61,7 @@ def select_gemm(
     size = len(matrix.parts) * matrix.parts[0].size * gemm.storage.itemsize
     # With narrow vectors the shared cache keeps up by itself, and only main memory is too slow.
     largest_cached = isa.cache_bytes // 4 if isa.bytes == 64 else 2 * isa.cache_bytes
-    if gemm.paired:  # prefetching slows its loop, which has no registers to spare
+    if gemm.paired and many_rows:  # prefetching slows that loop, which has no registers to spare
         largest_cached *= 4
     elif gemm.tiles:  # prefetches compete with tile loads for the buffers that serve cache misses
         largest_cached *= 2
