@@ -35,6 +35,10 @@ def test_integers_at_the_ends_of_their_range(dtype):
     same(lambda x: [x // 3, -x, 2**x, x.nan_to_num(), x.clamp(3, 1)], x)
 
 
+def test_an_integer_product_truncates_its_factors():
+    same(lambda x: torch.addmm(x, x, x, beta=1.5, alpha=2.7), torch.arange(9).reshape(3, 3))
+
+
 def test_small_values_keep_their_precision():
     same(lambda x: torch.erfc(x).log(), torch.linspace(-3, 8, 12))
     same(lambda x: F.rms_norm(x.double() * 1e-4, (3,)).float(), torch.randn(2, 3))
