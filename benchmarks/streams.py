@@ -11,8 +11,9 @@ a changing 200 of 400 callers, beside the file's own runtime called for each cal
 where the file's batch is free, beside ONNX Runtime on a batch that is gathered by hand (target 2).
 
 "peak" is the part of the time of `run_streams` that the file's products would take at this core's
-measured peak. Where that is over half, "bound" is the gain over the runtime at that peak. "memory"
-is that of each of up to 10,000 streams, over that of its state.
+measured peak; it can exceed the whole where an FFT takes the place of a product. Where it is over a
+third, "bound" is the gain over the runtime at that peak. "memory" is that of each of up to 10,000
+streams, over that of its state.
 """
 
 import itertools
@@ -196,7 +197,7 @@ def main(folder, *names):
     ]
     peaks = {}  # multiplies a second
     for integer in (False, True):
-        run, multiplies = limits.peak(integer)
+        run, multiplies = limits.peak(integer, small_weights=True)
         peaks[integer] = multiplies / race({"peak": run})["peak"]
     print(f"peak multiplies a ns: {peaks[False] / 1e9:.0f} float, {peaks[True] / 1e9:.0f} int8")
     print(f"{'':24} run µs  many   few | streams µs  each  batch  peak bound | memory")
@@ -212,7 +213,7 @@ def main(folder, *names):
         for name, ratio in found.items():
             ratios[name].append(ratio)
         share = sum(count / peaks[integer] for integer, count in case.products().items()) / row
-        bound = f"{found['each'] / share:5.1f}" if 0.5 < share < 1 else ""
+        bound = f"{found['each'] / share:5.1f}" if 1 / 3 < share < 1 else ""
         batch = f"{found['batch']:6.1f}" if "batch" in found else ""
         print(
             f"{path.name:24} {alone * 1e6:6.1f} {found['run_many']:5.2f} {found['few']:5.2f} | "

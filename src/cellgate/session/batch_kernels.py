@@ -51,8 +51,10 @@ def prepared_for_batches(graph: Graph, single: Program) -> Graph | None:
 
 def _renewed(node: Node) -> Node:
     """These layers round alike in all their kernels, so a copy may get those for many rows."""
-    if isinstance(node.layer, Dense | Recurrent):
-        return dataclasses.replace(node, layer=node.layer.replace())
+    layer = node.layer
+    integer = isinstance(layer, Conv) and layer.weights.dtype.kind != "f"
+    if integer or isinstance(layer, Dense | Recurrent):
+        return dataclasses.replace(node, layer=layer.replace())
     return node
 
 

@@ -77,7 +77,7 @@ def _repeated(session: StreamSource, streams: list[Stream], inputs: Any) -> list
     if outputs is None:
         return None
     for stream, state in zip(streams, packed, strict=True):
-        stream._packed, stream._layout = state, layout
+        stream._packed, stream._layout, stream._state = state, layout, _NO_ARRAYS
     return _as_rows(programs, outputs, axis)
 
 
