@@ -78,7 +78,7 @@ class _Emulated(amx.AmxCode):
         """None, which turns off x86's own forms of the fixed-point operations."""
         return 0
 
-    saturate, translate = LlvmCode.saturate, LlvmCode.translate
+    saturate, translate, lookup = LlvmCode.saturate, LlvmCode.translate, LlvmCode.lookup
 
 
 def emulated():

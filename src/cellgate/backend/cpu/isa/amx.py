@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ....graph.tensor import INT16, UINT8
+from ....arithmetic.primitives import Value
+from ....graph.tensor import BOOL, INT16, INT32, UINT8
 from ...kernels.code import Buffer, Symbolic
 from ..llvm.values import typed
 from . import x86
@@ -18,6 +19,18 @@ _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # Linux's number
 
 class AmxCode(x86.X86Code):
     """Registers go by their numbers, and strides are in bytes."""
+
+    def lookup(self, table: Value, index: Value) -> Value:
+        """By gathers, which are fast on every processor with AMX, unlike on many older ones."""
+        if table.dtype != INT32 or index.width % self.width:
+            return super().lookup(table, index)
+        zeros, every = (self.spread(self.literal(*x), self.width) for x in ((0, INT32), (1, BOOL)))
+
+        def gather(lanes: Symbolic) -> Symbolic:
+            operands = zeros, f"ptr {table.text}", lanes, every, "i32 4"
+            return self.call("llvm.x86.avx512.mask.gather.dpi.512", INT32, self.width, *operands)
+
+        return self.by_register(self.width, gather, index)
 
     def configure_tiles(self, heights: Sequence[Symbolic]) -> None:
         """Give each register its number of rows."""

@@ -40,7 +40,7 @@ def can_fuse(cell: Cell, products: Sequence[Gemm]) -> bool:
 
 
 def _fused_products(products: Sequence[Gemm]) -> list[int]:
-    """Their numbers. An input that is too shallow for tiles is multiplied beforehand, as usual."""
+    """The numbers of the products that a fused step does, which leaves out a shallow input's."""
     return [i for i in (0, 1) if products[i].tiles]
 
 
@@ -54,8 +54,10 @@ class FusedKernel(RecurrentKernel):
     @classmethod
     def of(cls, kernel: RecurrentKernel, packed: Sequence[Packed]) -> FusedKernel:
         tiles = sum(-(-packed[i].depth // TILE_BYTES) for i in _fused_products(kernel.products))
-        # Integer equations have longer chains, which set the pace while the products are shallow.
-        at_once = 8 if tiles < 8 and not kernel.products[1].form.dynamic else 4
+        # The int16 activations that use no table have long chains of dependent instructions, and
+        # those set the pace while the products are shallow.
+        long_chains = not (kernel.products[1].form.dynamic or kernel.cell.tables)
+        at_once = 8 if long_chains and tiles < 8 else 4
         unroll = min(max(tiles * at_once // TILE_ROWS, 1), _MOST_UNROLLED)
         return cls(**vars(kernel), at_once=at_once, unroll=unroll)
 
@@ -91,6 +93,7 @@ class _FusedLoop(TimeLoop):
                 self.run_fused(step, rows, skipped)
 
     def run_fused(self, step: Symbolic, rows: Symbolic, skipped: Symbolic) -> None:
+        """Write the products of a step, with its first stage as their epilogue."""
         code, args, lanes = self.code, self.args, self.code.width
         fused, source = _fused_products(self.products), self.phases[1].source
         inputs = self.staged_input(skipped), self.products[0].row_bytes(args["depth"])
