@@ -35,8 +35,9 @@ def test_gathers_along_the_last_axis(monkeypatch, length):
         check(monkeypatch, ly.Gather(axis=1), x, indices)
 
 
-def test_winograd_with_many_weights_runs_in_phases(monkeypatch):
+@pytest.mark.parametrize("height", [23, 35], ids=["in phases", "in one call"])
+def test_winograd_with_many_weights(monkeypatch, height):
     rng = np.random.default_rng(0)
     weights = rng.normal(0, 0.005, (190, 3, 3, 180)).astype(np.float32)
     layer = ly.Conv(weights=weights, strides=(1, 1), dilations=(1, 1), padding=((1, 1), (1, 1)))
-    check(monkeypatch, layer, rng.normal(size=(1, 23, 25, 180)).astype(np.float32))
+    check(monkeypatch, layer, rng.normal(size=(1, height, 25, 180)).astype(np.float32))

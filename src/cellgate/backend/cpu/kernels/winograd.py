@@ -42,6 +42,7 @@ from .packing import round_up
 _TERMS = 16
 _FEWEST_CHANNELS, _FEWEST_TILES = 16, 6
 _SMALLEST_PART = 12  # tiles; each thread reads all the weights
+_LARGE_PART = 44  # tiles that repay reading the weights from the shared cache
 _SIZES = ("height", "width", "channels")
 _IMAGES: dict[str, DType | None] = {
     **dict.fromkeys(("input", "output", "output bounds"), FLOAT32),
@@ -185,11 +186,11 @@ class WinogradConv(Operation):
         (gemm_kernel,), self._threads = self._product.kernels, threads
         assert isinstance(gemm_kernel, GemmKernel)
         self._kernel = Winograd(gemm_kernel)
-        # Threads that each took some tiles would all read all the weights. If those are many, the
-        # three phases are separate calls, and each thread multiplies by its own part of them.
-        self._in_phases = threads > 1 and weights.nbytes > isa.cache_bytes
+        # Threads that each take some tiles all read all the weights. If the weights are many and
+        # the tiles few, the three phases are separate calls, in which threads split the weights.
+        self._has_phases = threads > 1 and weights.nbytes > isa.cache_bytes
         phases = Transform(True), gemm_kernel, Transform(False)
-        self.kernels = [self._padding, *(phases if self._in_phases else [self._kernel])]
+        self.kernels = [self._padding, self._kernel, *phases * self._has_phases]
 
     def calls(self, node: Node) -> list[Call]:
         (y,), product, isa = node.outputs, self._product, self._isa
@@ -205,8 +206,9 @@ class WinogradConv(Operation):
             images |= {f"{image} {s}": n for s, n in zip(_SIZES, tensor.sizes[1:], strict=True)}
         # A vector more keeps neighbouring rows out of each other's places in the cache.
         widths = _TERMS * product.depth + isa.lanes, product.outputs + isa.lanes
-        make = self._phases if self._in_phases else self._one_call
-        return calls + make(math.prod(grid), widths, images)
+        total = math.prod(grid)
+        in_phases = self._has_phases and total < _LARGE_PART * self._threads
+        return calls + (self._phases if in_phases else self._one_call)(total, widths, images)
 
     def _multiply(self, count: int, inputs: Tensor, sums: Tensor) -> Call:
         rows = [loop_nest.Axis(count, inputs.sizes[1:])]
