@@ -90,14 +90,18 @@ def test_slices_quantize_some_rows_each(assignments, monkeypatch):
     assert args["block"] * 311 >= recurrent_memory.SPLIT_ELEMENTS
 
 
-def test_a_step_of_two_products(assignments):
-    rng = np.random.default_rng(0)
+def gru_gates(rng):
+    """Of 150 cells and 11 inputs."""
     shapes = {"input": (150, 11), "recurrent": (150, 150), "bias": 150}
-    gates = {
+    return {
         f"{name}_gate": Gate(**{part: rng.normal(0, 0.1, size) for part, size in shapes.items()})
         for name in ("update", "reset", "candidate")
     }
-    check(recurrent_model(Gru(**gates)), rng.normal(size=(1, 60, 11)), threads=3)
+
+
+def test_a_step_of_two_products(assignments):
+    rng = np.random.default_rng(0)
+    check(recurrent_model(Gru(**gru_gates(rng))), rng.normal(size=(1, 60, 11)), threads=3)
     assert assignments[0].args["slices"] == 3
 
 

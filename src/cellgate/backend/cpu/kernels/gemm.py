@@ -79,6 +79,7 @@ class Gemm(Staging):
     ) -> None:
         """Multiply `count` rows, `row_stride` bytes apart, by a range of panels.
 
+        There may be up to two blocks of rows, as a triangular recurrence has, and no depth at all.
         `finish` is written once for each vector of each tile shape, so it should be short. Going
         `backward` on every other call starts with the panels that are still in the cache. If
         `destination` says where the results go, those cache lines are fetched ahead.
@@ -197,7 +198,9 @@ class _Loops(NamedTuple):
                     turns = turns * gemm.isa.tile_vectors // 4
                 prefetcher = Prefetcher(code, panel_at(i + 1).data, stride, turns)
             in_slabs = gemm.half and gemm.isa.slow_halves
-            widens = count > 2 * tile_rows if in_slabs else code.literal(False, BOOL)
+            widens = (
+                (count > 2 * tile_rows) & (depth > 0) if in_slabs else code.literal(False, BOOL)
+            )
             with code.when(~widens):
                 heights = range(1, _FEWEST_AMX_ROWS if gemm.tiles else tile_rows + 1)
                 for height, row in self.row_tiles(heights):
@@ -300,7 +303,7 @@ class _Loops(NamedTuple):
         columns, lanes, tile_rows = gemm.panel_columns, code.width, gemm.isa.tile_rows
         thickness = _SLAB_BYTES // (4 * columns)
         slab = code.stack(FLOAT32, (1 + thickness) * columns)  # a panel: the bias, then weights
-        waiting = code.stack(FLOAT32, gemm.isa.block_rows * columns)
+        waiting = code.stack(FLOAT32, 2 * gemm.isa.block_rows * columns)
         for i in range(0, columns, lanes):
             code.store_vector(slab + i, code.load_vector(code.view(panel.data, FLOAT32) + i, lanes))
         halves = code.view(panel.data + gemm.header_bytes, FLOAT16)

@@ -127,9 +127,8 @@ class _TriangularLoop(TimeLoop):
         code, args, band = self.code, self.args, self.args["band"]
         source, half = self.phases[1].source, args["record_bytes"] >> 1
         with code.loop(rows) as row:
-            self.copy(
-                self.vector(row, source), self.vector(row, source) + (half >> 2), 0, args["cells"]
-            )
+            new = self.vector(row, source)
+            self.copy(new, new + half // new.dtype.itemsize, 0, args["cells"])
 
         # A slice lacks the other slices' new h, so it computes both triangles at every step.
         alone = self.slices == 1
@@ -151,6 +150,7 @@ class _TriangularLoop(TimeLoop):
             self.band = code.maximum(number * band, start), code.minimum((number + 1) * band, stop)
             with code.when(~inherits):
                 self.multiply_block(number, far, old, self.far_sums, rows, 2 * half)
+            # To look ahead, take both halves of each record as rows; otherwise only the second.
             skip = code.where(looks_ahead, 0, half)
             count = code.where(looks_ahead, 2 * rows, rows)
             self.multiply_block(
