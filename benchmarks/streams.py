@@ -28,6 +28,7 @@ import onnxruntime
 import cellgate
 from cellgate.graph import binding
 from cellgate.graph.layers import Recurrent, Weighted
+from cellgate.streaming import batch_axis
 
 from . import limits
 from .models import litert, ort
@@ -68,7 +69,8 @@ class Case:
         self.state = list(carried(self.model).values())
         signals = [x for x in self.model.inputs if x.name not in self.carry.values()]
         self.chunks = tuple(random_chunks(path, x) for x in signals)
-        self.rows = tuple(x[:ACTIVE, 0] for x in self.chunks)
+        batch_first = not any(batch_axis(self.model.graph, x) for x in self.model.graph.inputs[:1])
+        self.rows = tuple(x[:ACTIVE, 0] if batch_first else x[:ACTIVE] for x in self.chunks)
         ours = [*(x.name for x in (*signals, *self.state)), *self.fixed]
         self.order = ours != self.names and [ours.index(name) for name in self.names]
         self.groups = itertools.cycle(

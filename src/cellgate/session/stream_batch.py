@@ -97,7 +97,11 @@ def _checked_run(session: StreamSource, streams: list[Stream], inputs: Any) -> l
     stacked = [v if a is None else _as_chunks(v, a) for v, a in zip(values, axes, strict=True)]
     chunks = Chunks(stacked, wanted, "streams")
     if chunks.count != len(streams):
-        raise InputError(f"there are {len(streams)} streams, but {chunks.count} rows of input")
+        i = chunks.stacked.index(True)
+        raise InputError(
+            f"there are {len(streams)} streams, but {chunks.count} rows of input: "
+            f"{wanted[i].name!r} has shape {list(values[i].shape)} and rows on axis {axes[i] or 0}"
+        )
 
     groups = _grouped(programs, streams, chunks)
     results = [_advanced(programs, chunks, group) for group in groups]
