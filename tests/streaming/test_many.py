@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 import cellgate
+from cellgate import streaming
 from cellgate.graph import Tensor, compose
 from cellgate.graph.layers import Conv, Gather, LayerNorm, Reduce
+from cellgate.streaming import batching
 from harness.lstm_models import assert_same, to_lstm, to_model
 from harness.random_layers import random_layer
 from harness.shared import shared
@@ -311,3 +313,32 @@ def test_a_repeated_call_still_checks_its_streams(tagger):
         tagger.run_streams([*streams[:2], other], rows)
     (y,) = tagger.run_streams(streams, rows)
     assert_same([y[:1], y[1:2]], [*alone.run(rows[:1]), *tagger.run(rows[1:2])], 0)
+
+
+def cached_convolutions():
+    """Channels-first dilated convolutions with one packed cache, and a frame that is delayed."""
+    b = Sketch()
+    x, cache, late = (b.input(n, (1, 10, t)) for n, t in (("x", 1), ("cache", 10), ("late", 1)))
+    y, start, shifted = b.apply("add", x, late), 0, []
+    for dilation, groups in ((2, 1), (3, 10)):
+        joined = compose.concat(b, [b.take_run(cache, 2, start, 2 * dilation), y], 2)
+        start += 2 * dilation
+        shifted.append(b.take_run(joined, 2, 1, 2 * dilation))
+        window = {"strides": (1,), "dilations": (dilation,), "padding": ((0, 0),)}
+        conv = Conv(weights=normal(10, 3, 10 // groups), groups=groups, **window)
+        y = b.transpose(b.one(conv, b.transpose(joined, (0, 2, 1))), (0, 2, 1))
+    return cellgate.Model(b.done(y, compose.concat(b, shifted, 2), b.apply("tanh", x)))
+
+
+def test_caches_of_convolutions_become_windows_on_the_whole_recording(engine):
+    model, carry, x = cached_convolutions(), {"y1": "cache", "y2": "late"}, normal(30, 1, 10, 1)
+    step = streaming.with_explicit_state(streaming.plan(model.graph, carry, None)).later
+    kinds = {node.kind for node in batching.over_chunks(step, [True], 2).nodes}
+    assert not kinds & {"scan", "gather"}
+    session, tolerance = engine(model), 1e-5 * engine.on_gpu
+    one, many = session.stream(carry), session.stream(carry)
+    for part in (x[:3], x[3:]):
+        wanted = [np.stack(y) for y in zip(*map(one.run, part), strict=True)]
+        assert_same(many.run_many(part), wanted, tolerance)
+    wanted = [np.stack(y) for y in zip(*(copy.copy(one).run(row) for row in x[:2]), strict=True)]
+    assert_same(session.run_streams([one, many], x[:2]), wanted, tolerance)

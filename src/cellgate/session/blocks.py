@@ -29,6 +29,7 @@ from .program import Program
 
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 24, 1024
 _CACHED_WEIGHTS, _SHORTEST_UNCACHED_BLOCK = 1 << 20, 96  # more weights need longer blocks to repay
+_MOST_BLOCK_BYTES = 1 << 23  # of the largest tensor of a block
 _LARGE_CHUNK_BYTES = 1 << 15  # of its largest tensor; even the shortest block then leaves the cache
 _FULL_SPEED_ROWS = 48  # from here on, more rows do not speed up a matrix product on the CPU
 _FEWEST_BATCHED = 3  # consecutive chunks; fewer run faster one by one
@@ -62,7 +63,8 @@ class Blocks(ABC):
         self._largest = max(max(math.prod(x.sizes) * x.dtype.itemsize for x in tensors), 1)
         cached = sum(map(_weights, chunk.nodes)) <= _CACHED_WEIGHTS
         least = _SHORTEST_BLOCK if cached or self._is_large else _SHORTEST_UNCACHED_BLOCK
-        self.block = min(max(self._block_bytes // self._largest, least), _LONGEST_BLOCK)
+        most = max(min(_MOST_BLOCK_BYTES // self._largest, _LONGEST_BLOCK), 1)
+        self.block = min(max(self._block_bytes // self._largest, least), most)
 
     @property
     def _is_large(self) -> bool:

@@ -24,7 +24,8 @@ _COUNT = dims.free("count", usual=16)  # so that backends choose their kernels f
 
 def over_streams(step: Graph, stacked: Sequence[bool]) -> Graph:
     """A bound graph for many streams: its `stacked` inputs and all outputs gain a first axis."""
-    return _looped(apply((*movement.RULES, *caches.RULES), step), stacked, 0)
+    rules = (*movement.RULES, *caches.TAP_RULES, *caches.ACROSS_PARTS_RULES)
+    return _looped(apply(rules, step), stacked, 0)
 
 
 def over_chunks(step: Graph, stacked: Sequence[bool], state: int) -> Graph:
@@ -45,10 +46,11 @@ def _looped(step: Graph, stacked: Sequence[bool], count: int) -> Graph:
     b = Simplifier()
     b.inputs, b.name = list(outer.values()), "chunks"
     parts = Unpacked(as_steps(body, everywhere=True), count)
-    starts, body = parts.starts(b, [outer[x] for x in states]), apply(movement.RULES, parts.body)
+    starts = parts.starts(b, [outer[x] for x in states])
+    body = apply((*movement.RULES, *caches.TAP_RULES), parts.body)
     scan = ExactScan(body=body, steps=_COUNT, carried=len(starts), sequences=len(sequences))
     inputs = [*starts, *(outer[x] for x in (*sequences, *wholes))]
     outputs = split(b, scan, inputs)
     finals = parts.ends(b, outputs[: len(starts)])
     graph = b.graph([*outputs[len(starts) :], *finals], step.output_names)
-    return with_unique_names(apply(movement.RULES, graph))
+    return with_unique_names(apply((*movement.RULES, *caches.WINDOW_RULES), graph))

@@ -209,15 +209,31 @@ def _empty(like: Tensor) -> Tensor:
     return Tensor.of(np.zeros(like.sizes, like.dtype), like.quantization)
 
 
+def _blocks(b: GraphBuilder, sources: Sequence[tuple[Tensor, Array]], ids: Array) -> Tensor | None:
+    """Build the elements `ids` as a slice of one source, or as a block matrix of such slices."""
+    holders = [(x, own) for x, own in sources if own.ndim and np.isin(own, ids).any()]
+    if len(holders) == 1 and (block := _block_of(holders[0][1], ids)):
+        x, own = holders[0]
+        return compose.reshape(b, b.one(block, compose.reshape(b, x, own.shape)), ids.shape)
+    owners = sum((i * np.isin(ids, own) for i, (_, own) in enumerate(holders)), np.zeros_like(ids))
+    for axis, n in enumerate(ids.shape):
+        # Cut wherever the source changes in every line along this axis.
+        changes = np.diff(np.moveaxis(owners, axis, 0).reshape(n, -1), axis=0).all(1)
+        if 0 < changes.sum() <= _MOST_BLOCKS * len(holders):
+            pieces = np.split(ids, np.flatnonzero(changes) + 1, axis)
+            blocks = [_blocks(b, holders, piece) for piece in pieces]
+            return compose.concat(b, list(filter(None, blocks)), axis) if all(blocks) else None
+    return None
+
+
 def _gathered(
     b: GraphBuilder, sources: Sequence[Tensor], held_ids: Sequence[Array], ids: Array, like: Tensor
 ) -> Tensor:
     """Gather the elements `ids` from sources that hold the elements `held_ids`."""
     if not ids.size:
         return _empty(like)
-    for x, own in zip(sources, held_ids, strict=True):
-        if own.ndim and (block := _block_of(own, ids)):
-            return compose.reshape(b, b.one(block, compose.reshape(b, x, own.shape)), like.shape)
+    if blocks := _blocks(b, list(zip(sources, held_ids, strict=True)), ids):
+        return compose.reshape(b, blocks, like.shape)
     holders = [
         (x, own.ravel())
         for x, own in zip(sources, held_ids, strict=True)

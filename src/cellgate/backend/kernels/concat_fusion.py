@@ -17,6 +17,7 @@ from ...graph.layers import Concat, Movement, Recurrent, Reshape, Slice, Transpo
 from ...graph.layers.base import expect
 from ...graph.layers.movement import Move, View, Viewing
 from ...lowering.fused import seen_through, viewed
+from ...lowering.sliding import SlidingSlice
 from .fusion import may_stretch
 
 _DEEPEST = 12  # views between a part and the result
@@ -175,7 +176,8 @@ def _origin(graph: Graph, x: Tensor) -> tuple[Tensor, _Chain]:
         view = _split(before.shape, x.shape) if isinstance(layer, Reshape) else layer
         # A transpose of the last axis has a faster kernel of its own.
         slow = isinstance(layer, Transpose) and layer.order[-1] != x.rank - 1
-        if not view or slow or not _is_plain(graph, before) or _free(before) != _free(x):
+        plain = _is_plain(graph, before) and _free(before) == _free(x)
+        if not view or slow or not (plain or isinstance(layer, SlidingSlice)):
             break
         x, chain = before, (view, *chain)
     return x, chain

@@ -7,6 +7,7 @@ once. So stacked cells come apart, and their input products become one large pro
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
@@ -14,7 +15,7 @@ from typing import TypeAlias
 from ...graph import Node, Tensor, dims
 from ...graph.layers import Dense, Recurrent, Weighted
 from ...graph.scan import Scan
-from ...lowering.custom_cells import as_recurrent
+from ...lowering.custom_cells import ExactScan, as_recurrent
 from ..rules.simplifier import Simplifier
 from ..rules.stacking import recurrent_for_all_steps
 from .bodies import OuterValues, body_of
@@ -87,7 +88,9 @@ class _Fission(OuterValues):
         producers |= {y: node for node in nodes for y in node.outputs}
         products = (n for n in nodes if isinstance(n.layer, Weighted | Recurrent))
         usual = (*self.stacked, *self.results, *(x for n in products for x in n.outputs))
-        limit = _LARGE * max(map(_typical_size, usual), default=0)
+        limit: float = _LARGE * max(map(_typical_size, usual), default=0)
+        if isinstance(self.scan, ExactScan):  # its steps come in blocks that are short enough
+            limit = math.inf
         needs: dict[_Vertex, set[_Vertex]] = {x: set() for x in states}
         needs.update((node, set()) for node in nodes)
         for vertex in needs:

@@ -75,13 +75,17 @@ def _slice(b: Simplifier, layer: Slice, x: Tensor) -> Tensor | None:
         return x
     if not (inner := b.made_by(x, Slice)):
         return None
-    axes = zip(inner.starts, inner.steps, layer.starts, strict=True)
-    strides = zip(inner.steps, layer.steps, layer.counts, strict=True)
-    merged = layer.replace(
+    return b.again(slice_within(inner, layer), b.source(x)) if _provably_inside(layer, x) else None
+
+
+def slice_within(inner: Slice, outer: Slice) -> Slice:
+    """Return the one slice that equals `inner` followed by `outer`."""
+    axes = zip(inner.starts, inner.steps, outer.starts, strict=True)
+    strides = zip(inner.steps, outer.steps, outer.counts, strict=True)
+    return outer.replace(
         starts=tuple(first + step * start for first, step, start in axes),
         steps=tuple(1 if count == 1 else m * n for m, n, count in strides),
     )
-    return b.again(merged, b.source(x)) if _provably_inside(layer, x) else None
 
 
 def _provably_inside(layer: Slice, x: Tensor) -> bool:
