@@ -12,7 +12,7 @@ import numpy as np
 from ...arithmetic.formula import Formula
 from ...graph import Array, DType, Tensor
 from ...graph.layers.movement import View
-from ...graph.recording import clamped, larger
+from ...graph.recording import clamped, larger, smaller
 from . import constant_pool, loop_nest
 from .code import Code, Failure, Symbolic
 from .kernel import Argument, Call, Kernel
@@ -61,7 +61,7 @@ class MapKernel(Kernel):
         """
         axes = loop_nest.coalesced(shape, [view.strides for view in views])
         inner = axes[-1] if axes else loop_nest.Axis(1, (1,) * len(views))
-        longest = max(axes, default=inner, key=lambda axis: axis.length)
+        longest = max(reversed(axes), default=inner, key=_useful_length)
         if inner.length < loop_nest.SHORT and longest.length > loop_nest.SHORT * inner.length:
             inner = longest
         known = (0, 1, 2) if _has_gaps_to_itself(axes, inner, len(rest["results"])) else (0, 1)
@@ -159,7 +159,13 @@ class MapKernel(Kernel):
         if not fits:
             return loop_nest.take_last([], len(self.operands))
         short = len(fits) > 1 and axes[fits[-1]].length < loop_nest.SHORT
-        return axes.pop(max(fits, key=lambda i: axes[i].length) if short else fits[-1])
+        longest = max(reversed(fits), key=lambda i: _useful_length(axes[i])) if short else fits[-1]
+        return axes.pop(longest)
+
+
+def _useful_length(axis: loop_nest.Axis) -> int:
+    """All long axes count as equal, so that the innermost wins: it has the shortest strides."""
+    return smaller(axis.length, _LONG)
 
 
 def _has_gaps_to_itself(
