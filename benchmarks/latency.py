@@ -33,8 +33,9 @@ from . import rivals
 SHAPES = [(128, 256, 40, 1), (256, 256, 150, 1), (512, 512, 100, 1), (256, 256, 50, 16)]
 KINDS = {"float32": "float", "dynamic int8": "hybrid"}
 _TURNS, _TURN_SECONDS, _TURN_CALLS = 4, 0.06, 60  # a turn has at least this many of both
-# Seconds for the threads of cellgate and of the rival to stop spinning after a turn.
-_PAUSE, _RIVAL_PAUSE = 0.005, 0.2
+# Seconds before each turn. ONNX Runtime's threads spin for about half of that, and every contender
+# then starts on cores that were idle for equally long, which a virtual machine is slow to wake.
+_PAUSE = 0.1
 _WORDS = 1 << 15  # that each thread of the control reads again and again
 _SUMS = 8
 
@@ -92,7 +93,7 @@ def measure(kind, shape, threads, pool):
     twin = random_layer("float", *shape[:2])
     rival = rivals.onnx_runtime(twin, x, threads, dynamic=kind == "hybrid")
     ours = functools.partial(cellgate.Session(to_model(layer), threads=threads).run, x)
-    time.sleep(_RIVAL_PAUSE)
+    time.sleep(_PAUSE)
     first = turn(ours, _TURN_CALLS)
     median = np.median(first)
     calls = max(_TURN_CALLS, int(_TURN_SECONDS / median))
@@ -100,7 +101,6 @@ def measure(kind, shape, threads, pool):
     vectors = 10**5
     for _ in range(2):
         vectors = int(vectors * median / np.median(control_turn(pool, threads, vectors, calls)))
-    time.sleep(_PAUSE)
     turns = {
         "cellgate": functools.partial(turn, ours, calls),
         "control": functools.partial(control_turn, pool, threads, vectors, calls),
@@ -109,8 +109,8 @@ def measure(kind, shape, threads, pool):
     times = {name: list(first) * (name == "cellgate") for name in turns}
     for _ in range(_TURNS):
         for name, each in turns.items():
+            time.sleep(_PAUSE)
             times[name] += list(each())
-            time.sleep(_RIVAL_PAUSE if name == "rival" else _PAUSE)
     return first[0], {name: np.percentile(each, [50, 99]) for name, each in times.items()}
 
 
