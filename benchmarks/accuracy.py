@@ -67,8 +67,9 @@ def score(name, task, found, folder):
         pairs = zip(found, task.outputs(task.model), strict=True)
         return f"{np.mean([(a.argmax(-1) == b.argmax(-1)).all() for a, b in pairs]):.1%} same words"
     if name == "ppocr_en_rec":
-        words = [data.read_text(y, data.alphabet(folder)) for y in found]
-        return f"{np.sum(words == task.labels)} of {len(words)} words"
+        letters, pairs = data.alphabet(folder), zip(found, task.outputs(task.model), strict=True)
+        same = [data.read_text(a, letters) == data.read_text(b, letters) for a, b in pairs]
+        return f"{np.mean(same):.1%} same strings"
     return ""
 
 

@@ -168,15 +168,13 @@ def ppocr(folder):
     from PIL import Image, ImageDraw, ImageFont
 
     rng, letters = np.random.default_rng(0), alphabet(folder)[1:-1]
-    words, texts = [], []
+    words = []
     for _ in range(32 + 256):
         text, font = "".join(rng.choice(letters, 7)), ImageFont.load_default(rng.integers(20, 27))
         image = Image.new("RGB", (int(font.getlength(text)) + 12, 32), "white")
         ImageDraw.Draw(image).text((6, 16), text, "black", font, "lm")
         words.append(np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1)
-        texts.append(text)
-    model = cellgate.load(folder / "ppocr_en_rec.onnx")
-    return Task(model, words[:32], words[32:], labels=np.array(texts[32:]))
+    return Task(cellgate.load(folder / "ppocr_en_rec.onnx"), words[:32], words[32:])
 
 
 def untrained(exports, seed):

@@ -216,15 +216,16 @@ def test_the_fewest_layers_fall_back_and_recurrent_ones_last(target, fallen):
     assert fallback_layers(list(noise), {"r"}, target, measure, measure, silently) == set(fallen)
 
 
-def test_lucky_measurements_bring_no_layer_back():
+@pytest.mark.parametrize(("luck", "left"), [(0, 6), (6, 7)])
+def test_layers_are_taken_back_only_if_trials_do_not_differ_by_luck(luck, left):
     """On a few samples, a classifier's SNR is off by several dB from one trial to the next."""
-    names = list("abcdefghij")  # each adds noise at -30 dB, so the target has room for three
-
-    def true_snr(integer):
-        return -10 * np.log10(1e-3 * len(integer) + 1e-30)
+    noise = dict.fromkeys("abcdefghij", 1e-3) | {"a": 1e-4}  # the estimate overrates the first
 
     def measure(integer):
-        ranked = integer == set(names[len(names) - len(integer) :])
-        return true_snr(integer) + (0 if ranked else 6)
+        unlucky = integer == {"j"}
+        return -10 * np.log10(sum(map(noise.get, integer)) + 1e-30) - luck * unlucky
 
-    assert len(fallback_layers(names, set(), 24.5, measure, true_snr, silently)) == 7
+    def estimate(integer):
+        return -10 * np.log10(1e-3 * len(integer) + 1e-30)
+
+    assert len(fallback_layers(list(noise), set(), 24.5, measure, estimate, silently)) == left

@@ -12,7 +12,8 @@ from ..progress import Track
 # The model's accuracy in dB if these layers are quantized and the others fall back.
 Measure: TypeAlias = Callable[[frozenset[str]], float]
 
-_LUCK = 0.3  # dB
+# Trials differ by luck if, with up to this many more layers fallen back, one is this many dB worse.
+_LOOKAHEAD, _LUCK = 3, 1.0
 # A layer's own noise overstates its cost when its neighbours already round its tensors.
 _OVERSTATED = 4.0
 
@@ -31,9 +32,9 @@ def fallback_layers(
     fall back until the target is reached. Recurrent layers, which take most of a model's time, stay
     quantized if the others are enough.
 
-    A second pass tries each of those layers in integers again, the least sensitive first. It stops
-    if one more integer layer clearly *improves* the result. The trials then differ by luck, as a
-    classifier's do on few samples, and going on would only fit the choice to that luck.
+    A second pass tries each of those layers in integers again, the least sensitive first. It keeps
+    every trial that passes, so it is left out if trials differ by luck, as a classifier's do on few
+    samples. It would then only fit the choice to those samples.
     """
     measure, every = functools.cache(measure), frozenset(names)
     if measure(every) >= target:
@@ -44,20 +45,20 @@ def fallback_layers(
         for name in track([name for name in names if name not in exempt], "Trying each layer")
     }
     ranking = sorted(alone, key=alone.__getitem__)
-    count = bisect.bisect_left(
-        range(len(ranking)), True, key=lambda n: measure(every - set(ranking[:n])) >= target
-    )
-    fallen = set(ranking[:count])
+
+    def without_first(count: int) -> float:
+        return measure(every - set(ranking[:count]))
+
+    count = bisect.bisect_left(range(len(ranking)), True, key=lambda n: without_first(n) >= target)
+    fallen, further = set(ranking[:count]), range(count + 1, len(ranking) + 1)[:_LOOKAHEAD]
+    if count < 2 or any(without_first(n) < without_first(count) - _LUCK for n in further):
+        return fallen
 
     residue = _noise(estimate(frozenset()))  # which no fallback removes
     for name in track(ranking[: count - 1][::-1], "Taking layers back"):
-        before = measure(every - fallen)
-        if _noise(alone[name]) - residue >= _OVERSTATED * (_noise(target) - _noise(before)):
-            continue
-        after = measure(every - (fallen - {name}))
-        if after > before + _LUCK:
-            break
-        if after >= target:
+        slack = _noise(target) - _noise(measure(every - fallen))
+        fits = _noise(alone[name]) - residue < _OVERSTATED * slack
+        if fits and measure(every - (fallen - {name})) >= target:
             fallen.remove(name)
     return fallen
 
