@@ -5,11 +5,11 @@ A kernel does not show the state between steps, so the layer is run again, one s
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ...graph import Array, GraphBuilder, Node, Tensor, compose
+from ...graph import Array, GraphBuilder, Node, compose
 from ...reference.recurrent import by_step, valid_steps
 from ...session.runner import Runner
 from ..cells import Recipe
@@ -29,9 +29,8 @@ class RecurrentCollector:
         depth = layer.input_size + layer.output_size
         self.moments, self._rows = moment_collector(1, depth), SpreadCollector(depth, _SAMPLED_ROWS)
         self._hidden = SpreadCollector(layer.cells)
-        self._hidden_moments = (
-            moment_collector(1, layer.cells) if recipe.before_projection() else None
-        )
+        projected = recipe.before_projection() is not None
+        self._hidden_moments = moment_collector(1, layer.cells) if projected else None
         self._cell_peak, self._start, self._resting = 0.0, (0.0, 0.0), True
         # Sequences of one length. Each has x, which steps are valid, and the initial states.
         self._waiting: list[Sequence[Array]] = []
@@ -39,19 +38,18 @@ class RecurrentCollector:
 
     def add(self, block: Block) -> None:
         node, layer = self.node, self._layer
-
-        def given(x: Tensor | None) -> Values | None:
-            if x is None:
-                return None
-            return block.values[x] if x.data is None else [x.data] * len(block.samples)
-
-        *starts, valid = map(given, layer.operands(node.inputs))
-        for i, name in enumerate(layer.state_names):
+        inputs = zip(("x", *layer.state_names, "valid"), node.inputs, strict=False)
+        given: dict[str, Values] = {
+            name: block.values[x] if x.data is None else [x.data] * len(block.samples)
+            for name, x in inputs
+            if x is not None
+        }
+        # Along a stream, each chunk starts from the state that the one before it has left.
+        for name, end in zip(layer.state_names, node.outputs[1:], strict=True):
             if (carried := block.state.get(f"{node.name}.{name}")) is not None:
-                starts[i] = [carried, *block.values[node.outputs[1 + i]][:-1]]
-        operands = [given(node.inputs[0]), valid, *starts]
-        for arrays in map(iter, stacks(*(each for each in operands if each is not None))):
-            self._queue(next(arrays), *(None if x is None else next(arrays) for x in operands[1:]))
+                given[name] = [carried, *block.values[end][:-1]]
+        for arrays in stacks(*given.values()):
+            self._queue(dict(zip(given, arrays, strict=True)))
 
     def result(self) -> CellStatistics | None:
         """None if no valid step has reached the layer. This also completes `moments`."""
@@ -62,22 +60,22 @@ class RecurrentCollector:
         rows, hidden = self._rows.result().reservoir, self._hidden.result()
         return CellStatistics(self._cell_peak, self._start, rows, hidden, moments, self._resting)
 
-    def _queue(self, x: Array, valid: Array | None, *starts: Array | None) -> None:
-        """Each argument has a first axis of samples, which becomes a part of the batch."""
+    def _queue(self, inputs: Mapping[str, Array]) -> None:
+        """Each of the layer's inputs has a first axis of samples, which joins its batch axis."""
         layer = self._layer
-        batch_axis = int(layer.time_major and x.ndim == 4)
 
-        def as_one_batch(array: Array, axis: int) -> Array:
-            return np.concatenate(list(array), axis)
+        def batch_axis(stack: Array) -> int:
+            has_steps = stack.ndim == (3 if stack.dtype == bool else 4)
+            return int(layer.time_major and has_steps)
 
-        x = as_one_batch(x, batch_axis)
-        if valid is not None:
-            valid = as_one_batch(valid, batch_axis if valid.dtype == bool else 0)
-        live, x = valid_steps(layer, x, valid), by_step(layer, x)
+        joined = {name: np.concatenate(list(x), batch_axis(x)) for name, x in inputs.items()}
+        x, live = by_step(layer, joined["x"]), valid_steps(layer, joined["x"], joined.get("valid"))
         steps, batch = live.shape
         states = [
-            np.zeros((batch, width), np.float32) if start is None else as_one_batch(start, 0)
-            for start, width in zip(starts, (layer.output_size, layer.cells), strict=False)
+            joined.get(name, np.zeros((batch, width), np.float32))
+            for name, width in zip(
+                layer.state_names, (layer.output_size, layer.cells), strict=False
+            )
         ]
         if self._waiting and self._waiting[0][0].shape[1] != steps:
             self._flush()
@@ -87,6 +85,7 @@ class RecurrentCollector:
             self._flush()
 
     def _flush(self) -> None:
+        """Run the waiting sequences as one batch, and collect their valid steps."""
         if not self._waiting:
             return
         layer = self._layer

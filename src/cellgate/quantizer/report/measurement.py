@@ -73,9 +73,7 @@ def _aligned(before: Graph, after: Graph) -> Graph:
         after = dataclasses.replace(after, inputs=tuple(inputs[x.name] for x in before.inputs))
     outputs = dict(zip(after.output_names, after.outputs, strict=True))
     if outputs.keys() == set(before.output_names):
-        after = dataclasses.replace(
-            after, outputs=tuple(map(outputs.__getitem__, before.output_names))
-        )
+        after = dataclasses.replace(after, outputs=tuple(outputs[n] for n in before.output_names))
     for side in ("inputs", "outputs"):
         first, second = ([x.shape for x in getattr(g, side)] for g in (before, after))
         if len(first) != len(second) or any(map(dims.shapes_differ, first, second)):
