@@ -6,9 +6,12 @@ FOLDER holds streaming models; a NAME selects the files that contain it. Each ou
 is taken to be state, and to feed the next input of its shape.
 
 `run_many` is timed beside our own loop of `run`. The target is a geometric mean of 1.5, and no
-model under 1. "few" is the least of the same ratio for 1, 2 and 5 chunks. `run_streams` is timed on
-a changing 200 of 400 callers, beside the file's own runtime called for each caller (target 8) and,
-where the file's batch is free, beside ONNX Runtime on a batch that is gathered by hand (target 2).
+model under 1. "few" is the least of the same ratio for 1, 2 and 5 chunks, and "large chunks" is
+that ratio for an LSTM whose chunks have 100 rows or more.
+
+`run_streams` is timed on a changing 200 of 400 callers, beside the file's own runtime called for
+each caller (target 8) and, where the file's batch is free, beside ONNX Runtime on a batch that is
+gathered by hand (target 2).
 
 "peak" is the part of the time of `run_streams` that the file's products would take at this core's
 measured peak; it can exceed the whole where an FFT takes the place of a product. Where it is over a
@@ -29,6 +32,8 @@ import cellgate
 from cellgate.graph import binding
 from cellgate.graph.layers import Recurrent, Weighted
 from cellgate.streaming import batch_axis
+from harness.lstm_models import to_model
+from harness.random_layers import random_layer
 
 from . import limits
 from .models import litert, ort
@@ -57,6 +62,13 @@ def random_chunks(path, x):
     shape = (CHUNKS, 1, 576) if "silero" in path.name else (CHUNKS, *sized(x.shape))
     values = RANDOM.random(shape) if x.dtype.kind == "f" else RANDOM.integers(0, 100, shape)
     return values.astype(x.dtype)
+
+
+def recording(one, many, chunks):
+    return {
+        "run": lambda: [one.run(chunk) for chunk in zip(*chunks)],  # noqa: B905
+        "run_many": lambda: many.run_many(chunks),
+    }
 
 
 class Case:
@@ -110,11 +122,7 @@ class Case:
         return tuple(x[index] for x in self.chunks)
 
     def recording(self, count=CHUNKS):
-        one, many, chunks = self.stream(), self.stream(), self.chunks_of(slice(count))
-        return {
-            "run": lambda: [one.run(chunk) for chunk in zip(*chunks)],  # noqa: B905
-            "run_many": lambda: many.run_many(chunks),
-        }
+        return recording(self.stream(), self.stream(), self.chunks_of(slice(count)))
 
     def callers(self):
         streams = [self.stream() for _ in range(CALLERS)]
@@ -191,6 +199,15 @@ def gain_of_run_many(case, count=CHUNKS):
     return times["run"] / count, times["run"] / times["run_many"]
 
 
+def gains_on_large_chunks():
+    """Of `run_many` on an LSTM, where a chunk is 100 steps, or 10 steps of a batch of 32."""
+    for kind, shape in itertools.product(("float", "hybrid", "int8"), ((100, 1), (10, 32))):
+        stream = cellgate.Session(to_model(random_layer(kind, 64, 128)), threads=1).stream()
+        chunks = RANDOM.random((40, *shape, 64), np.float32)
+        times = race(recording(stream, stream, (chunks,)), 7)
+        yield times["run"] / times["run_many"]
+
+
 def main(folder, *names):
     paths = [
         path
@@ -222,6 +239,7 @@ def main(folder, *names):
             f"{row * 1e6:10.1f} {found['each']:5.1f} {batch:6} {share:5.0%} {bound:5} | "
             f"{case.memory():6.2f}"
         )
+    ratios["large chunks"] = list(gains_on_large_chunks())
     for name, found in ratios.items():
         if found:
             print(f"{name}: geometric mean {geometric_mean(found):.2f}, least {min(found):.2f}")
