@@ -20,7 +20,7 @@ import numpy as np
 
 import cellgate
 from cellgate.backend.cpu.isa import host
-from cellgate.backend.cpu.kernels.packing import aligned_bytes
+from cellgate.backend.cpu.kernels.matmul.packing import aligned_bytes
 from cellgate.backend.cpu.llvm import compiler
 from cellgate.backend.cpu.runtime import atomics, system, thread_pool
 from cellgate.graph.tensor import FLOAT32, INT64

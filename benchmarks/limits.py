@@ -7,8 +7,8 @@ import itertools
 import numpy as np
 
 from cellgate.backend.cpu.isa import host
-from cellgate.backend.cpu.kernels.gemm import Gemm
-from cellgate.backend.cpu.kernels.packing import aligned_bytes
+from cellgate.backend.cpu.kernels.matmul.gemm import Gemm
+from cellgate.backend.cpu.kernels.matmul.packing import aligned_bytes
 from cellgate.backend.cpu.llvm import compiler
 from cellgate.backend.cpu.llvm.processor import SIGN_MAGNITUDE
 from cellgate.graph.tensor import INT8

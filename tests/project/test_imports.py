@@ -23,6 +23,8 @@ ORDER = {
     "cellgate.formats.tflite": "file record read write",
     "cellgate.backend": "base reference kernels cpu embedded gpu",
     "cellgate.backend.cpu": "llvm isa runtime kernels backend",
+    "cellgate.backend.cpu.kernels": "transpose gather lengths norms matmul convolution recurrent "
+    "operations",
     "cellgate.backend.gpu": "kernels nvidia operations planning backend opencl cuda",
     "cellgate.quantizer": "progress config memo layer_names roles storage operator_support "
     "statistics rounding cells calibrate convert transform search schemes lengths report pipeline",

@@ -9,7 +9,7 @@ import cellgate
 from cellgate import Quantization, Tensor
 from cellgate import layers as ly
 from cellgate.backend.cpu.isa import amx, host
-from cellgate.backend.cpu.kernels.recurrent_amx import FusedKernel
+from cellgate.backend.cpu.kernels.recurrent.amx import FusedKernel
 from cellgate.backend.cpu.llvm import compiler, frame
 from harness.lstm_models import assert_same, random_state, recurrent_model, reference, to_model
 from harness.random_layers import random_input, random_layer

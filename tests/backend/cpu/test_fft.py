@@ -7,7 +7,7 @@ import cellgate
 from cellgate import Tensor
 from cellgate import layers as ly
 from cellgate.backend.cpu.isa import host
-from cellgate.backend.cpu.kernels.fft import FftOperation
+from cellgate.backend.cpu.kernels.convolution.fft import FftOperation
 from cellgate.backend.cpu.kernels.operations import operation
 from harness.lstm_models import assert_same, reference
 from tests.support.guards import run_guarded

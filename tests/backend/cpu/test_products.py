@@ -9,8 +9,8 @@ import cellgate
 from cellgate import Quantization, Tensor
 from cellgate import layers as ly
 from cellgate.backend.cpu.isa import host, x86
-from cellgate.backend.cpu.kernels import gemm_selection, pairing
-from cellgate.backend.cpu.kernels.packing import Packing
+from cellgate.backend.cpu.kernels.matmul import gemm_selection, pairing
+from cellgate.backend.cpu.kernels.matmul.packing import Packing
 from cellgate.graph.tensor import INT8
 from cellgate.lowering.matrix import matrix
 from harness.lstm_models import assert_same, reference, to_model

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cellgate
-from cellgate.backend.cpu.kernels import recurrent_memory, recurrent_schedule
+from cellgate.backend.cpu.kernels.recurrent import memory, schedule
 from cellgate.backend.cpu.runtime import plan, work_split
 from cellgate.layers import Concat, Gate, Gru
 from harness.lstm_models import (
@@ -37,9 +37,9 @@ def assignments(monkeypatch):
         "_QUANTIZING_WORK",
         "_FEWEST_SLICED",
     ):
-        monkeypatch.setattr(recurrent_schedule, name, 0)
-    monkeypatch.setattr(recurrent_schedule, "_BARRIER_WORK", 10)
-    for module in (recurrent_schedule, work_split):
+        monkeypatch.setattr(schedule, name, 0)
+    monkeypatch.setattr(schedule, "_BARRIER_WORK", 10)
+    for module in (schedule, work_split):
         monkeypatch.setattr(module, "FORK_WORK", 0)
     monkeypatch.setattr(work_split, "_PLAN_WORK", 0)
     monkeypatch.setattr(work_split, "_THREAD_WORK", 1)
@@ -80,14 +80,14 @@ def test_slices_quantize_some_rows_each(assignments, monkeypatch):
         """As if reading the weights were all the work, so that a batch is sliced."""
         return 10**6 * part // whole
 
-    monkeypatch.setattr(recurrent_schedule.Gemm, "work", work)
+    monkeypatch.setattr(schedule.Gemm, "work", work)
     layer = random_layer("hybrid", 37, 311, cifg=True)
     model = to_model(layer, state=True, valid="lengths", reverse=True)
     lengths = np.int32([9, *np.arange(22) * 5 % 7, *[2] * 6])
     check(model, (random_input(layer, 9, 29), *random_state(layer, 29), lengths), threads=5)
     args = assignments[0].args
-    assert args["slices"] >= recurrent_memory.SPLIT_SLICES
-    assert args["block"] * 311 >= recurrent_memory.SPLIT_ELEMENTS
+    assert args["slices"] >= memory.SPLIT_SLICES
+    assert args["block"] * 311 >= memory.SPLIT_ELEMENTS
 
 
 def gru_gates(rng):

@@ -7,7 +7,7 @@ import pytest
 
 import cellgate
 from cellgate.backend.cpu.isa import host
-from cellgate.backend.cpu.kernels import recurrent
+from cellgate.backend.cpu.kernels.recurrent import operation
 from cellgate.layers import Gru
 from harness.lstm_models import assert_same, random_state, recurrent_model, reference, to_model
 from harness.random_layers import random_input, random_layer
@@ -19,9 +19,9 @@ from .test_threads import assignments, check, gru_gates  # noqa: F401
 @pytest.fixture(autouse=True)
 def small_cache(monkeypatch):
     """So that small layers are split, which the test then makes sure of."""
-    isa, pack, calls = replace(host.chosen(), cache_bytes=16 << 10), recurrent.pack_triangles, []
+    isa, pack, calls = replace(host.chosen(), cache_bytes=16 << 10), operation.pack_triangles, []
     monkeypatch.setattr(host, "chosen", lambda: isa)
-    monkeypatch.setattr(recurrent, "pack_triangles", lambda *args: calls.append(1) or pack(*args))
+    monkeypatch.setattr(operation, "pack_triangles", lambda *args: calls.append(1) or pack(*args))
     yield
     assert calls
 

@@ -1,1 +1,1 @@
-"""The kernels that are tuned for CPUs: matrix products, convolutions and recurrent layers."""
+"""The kernels that are tuned for CPUs. `operations` chooses among them for each layer."""

@@ -23,14 +23,16 @@ from ...kernels.kernel import Operation
 from ...kernels.pooling import PoolOperation
 from ...kernels.reductions import ReduceOperation
 from ..llvm.instruction_set import InstructionSet
-from . import fft, gather, narrow_dense, narrow_recurrent, short_conv, winograd
-from .conv import DirectConv, Im2colConv, merged
-from .dense import DenseOperation
-from .depthwise import DepthwiseOperation
-from .gemm_selection import Target, select_gemm
+from . import gather
+from .convolution import fft, narrow_dense, short_conv, winograd
+from .convolution.conv import DirectConv, Im2colConv, merged
+from .convolution.depthwise import DepthwiseOperation
+from .convolution.nan_repair import WithNanRepair
 from .lengths import RangeOperation
-from .nan_repair import WithNanRepair
-from .recurrent import RecurrentOperation
+from .matmul.dense import DenseOperation
+from .matmul.gemm_selection import Target, select_gemm
+from .recurrent import narrow
+from .recurrent.operation import RecurrentOperation
 from .transpose import TransposeOperation
 
 _LONGEST_UNROLLED = 64  # taps along the last axis of a depthwise window
@@ -44,11 +46,10 @@ def operation(
     target = Target(isa, threads, float16)
     if isinstance(node.layer, Recurrent):
         wide = RecurrentOperation(node, target)
-        narrow = narrow_recurrent.suits(node, wide)
-        return narrow_recurrent.NarrowRecurrent(wide) if narrow else wide
+        return narrow.NarrowRecurrent(wide) if narrow.suits(node, wide) else wide
     if isinstance(node.layer, Scan):
         from ...kernels.loops import LoopOperation
-        from . import cell_loop
+        from .recurrent import cell_loop
 
         if cell_loop.suits(node):
             return cell_loop.CellLoop(node, target)

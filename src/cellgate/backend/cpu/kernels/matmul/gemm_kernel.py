@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ....graph import DType
-from ....graph.tensor import FLOAT32, INT32, UINT8
-from ...kernels.code import Code, Symbolic
-from ...kernels.conv import output_clamp
-from ...kernels.kernel import Kernel
-from ..llvm.code import LlvmCode
+from .....graph import DType
+from .....graph.tensor import FLOAT32, INT32, UINT8
+from ....kernels.code import Code, Symbolic
+from ....kernels.conv import output_clamp
+from ....kernels.kernel import Kernel
+from ...llvm.code import LlvmCode
 from .gemm import Gemm, Windows
 from .indirection import ROWS, row_starts
 

@@ -18,19 +18,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....graph import Array, DType, Node
-from ....graph.layers import Conv, Weighted
-from ....graph.tensor import FLOAT32, INT32
-from ....lowering.matrix import Matrix
-from ...kernels import windows
-from ...kernels.code import Buffer, Code, Symbolic
-from ...kernels.conv import bounds_of, output_clamp
-from ...kernels.kernel import Argument, Call, Kernel, Operation
-from ..llvm.code import LlvmCode
-from ..llvm.instruction_set import InstructionSet
+from .....graph import Array, DType, Node
+from .....graph.layers import Conv, Weighted
+from .....graph.tensor import FLOAT32, INT32
+from .....lowering.matrix import Matrix
+from ....kernels import windows
+from ....kernels.code import Buffer, Code, Symbolic
+from ....kernels.conv import bounds_of, output_clamp
+from ....kernels.kernel import Argument, Call, Kernel, Operation
+from ...llvm.code import LlvmCode
+from ...llvm.instruction_set import InstructionSet
+from ..matmul.indirection import ROWS, row_starts
+from ..transpose import HALF, SIDE, column_runs, load_columns, store_columns
 from .conv import Im2col, float_rows
-from .indirection import ROWS, row_starts
-from .transpose import HALF, SIDE, column_runs, load_columns, store_columns
 
 _RADICES = (4, 2, 3, 5)
 _SHORTEST = 32  # samples of a frame

@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ....arithmetic import dynamic
-from ....arithmetic.primitives import Value
-from ....graph.tensor import FLOAT32, INT8, INT32
-from ...kernels.code import Buffer, Symbolic
-from ..llvm.code import LlvmCode
-from ..llvm.processor import SIGN_MAGNITUDE
+from .....arithmetic import dynamic
+from .....arithmetic.primitives import Value
+from .....graph.tensor import FLOAT32, INT8, INT32
+from ....kernels.code import Buffer, Symbolic
+from ...llvm.code import LlvmCode
+from ...llvm.processor import SIGN_MAGNITUDE
 from .packing import ROW_NEGATIVES, ROW_SCALE, ROW_SUM, ROW_ZERO, Packing
 
 

@@ -14,11 +14,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ....graph import DType
-from ....graph.tensor import UINT8
-from ...kernels.code import Buffer, Symbolic
-from .gemm import Gemm
-from .recurrent_slices import Slices
+from .....graph import DType
+from .....graph.tensor import UINT8
+from ....kernels.code import Buffer, Symbolic
+from ..matmul.gemm import Gemm
+from .slices import Slices
 
 # It takes this many slices, and elements in all the rows, to repay that barrier.
 SPLIT_SLICES, SPLIT_ELEMENTS = 3, 2048

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ....graph import Array, Node, Tensor
-from ....graph.dims import select
-from ....graph.layers import Weighted
-from ....graph.recording import below, clamped, larger, runs, smaller
-from ....graph.tensor import FLOAT32
-from ....lowering.matrix import Matrix
-from ...kernels import loop_nest
-from ...kernels.conv import bounds_of
-from ...kernels.kernel import Argument, Call, Operation, Part, Scratch
+from .....graph import Array, Node, Tensor
+from .....graph.dims import select
+from .....graph.layers import Weighted
+from .....graph.recording import below, clamped, larger, runs, smaller
+from .....graph.tensor import FLOAT32
+from .....lowering.matrix import Matrix
+from ....kernels import loop_nest
+from ....kernels.conv import bounds_of
+from ....kernels.kernel import Argument, Call, Operation, Part, Scratch
 from .gemm import Gemm
 from .gemm_kernel import STAGED_ROWS, GemmKernel, StagingKernel
 from .gemm_selection import Target, has_many_rows, rounded_to_float16, select_gemm

@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ....graph import DType
-from ...kernels import loop_nest
-from ...kernels.code import Buffer, Symbolic
-from ...kernels.kernel import Argument
-from ..llvm.code import LlvmCode
+from .....graph import DType
+from ....kernels import loop_nest
+from ....kernels.code import Buffer, Symbolic
+from ....kernels.kernel import Argument
+from ...llvm.code import LlvmCode
 
 # The arguments that say where rows start: in `lines` of `line` rows, `step` elements apart.
 ROWS: dict[str, DType | None] = {

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....graph import Array, Dim
-from ....graph.dims import bounds, usual
-from ....graph.tensor import FLOAT16, INT16, UINT8
-from ....lowering.matrix import Matrix
-from ..llvm.instruction_set import InstructionSet
-from ..llvm.processor import SIGN_MAGNITUDE
+from .....graph import Array, Dim
+from .....graph.dims import bounds, usual
+from .....graph.tensor import FLOAT16, INT16, UINT8
+from .....lowering.matrix import Matrix
+from ...llvm.instruction_set import InstructionSet
+from ...llvm.processor import SIGN_MAGNITUDE
 from .gemm import Gemm
 
 _SHALLOW = 32  # under this depth, neither staging whole rows nor AMX pays for itself

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from ....arithmetic.conversions import centred
-from ....graph import DType, Node
-from ....graph.layers import Conv
-from ....graph.tensor import FLOAT32, INT32
-from ....lowering.matrix import Matrix
-from ...kernels import windows
-from ...kernels.code import Code, Symbolic
-from ...kernels.conv import bounds_of, output_clamp
-from ...kernels.kernel import Argument, Call, Kernel, Operation
-from ...kernels.windows import Segment
-from ..llvm.code import LlvmCode
+from .....arithmetic.conversions import centred
+from .....graph import DType, Node
+from .....graph.layers import Conv
+from .....graph.tensor import FLOAT32, INT32
+from .....lowering.matrix import Matrix
+from ....kernels import windows
+from ....kernels.code import Code, Symbolic
+from ....kernels.conv import bounds_of, output_clamp
+from ....kernels.kernel import Argument, Call, Kernel, Operation
+from ....kernels.windows import Segment
+from ...llvm.code import LlvmCode
 
 _LONGEST_TILE = 8
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....arithmetic.cell import Cell, Row, Stage, Summary, Width
-from ....arithmetic.primitives import Multiplier, Value
-from ....graph.tensor import INT32, INT64
-from ...kernels.code import Buffer, Symbolic, Variable
-from ..llvm.code import LlvmCode
-from .gemm import Gemm
+from .....arithmetic.cell import Cell, Row, Stage, Summary, Width
+from .....arithmetic.primitives import Multiplier, Value
+from .....graph.tensor import INT32, INT64
+from ....kernels.code import Buffer, Symbolic, Variable
+from ...llvm.code import LlvmCode
+from ..matmul.gemm import Gemm
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....graph.dims import select
-from ....graph.recording import always, below, clamped, larger, smaller
-from ..llvm.instruction_set import InstructionSet
-from ..runtime.work_split import FORK_WORK, threads_for
-from .gemm import Gemm
-from .packing import Packed, round_up
-from .recurrent_memory import SPLIT_ELEMENTS, SPLIT_SLICES
+from .....graph.dims import select
+from .....graph.recording import always, below, clamped, larger, smaller
+from ...llvm.instruction_set import InstructionSet
+from ...runtime.work_split import FORK_WORK, threads_for
+from ..matmul.gemm import Gemm
+from ..matmul.packing import Packed, round_up
+from .memory import SPLIT_ELEMENTS, SPLIT_SLICES
 
 # Times, in vector instructions.
 _STAGE_WORK = 30  # for the equations, on a vector of one gate's sums
@@ -30,7 +30,7 @@ _WAVEFRONT_CHUNKS, _SHORTEST_CHUNK = 16, 12
 
 
 class Schedule(NamedTuple):
-    """The sizes of the loops in `recurrent_kernel`."""
+    """The sizes of the loops in `kernel.py`."""
 
     share: int  # rows of a group
     block: int  # rows that go through the time loop together
@@ -128,7 +128,7 @@ class Scheduler:
         return each * packed.depth // self.isa.lanes
 
     def _gathering(self, gemm: Gemm, packed: Packed, rows: int, slices: int) -> int:
-        """The time for a slice to get these rows of the state ready; see `recurrent_memory`."""
+        """The time for a slice to get these rows of the state ready; see `memory.py`."""
         if slices == 1:
             return rows * self._staging(gemm, packed)
         barrier = _BARRIER_WORK + slices * _BARRIER_WORK_EACH

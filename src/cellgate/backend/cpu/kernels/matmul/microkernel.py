@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ....arithmetic.primitives import Value
-from ....graph import DType
-from ....graph.tensor import FLOAT32, INT8, INT32, UINT8
-from ...kernels.code import Buffer, Symbolic
-from ..isa.x86 import X86Code
-from ..llvm.code import LlvmCode
-from ..llvm.processor import SIGN_MAGNITUDE
+from .....arithmetic.primitives import Value
+from .....graph import DType
+from .....graph.tensor import FLOAT32, INT8, INT32, UINT8
+from ....kernels.code import Buffer, Symbolic
+from ...isa.x86 import X86Code
+from ...llvm.code import LlvmCode
+from ...llvm.processor import SIGN_MAGNITUDE
 from .packing import (
     PAIR_GROUPS,
     PAIR_LIST,

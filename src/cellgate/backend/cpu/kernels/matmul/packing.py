@@ -21,14 +21,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....arithmetic.primitives import Value
-from ....graph import Array, DType
-from ....graph.tensor import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8
-from ....lowering.matrix import Form, Matrix
-from ...kernels.code import Buffer, Symbolic
-from ..llvm.code import LlvmCode
-from ..llvm.instruction_set import InstructionSet
-from ..llvm.processor import SIGN_MAGNITUDE
+from .....arithmetic.primitives import Value
+from .....graph import Array, DType
+from .....graph.tensor import FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8
+from .....lowering.matrix import Form, Matrix
+from ....kernels.code import Buffer, Symbolic
+from ...llvm.code import LlvmCode
+from ...llvm.instruction_set import InstructionSet
+from ...llvm.processor import SIGN_MAGNITUDE
 
 ROW_SUM, ROW_NEGATIVES, ROW_ZERO, ROW_SCALE = range(4)  # the words after a staged row
 # The int32 words after a paired panel's header: how many groups are in quads and how many there are

@@ -20,24 +20,24 @@ from typing import Any
 
 import numpy as np
 
-from ....arithmetic.primitives import Value
-from ....graph import DType, Node, Tensor
-from ....graph.layers import UNBOUNDED, Conv
-from ....graph.recording import larger, runs, smaller
-from ....graph.tensor import FLOAT32
-from ....lowering.matrix import Matrix
-from ...kernels import loop_nest
-from ...kernels.code import Buffer, Code, Symbolic
-from ...kernels.conv import bounds_of, output_clamp
-from ...kernels.kernel import Argument, Call, Kernel, Operation
-from ...kernels.placeholder_shapes import placeholder_shape
-from ..llvm.code import LlvmCode
-from ..llvm.instruction_set import InstructionSet
+from .....arithmetic.primitives import Value
+from .....graph import DType, Node, Tensor
+from .....graph.layers import UNBOUNDED, Conv
+from .....graph.recording import larger, runs, smaller
+from .....graph.tensor import FLOAT32
+from .....lowering.matrix import Matrix
+from ....kernels import loop_nest
+from ....kernels.code import Buffer, Code, Symbolic
+from ....kernels.conv import bounds_of, output_clamp
+from ....kernels.kernel import Argument, Call, Kernel, Operation
+from ....kernels.placeholder_shapes import placeholder_shape
+from ...llvm.code import LlvmCode
+from ...llvm.instruction_set import InstructionSet
+from ..matmul.dense import Product
+from ..matmul.gemm_kernel import GemmKernel
+from ..matmul.gemm_selection import select_gemm
+from ..matmul.packing import round_up
 from .conv import Im2col, padded
-from .dense import Product
-from .gemm_kernel import GemmKernel
-from .gemm_selection import select_gemm
-from .packing import round_up
 
 _TERMS = 16
 _FEWEST_CHANNELS, _FEWEST_TILES = 16, 6

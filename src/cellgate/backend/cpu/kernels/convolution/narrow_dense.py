@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from ....graph import DType, Node
-from ....graph.layers import Conv, Weighted
-from ....graph.recording import table
-from ....graph.tensor import FLOAT32, INT32
-from ....lowering.matrix import Matrix
-from ...kernels import windows
-from ...kernels.code import Code, Symbolic
-from ...kernels.conv import bounds_of, output_clamp
-from ...kernels.kernel import Argument, Call, Kernel, Operation
-from ..llvm.code import LlvmCode
-from ..llvm.instruction_set import InstructionSet
+from .....graph import DType, Node
+from .....graph.layers import Conv, Weighted
+from .....graph.recording import table
+from .....graph.tensor import FLOAT32, INT32
+from .....lowering.matrix import Matrix
+from ....kernels import windows
+from ....kernels.code import Code, Symbolic
+from ....kernels.conv import bounds_of, output_clamp
+from ....kernels.kernel import Argument, Call, Kernel, Operation
+from ...llvm.code import LlvmCode
+from ...llvm.instruction_set import InstructionSet
+from ..matmul.indirection import ROWS, row_starts
+from ..matmul.packing import aligned_bytes, round_up
 from .conv import Im2col, float_rows
-from .indirection import ROWS, row_starts
-from .packing import aligned_bytes, round_up
 
 _TALLEST = 8  # rows of a tile; more would not keep their addresses in registers
 _SUMMING = 3  # what adding up one result's lanes costs, in multiplies

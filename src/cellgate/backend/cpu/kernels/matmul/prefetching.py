@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ...kernels.code import Buffer, Symbolic
-from ..llvm.code import LlvmCode
+from ....kernels.code import Buffer, Symbolic
+from ...llvm.code import LlvmCode
 
 _LINE = 64  # bytes
 

@@ -10,12 +10,12 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from ....graph import Node, Tensor, dims
-from ....graph.layers import Recurrent, Reshape
-from ....graph.scan import Scan
-from ...kernels.kernel import Argument, Call, Operation, Part
-from .gemm_selection import Target
-from .recurrent import RecurrentOperation
+from .....graph import Node, Tensor, dims
+from .....graph.layers import Recurrent, Reshape
+from .....graph.scan import Scan
+from ....kernels.kernel import Argument, Call, Operation, Part
+from ..matmul.gemm_selection import Target
+from .operation import RecurrentOperation
 
 
 class _Match(NamedTuple):

@@ -1,6 +1,6 @@
 """The kernel that runs any recurrent cell over a whole sequence.
 
-A work item is one slice of the cells (see `recurrent_slices`) of one *group* of the batch's rows.
+A work item is one slice of the cells (see `slices.py`) of one *group* of the batch's rows.
 It takes the group a *block* of rows at a time. For each *chunk* of steps it multiplies all their
 inputs at once, so that only the recurrence is left in the time loop.
 """
@@ -15,18 +15,18 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ....arithmetic.cell import Cell, Product, Stage, Summary, Width
-from ....arithmetic.primitives import Multiplier
-from ....graph import DType
-from ....graph.tensor import BOOL, INT32, UINT8
-from ...kernels.code import Buffer, Code, Failure, Symbolic
-from ...kernels.kernel import Kernel
-from ..llvm import frame
-from ..llvm.code import LlvmCode
-from ..runtime import lockstep
-from .gemm import Gemm
-from .recurrent_memory import Memory
-from .recurrent_slices import WIDTHS
+from .....arithmetic.cell import Cell, Product, Stage, Summary, Width
+from .....arithmetic.primitives import Multiplier
+from .....graph import DType
+from .....graph.tensor import BOOL, INT32, UINT8
+from ....kernels.code import Buffer, Code, Failure, Symbolic
+from ....kernels.kernel import Kernel
+from ...llvm import frame
+from ...llvm.code import LlvmCode
+from ...runtime import lockstep
+from ..matmul.gemm import Gemm
+from .memory import Memory
+from .slices import WIDTHS
 from .stages import LayerMemory, RowMemory, Sums, VectorRow
 
 _SIZES = (

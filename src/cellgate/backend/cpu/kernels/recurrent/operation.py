@@ -6,22 +6,22 @@ import math
 
 import numpy as np
 
-from ....graph import Array, Node, dims
-from ....graph.layers import Recurrent
-from ....graph.recording import below, larger
-from ....lowering.cells import lower
-from ....lowering.int8_lstm import multiplier_kinds
-from ....lowering.recurrence import Recurrence
-from ...kernels.kernel import Argument, Call, Part, Scratch, StridedOperation
-from ..llvm.frame import POLL_WORK
-from ..runtime.work_split import LockstepCall, Partition, threads_for
-from .gemm_selection import Target, has_many_rows, rounded_to_float16, select_gemm
-from .packing import aligned_bytes, round_up
-from .recurrent_amx import FusedKernel, can_fuse
-from .recurrent_kernel import RecurrentKernel
-from .recurrent_schedule import Schedule, Scheduler, interleaved_rows, stage_span
-from .recurrent_slices import has_summary
-from .recurrent_triangular import TriangularKernel, band_width, pack_triangles
+from .....graph import Array, Node, dims
+from .....graph.layers import Recurrent
+from .....graph.recording import below, larger
+from .....lowering.cells import lower
+from .....lowering.int8_lstm import multiplier_kinds
+from .....lowering.recurrence import Recurrence
+from ....kernels.kernel import Argument, Call, Part, Scratch, StridedOperation
+from ...llvm.frame import POLL_WORK
+from ...runtime.work_split import LockstepCall, Partition, threads_for
+from ..matmul.gemm_selection import Target, has_many_rows, rounded_to_float16, select_gemm
+from ..matmul.packing import aligned_bytes, round_up
+from .amx import FusedKernel, can_fuse
+from .kernel import RecurrentKernel
+from .schedule import Schedule, Scheduler, interleaved_rows, stage_span
+from .slices import has_summary
+from .triangular import TriangularKernel, band_width, pack_triangles
 
 _CACHE_LINES = 128  # bytes in the pair of lines that a core fetches together
 

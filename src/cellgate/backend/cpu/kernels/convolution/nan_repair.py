@@ -12,13 +12,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ....graph import DType, Node
-from ....graph.recording import larger
-from ....graph.tensor import FLOAT32
-from ...kernels.accumulators import Accumulator
-from ...kernels.code import Buffer, Code, Symbolic
-from ...kernels.conv import ConvOperation
-from ...kernels.kernel import Call, Kernel, Operation
+from .....graph import DType, Node
+from .....graph.recording import larger
+from .....graph.tensor import FLOAT32
+from ....kernels.accumulators import Accumulator
+from ....kernels.code import Buffer, Code, Symbolic
+from ....kernels.conv import ConvOperation
+from ....kernels.kernel import Call, Kernel, Operation
 
 _BLOCK = 4096  # output elements, roughly, that one item looks at
 _VECTORS = 4  # that are added up side by side

@@ -1,6 +1,6 @@
 """A float recurrent layer with few cells and many rows, whose vector lanes are rows of the batch.
 
-With lanes along the cells, as in `recurrent_kernel`, such a layer leaves lanes empty and spends
+With lanes along the cells, as in `kernel.py`, such a layer leaves lanes empty and spends
 most of its time entering short loops. Here each cell is a vector of `SIDE` rows, and weights are
 broadcast. Sums are added in the same order, so a row gets the same bits from either kernel.
 """
@@ -15,23 +15,23 @@ from typing import Any
 
 import numpy as np
 
-from ....arithmetic.cell import Product
-from ....graph import Array, DType, Node, dims
-from ....graph.layers import Recurrent
-from ....graph.tensor import FLOAT32
-from ....lowering.matrix import Matrix
-from ...kernels.code import Buffer, Code, Symbolic
-from ...kernels.kernel import Argument, Call, Kernel, Part, StridedOperation
-from ..llvm import frame
-from ..llvm.code import LlvmCode
-from ..runtime import lockstep
-from ..runtime.work_split import LockstepCall, Partition, threads_for
-from .packing import round_up
-from .recurrent import RecurrentOperation
-from .recurrent_kernel import RecurrentKernel
-from .recurrent_slices import WIDTHS, has_summary
+from .....arithmetic.cell import Product
+from .....graph import Array, DType, Node, dims
+from .....graph.layers import Recurrent
+from .....graph.tensor import FLOAT32
+from .....lowering.matrix import Matrix
+from ....kernels.code import Buffer, Code, Symbolic
+from ....kernels.kernel import Argument, Call, Kernel, Part, StridedOperation
+from ...llvm import frame
+from ...llvm.code import LlvmCode
+from ...runtime import lockstep
+from ...runtime.work_split import LockstepCall, Partition, threads_for
+from ..matmul.packing import round_up
+from ..transpose import HALF, SIDE, column_runs, load_columns, store_columns
+from .kernel import RecurrentKernel
+from .operation import RecurrentOperation
+from .slices import WIDTHS, has_summary
 from .stages import LayerMemory, RowMemory, Sums, VectorRow
-from .transpose import HALF, SIDE, column_runs, load_columns, store_columns
 
 _MOST_CELLS, _DEEPEST = 16, 64
 _FEWEST_ROWS = 4  # with fewer, too many lanes are empty

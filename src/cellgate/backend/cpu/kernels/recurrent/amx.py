@@ -12,16 +12,16 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ....arithmetic.cell import Cell, Product, Stage, Summary
-from ....arithmetic.primitives import Value
-from ....graph.tensor import UINT8
-from ...kernels.code import Code, Symbolic
-from ..isa.amx import TILE_BYTES, TILE_ROWS
-from ..llvm.code import LlvmCode
-from .amx_gemm import AmxGemm, Block, Operands
-from .gemm import Gemm
-from .packing import Packed
-from .recurrent_kernel import RecurrentKernel, TimeLoop
+from .....arithmetic.cell import Cell, Product, Stage, Summary
+from .....arithmetic.primitives import Value
+from .....graph.tensor import UINT8
+from ....kernels.code import Code, Symbolic
+from ...isa.amx import TILE_BYTES, TILE_ROWS
+from ...llvm.code import LlvmCode
+from ..matmul.amx_gemm import AmxGemm, Block, Operands
+from ..matmul.gemm import Gemm
+from ..matmul.packing import Packed
+from .kernel import RecurrentKernel, TimeLoop
 from .stages import LayerMemory, RowMemory, VectorRow
 
 _MOST_UNROLLED = 8  # tiles of depth

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from ....arithmetic.cell import Cell, Product, Summary, Width
-from ...kernels.code import Symbolic
-from ..llvm.code import LlvmCode
-from ..runtime import lockstep
-from .gemm import Gemm
+from .....arithmetic.cell import Cell, Product, Summary, Width
+from ....kernels.code import Symbolic
+from ...llvm.code import LlvmCode
+from ...runtime import lockstep
+from ..matmul.gemm import Gemm
 
 WIDTHS: tuple[Width, ...] = ("cells", "outputs")
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ....arithmetic.primitives import Value
-from ....graph import DType
-from ....graph.recording import larger, smaller
-from ....graph.tensor import BOOL, FLOAT16, FLOAT32, UINT8
-from ...kernels.code import Buffer, Symbolic
-from ..llvm.code import LlvmCode
+from .....arithmetic.primitives import Value
+from .....graph import DType
+from .....graph.recording import larger, smaller
+from .....graph.tensor import BOOL, FLOAT16, FLOAT32, UINT8
+from ....kernels.code import Buffer, Symbolic
+from ...llvm.code import LlvmCode
 from .microkernel import Tile
 from .packing import Packed
 from .prefetching import Prefetcher

@@ -11,14 +11,14 @@ import functools
 
 import numpy as np
 
-from ....graph import Node, dims
-from ....graph.layers import Conv
-from ....graph.recording import table
-from ....lowering.matrix import Matrix
-from ...kernels import loop_nest
-from ...kernels.kernel import Argument, Call, Operation
-from .dense import Product
-from .gemm import Gemm
+from .....graph import Node, dims
+from .....graph.layers import Conv
+from .....graph.recording import table
+from .....lowering.matrix import Matrix
+from ....kernels import loop_nest
+from ....kernels.kernel import Argument, Call, Operation
+from ..matmul.dense import Product
+from ..matmul.gemm import Gemm
 
 _MOST_POSITIONS, _FEWEST_ROWS = 6, 12
 _MOST_WEIGHTS = 1 << 20  # since they are packed again for each range of taps

@@ -17,10 +17,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ....graph.tensor import INT32, UINT8
-from ...kernels.code import Buffer, Symbolic
-from ..isa.amx import TILE_BYTES, TILE_ROWS, AmxCode
-from ..llvm.code import LlvmCode
+from .....graph.tensor import INT32, UINT8
+from ....kernels.code import Buffer, Symbolic
+from ...isa.amx import TILE_BYTES, TILE_ROWS, AmxCode
+from ...llvm.code import LlvmCode
 from .microkernel import Columns
 from .packing import Packing, round_up
 

@@ -26,18 +26,18 @@ from typing import Any
 
 import numpy as np
 
-from ....arithmetic.cell import Stage, Summary, Width
-from ....graph import Array, DType
-from ....graph.tensor import FLOAT32, INT64
-from ....lowering.matrix import Matrix
-from ....lowering.recurrence import Recurrence
-from ...kernels.code import Buffer, Code, Symbolic
-from ..llvm.code import LlvmCode
-from ..llvm.instruction_set import InstructionSet
-from .gemm import Gemm
-from .packing import Packed, aligned_bytes, round_up
-from .recurrent_kernel import RecurrentKernel, TimeLoop
-from .recurrent_slices import WIDTHS, has_summary
+from .....arithmetic.cell import Stage, Summary, Width
+from .....graph import Array, DType
+from .....graph.tensor import FLOAT32, INT64
+from .....lowering.matrix import Matrix
+from .....lowering.recurrence import Recurrence
+from ....kernels.code import Buffer, Code, Symbolic
+from ...llvm.code import LlvmCode
+from ...llvm.instruction_set import InstructionSet
+from ..matmul.gemm import Gemm
+from ..matmul.packing import Packed, aligned_bytes, round_up
+from .kernel import RecurrentKernel, TimeLoop
+from .slices import WIDTHS, has_summary
 
 _LOWER, _UPPER, _DIAGONAL = _PARTS = range(3)
 _BANDS = 8  # at least; more would read less of the diagonal, but in shorter loops

@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from ....errors import InputError
-from ....graph import DType, Node, Tensor
-from ....graph.layers import Conv
-from ....graph.layers.movement import row_major
-from ....graph.recording import runs, smaller, table
-from ....lowering.matrix import Matrix
-from ...kernels import loop_nest, windows
-from ...kernels.code import Code, Symbolic
-from ...kernels.kernel import Argument, Call, Kernel, Operation, Scratch
-from ...kernels.windows import SEGMENT, Segment
-from ..llvm.code import LlvmCode
-from .dense import Product
-from .gemm import Gemm
-from .indirection import row_arguments
+from .....errors import InputError
+from .....graph import DType, Node, Tensor
+from .....graph.layers import Conv
+from .....graph.layers.movement import row_major
+from .....graph.recording import runs, smaller, table
+from .....lowering.matrix import Matrix
+from ....kernels import loop_nest, windows
+from ....kernels.code import Code, Symbolic
+from ....kernels.kernel import Argument, Call, Kernel, Operation, Scratch
+from ....kernels.windows import SEGMENT, Segment
+from ...llvm.code import LlvmCode
+from ..matmul.dense import Product
+from ..matmul.gemm import Gemm
+from ..matmul.indirection import row_arguments
 
 
 def _segment_start(number: int, positions: int) -> int:

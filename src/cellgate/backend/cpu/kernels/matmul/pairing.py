@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....graph import Array
+from .....graph import Array
 
 _BOUND = 128
 _ROUNDS = 16  # of looking for partners; a group that finds none gets one of zeros

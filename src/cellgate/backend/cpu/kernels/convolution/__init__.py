@@ -1,0 +1,1 @@
+"""Convolutions: `conv` on the matrix product, and the kernels that are faster for special cases."""
