@@ -76,8 +76,8 @@ def _weighted(node: Node, target: Target) -> Operation:
     if not matrix.sums_fit():
         return ConvOperation(node)
     assert isinstance(layer, Weighted)
-    if dft := fft.recognised(layer, matrix, isa):
-        return fft.FftOperation(node, matrix, dft)
+    if dft := fft.recognised(layer, matrix):
+        return fft.FftOperation(node, matrix, dft, target.threads)
     if narrow_dense.suits(layer, matrix, isa):
         return narrow_dense.NarrowDense(node, matrix, isa)
     if not isinstance(layer, Conv) or _is_dense(layer):

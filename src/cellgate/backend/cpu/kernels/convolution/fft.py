@@ -20,21 +20,20 @@ import numpy as np
 
 from .....graph import Array, DType, Node
 from .....graph.layers import Conv, Weighted
+from .....graph.recording import smaller
 from .....graph.tensor import FLOAT32, INT32
 from .....lowering.matrix import Matrix
 from ....kernels import windows
 from ....kernels.code import Buffer, Code, Symbolic
 from ....kernels.conv import bounds_of, output_clamp
-from ....kernels.kernel import Argument, Call, Kernel, Operation
+from ....kernels.kernel import Argument, Call, Kernel, Operation, Scratch
 from ...llvm.code import LlvmCode
-from ...llvm.instruction_set import InstructionSet
 from ..matmul.indirection import ROWS, row_starts
 from ..transpose import HALF, SIDE, column_runs, load_columns, store_columns
 from .conv import Im2col, float_rows
 
 _RADICES = (4, 2, 3, 5)
-_SHORTEST = 32  # samples of a frame
-_LONGEST, _LONGEST_ON_SMALL_STACKS = 4096, 1024  # the kernel keeps `SIDE` frames on its stack
+_SHORTEST, _LONGEST = 32, 4096  # samples of a frame
 _TOLERANCE = 2.0**-22  # of a weight, relative to the window: a few roundings
 
 
@@ -48,15 +47,14 @@ class Dft(NamedTuple):
     signs: Array
 
 
-def recognised(layer: Weighted, matrix: Matrix, isa: InstructionSet) -> Dft | None:
+def recognised(layer: Weighted, matrix: Matrix) -> Dft | None:
     outputs, depth = matrix.parts[0].shape
     if matrix.form.integer or min(depth, 2 * outputs) < _SHORTEST:
         return None
     if isinstance(layer, Conv) and {layer.groups, layer.dilations[-1], *layer.extents[:-1]} != {1}:
         return None  # the samples of a frame are not adjacent
-    longest = _LONGEST if isa.bytes > 16 else _LONGEST_ON_SMALL_STACKS
     for length, parts, signs in _usual_layouts(outputs):
-        if depth <= length <= longest and (radices := _factored(length // 2)):
+        if depth <= length <= _LONGEST and (radices := _factored(length // 2)):
             dft = Dft(radices, np.empty(0), parts, signs)
             # A few samples rule out nearly every other matrix.
             if _window(matrix.parts[0], dft, np.arange(1, depth, depth // 5)) is None:
@@ -150,23 +148,44 @@ def _butterfly(code: LlvmCode, x: Sequence[_Complex]) -> list[_Complex]:
 
 @dataclass(frozen=True)
 class FftKernel(Kernel):
-    """An item is `SIDE` frames. `order` says where each sample goes before the first pass."""
+    """The `items` take turns at vectors of frames, and each has its own part of `work`.
+
+    `order` says where each sample goes there before the first pass.
+    """
 
     radices: tuple[int, ...]
 
     def signature(self) -> dict[str, DType | None]:
         floats = dict.fromkeys(("x", "y", "window", "roots", "signs", "bias", "bounds"), FLOAT32)
-        return {**floats, "order": INT32, "parts": INT32, "depth": None, "outputs": None, **ROWS}
+        return {
+            **floats,
+            "order": INT32,
+            "parts": INT32,
+            "depth": None,
+            "outputs": None,
+            "work": FLOAT32,
+            "items": None,
+            **ROWS,
+        }
 
     def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
         assert isinstance(code, LlvmCode)
-        half, top = math.prod(self.radices), item * SIDE
+        work = args["work"] + item * self.work_size
+        with code.loop(args["count"], item * SIDE, args["items"] * SIDE) as top:
+            self._emit_frames(code, args, top, work)
+
+    @property
+    def work_size(self) -> int:
+        """The floats that hold the spectra of `SIDE` frames."""
+        return (2 * math.prod(self.radices) + 2) * SIDE
+
+    def _emit_frames(
+        self, code: LlvmCode, args: Mapping[str, Any], top: Symbolic, work: Buffer
+    ) -> None:
+        half = math.prod(self.radices)
         count = code.minimum(args["count"] - top, SIDE)
         frames = [code.minimum(count - 1, i) for i in range(SIDE)]  # spare lanes repeat the last
-        starts, work = (
-            row_starts(code, args, top, count),
-            code.stack(FLOAT32, (2 * half + 2) * SIDE),
-        )
+        starts = row_starts(code, args, top, count)
 
         def place(table: str, index: Symbolic) -> Buffer:
             return work + code.index(code.load(args[table], index)) * SIDE
@@ -223,7 +242,7 @@ class FftKernel(Kernel):
 
 
 class FftOperation(Operation):
-    def __init__(self, node: Node, matrix: Matrix, dft: Dft) -> None:
+    def __init__(self, node: Node, matrix: Matrix, dft: Dft, threads: int) -> None:
         assert isinstance(node.layer, Weighted)
         half = math.prod(dft.radices)
         reversed_digits = np.arange(half).reshape(dft.radices[::-1]).T.ravel()
@@ -238,11 +257,15 @@ class FftOperation(Operation):
             "depth": len(dft.window),
             "outputs": len(dft.parts),
         }
+        self._threads = threads
         self._work = half * (8 * len(dft.radices) + 40)
         self._kernel, self._padding = FftKernel(dft.radices), Im2col(FLOAT32, windows.rank_of(node))
         self.kernels = [self._kernel, *[self._padding] * isinstance(node.layer, Conv)]
 
     def calls(self, node: Node) -> list[Call]:
         (calls, rows, _), (y,) = float_rows(node, self._padding), node.outputs
-        args, items = {**self._args, **rows, "y": y}, -(-math.prod(y.sizes[:-1]) // SIDE)
-        return [*calls, Call(self._kernel, args, items, items * self._work)]
+        vectors = -(-math.prod(y.sizes[:-1]) // SIDE)
+        items = smaller(vectors, self._threads)
+        work = Scratch(items * self._kernel.work_size * FLOAT32.itemsize)
+        args = {**self._args, **rows, "y": y, "work": work, "items": items}
+        return [*calls, Call(self._kernel, args, items, vectors * self._work)]
