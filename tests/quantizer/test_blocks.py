@@ -7,12 +7,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import cellgate
+from cellgate.graph import compose
 from cellgate.layers import Conv
 from cellgate.quantizer.calibrate import observer
 from cellgate.quantizer.calibrate import samples as sampling
 from cellgate.quantizer.calibrate.calibration import calibrate
 from cellgate.quantizer.progress import silently
 from cellgate.session.stream import Stream
+from cellgate.session.watching import KernelCache
 
 from .nets import cell, chain, dense, draw, lstm, results
 from .test_state import explicit
@@ -95,6 +97,18 @@ def test_models_and_figures_do_not_depend_on_the_blocks(name, both_ways):
     (wanted, wanted_figures), (found, figures) = both_ways(quantized)
     assert_array_equal(found, wanted)
     assert figures == pytest.approx(wanted_figures)
+
+
+def test_a_large_carried_state_makes_blocks_short(monkeypatch):
+    """It is not watched, but `run_many` returns it for every chunk."""
+    monkeypatch.setattr(observer, "_BLOCK_BYTES", 1 << 20)
+    net = cellgate.Builder()
+    y = net.one(dense(6, 6), net.input("x", (1, 1, 6)))
+    end = compose.apply(net, "add", net.input("cache", (1, 10_000, 6)), y)
+    graph = net.model(y=y, end=end).graph
+    samples = sampling.Samples(graph, (), {"end": "cache"}, True)
+    watcher = observer.Observer(graph, graph.outputs[:1], samples, KernelCache("cpu"), 0)
+    assert max(len(block.samples) for block in watcher.blocks((x,) for x in CHUNKS[:20])) == 4
 
 
 def test_memory_does_not_grow_along_a_stream(monkeypatch):

@@ -26,7 +26,7 @@ from .unpacking import Sample
 # A tensor's value for each sample of a block. `run_many` stacks them if they have one shape.
 Values: TypeAlias = Array | Sequence[Array]
 
-_BLOCK_BYTES = 16 << 20  # of samples and observed values
+_BLOCK_BYTES = 16 << 20  # of samples and their results
 _ARRAY_BYTES = 128  # that an array takes besides its elements
 _BLOCK_GROWTH = 8  # a block is at most this many times as long as the one before
 # `run_many` first builds a graph of its own, and then saves time on every chunk. These are rough
@@ -62,6 +62,7 @@ class Observer:
         self._runners: dict[tuple[Tensor, ...], Runner | Stream] = {}
         self._last: Runner | Stream | None = None
         self._expected, self._count = expected, 0
+        self._sample_bytes = 0  # of the last sample and all its results, carried state included
 
     def blocks(self, samples: Iterable[Sample]) -> Iterator[Block]:
         """Divide the samples into blocks, and run each.
@@ -74,9 +75,7 @@ class Observer:
             while block := list(itertools.islice(alike, count)):
                 state, values = self._state, self.run(block)
                 yield Block(block, values, state)
-                arrays = (*block[-1], *(each[-1] for each in values.values()))
-                room = _BLOCK_BYTES // sum(array.nbytes + _ARRAY_BYTES for array in arrays)
-                count = max(min(count * _BLOCK_GROWTH, room), 1)
+                count = max(min(count * _BLOCK_GROWTH, _BLOCK_BYTES // self._sample_bytes), 1)
 
     def run(self, block: Sequence[Sample]) -> dict[Tensor, Values]:
         """Run a block that `blocks` has made, perhaps for another version of the model."""
@@ -88,8 +87,14 @@ class Observer:
         values: Iterable[Values]
         if isinstance(runner, Stream) and len(block) > 1 and self._run_many_pays:
             values = runner.run_many(tuple(map(np.array, zip(*block, strict=True))))
+            last = [each[-1] for each in values]
         else:
-            values = zip(*map(runner.run, block), strict=True)
+            results = []
+            for sample in block:
+                last = runner.run(sample)
+                results.append(last[: len(watched)])
+            values = zip(*results, strict=True)
+        self._sample_bytes = sum(array.nbytes + _ARRAY_BYTES for array in (*block[-1], *last))
         return dict(zip(watched, values, strict=False))
 
     @property
