@@ -22,9 +22,11 @@ def without_cached_models():
         yield
 
 
-# An OpenCL driver takes most of a second to build each kernel.
+# Each engine compiles every kernel again, so only this machine's own are among the quick tests.
 @pytest.fixture(
-    params=[pytest.param(e, marks=[pytest.mark.slow] * (e == "opencl")) for e in ENGINES]
+    params=[
+        pytest.param(e, marks=[pytest.mark.slow] * (e not in (ENGINES[0], "cuda"))) for e in ENGINES
+    ]
 )
 def engine(request, monkeypatch):
     """`engine(model, **options)` makes a session; `engine.name` says of what."""
