@@ -21,6 +21,7 @@ from harness.looping_modules import GreedyDecoder, LayerNormLstm, MinGru, SLstm
 from .timing import race
 
 SHAPES = [(40, 64, 100, 1), (128, 128, 100, 1), (256, 256, 50, 1), (64, 64, 50, 16)]
+SHAPES += [(64, 320, 60, 1), (512, 512, 40, 1), (256, 256, 30, 8)]  # bound by their products
 DECODERS = [(32, 64, 20), (100, 128, 20)]  # tokens, cells, and the most steps
 MOST_OF_LSTM, LEAST_RATIO = 1.5, 3.0  # the targets
 
