@@ -24,6 +24,7 @@ from ..passes.folding import FoldingBuilder
 from ..streaming import batching
 from . import boundary
 from .batch_kernels import prepared_for_batches
+from .caches import remember
 from .planner import Shapes
 from .program import Program
 
@@ -114,9 +115,8 @@ class Blocks(ABC):
         key = count, dtypes, preallocated
         loop = self._loops.get(key)
         if loop is None and self._devices.replays:
-            if len(self._loops) >= _LOOPS:
-                self._loops.clear()
-            loop = self._loops[key] = self._new_loop(*key)
+            loop = self._new_loop(*key)
+            remember(self._loops, key, loop, _LOOPS)
         return loop
 
     def run_natively(

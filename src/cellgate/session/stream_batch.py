@@ -14,11 +14,12 @@ from ..errors import InputError, needing_memory
 from ..graph import Array, Size, Tensor
 from . import arrays
 from .blocks import ParallelStreams, even_slices
+from .caches import remember
 from .chunks import Chunks, blaming, stacked_outputs
 from .planner import Shapes
 from .state_bytes import Layout, pack_rows
 from .stream import Stream, StreamSource
-from .stream_programs import StreamPrograms, remember
+from .stream_programs import StreamPrograms
 
 _MOST_STREAMS = 2048  # in one native call, which keeps a few words for each on its stack
 _REPEATS = 1024  # that are kept, for different numbers of streams

@@ -11,8 +11,9 @@ import numpy as np
 from ..errors import InputError, needing_memory
 from ..graph import Array
 from .blocks import ConsecutiveChunks, even_slices
+from .caches import remember
 from .chunks import Chunks, blaming, stacked_outputs
-from .stream_programs import StreamPrograms, remember
+from .stream_programs import StreamPrograms
 
 
 @needing_memory("run the chunks")

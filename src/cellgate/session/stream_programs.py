@@ -16,17 +16,16 @@ from ..backend.base import Shortcut
 from ..graph import Array, Graph, binding, dims
 from . import boundary
 from .blocks import Blocks
+from .caches import remember
 from .chunks import Chunks
 from .devices import Devices
 from .planner import Shapes
 from .program import Program
 from .state_bytes import Layout, pack
 
-_SHORTCUTS = 64  # of each kind
 _BLOCKS = 16  # for different shapes of a chunk or of the state
 
 B = TypeVar("B", bound=Blocks)
-T = TypeVar("T")
 
 
 class StreamPrograms:
@@ -158,10 +157,3 @@ class StreamPrograms:
             return np.full(tuple(shape), state.first, state.read.dtype)
 
         return list(map(first, states))
-
-
-def remember(cache: dict[Any, T], key: Hashable, value: T, most: int = _SHORTCUTS) -> None:
-    """Add to a cache that starts afresh when it is full."""
-    if len(cache) >= most:
-        cache.clear()
-    cache[key] = value

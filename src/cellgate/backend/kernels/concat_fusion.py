@@ -150,22 +150,18 @@ def _parts(graph: Graph, concat: Node, outer: _Chain) -> Iterator[_Part]:
         starts = tuple(start if a == axis else 0 for a in range(x.rank))
         target = (*outer, Slice(starts=starts, counts=x.shape, steps=(1,) * x.rank))
         start += dims.known(x.shape[axis])
-        private = _has_one_reader(graph, x)
+        private = graph.only_consumer(x) is not None
         while (node := graph.producers.get(x)) and isinstance(node.layer, Reshape):
             if not (split := _split(x.shape, node.operands[0].shape)):
                 break
             if not _is_plain(graph, node.operands[0]):
                 break
             x, target = node.operands[0], (*target, split)
-            private &= _has_one_reader(graph, x)
+            private &= graph.only_consumer(x) is not None
         if node and private and len(target) < _DEEPEST and _can_fuse(graph, node):
             yield from _parts(graph, node, target)
         else:
             yield _Part(*_origin(graph, x), target)
-
-
-def _has_one_reader(graph: Graph, x: Tensor) -> bool:
-    return len(graph.consumers[x]) == 1 and x not in graph.results
 
 
 def _origin(graph: Graph, x: Tensor) -> tuple[Tensor, _Chain]:

@@ -55,8 +55,7 @@ def last_move(graph: Graph, node: Node) -> Node:
     keep only the largest values. Then it is the last such layer.
     """
     chain = [node]
-    while (y := chain[-1].outputs[0]) not in graph.results and len(graph.consumers[y]) == 1:
-        (reader,) = graph.consumers[y]
+    while reader := graph.only_consumer(y := chain[-1].outputs[0]):
         if not is_passthrough(reader) or reader.dtype != y.dtype:
             break
         chain.append(reader)

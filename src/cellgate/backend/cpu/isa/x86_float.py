@@ -17,10 +17,10 @@ from ....arithmetic.primitives import Value
 from ....graph import Array
 from ....graph.tensor import FLOAT32, INT32
 from ...kernels.code import Symbolic
+from ..llvm.float_math import ROUNDER
 from .x86_intrinsics import X86Intrinsics
 
 _ENTRIES = 32
-_ROUNDER = 1.5 * 2**23  # adding this rounds to a whole number, which lands in the low bits
 _TANH_STEP = 19 / 64  # few bits, so that its multiples are exact; the last entry's tanh rounds to 1
 _TANH_DEGREE = 5
 
@@ -28,8 +28,8 @@ _TANH_DEGREE = 5
 def _sigmoid(code: X86Intrinsics, x: Symbolic) -> Value:
     """With exp(-x) = 2**octaves * exp(rest), where `octaves` is a multiple of 1/32."""
     x = code.clamp(x, -87.0, 87.0)
-    shifted = code.fma(x, -1 / math.log(2), _ROUNDER / _ENTRIES)
-    octaves = shifted - _ROUNDER / _ENTRIES
+    shifted = code.fma(x, -1 / math.log(2), ROUNDER / _ENTRIES)
+    octaves = shifted - ROUNDER / _ENTRIES
     rest = code.fma(octaves, -math.log(2), -x)
     fraction = code.entries(2 ** (np.arange(_ENTRIES) / _ENTRIES), code.bitcast(shifted, INT32))
     # The linear term is raised to stand in for the cubic one.
@@ -48,8 +48,8 @@ def _tanh_coefficients() -> Array:
 
 def _tanh(code: X86Intrinsics, x: Symbolic) -> Value:
     size = code.minimum(code.abs(x), (_ENTRIES - 1) * _TANH_STEP)
-    shifted = code.fma(size, 1 / _TANH_STEP, _ROUNDER)
-    distance = code.fma(shifted - _ROUNDER, -_TANH_STEP, size)
+    shifted = code.fma(size, 1 / _TANH_STEP, ROUNDER)
+    distance = code.fma(shifted - ROUNDER, -_TANH_STEP, size)
     *lower, highest = _tanh_coefficients()
     index = code.bitcast(shifted, INT32)
     result = code.entries(highest, index)

@@ -14,7 +14,7 @@ import numpy as np
 from ....arithmetic.primitives import Value
 from .values import VectorValues
 
-_ROUNDER = 1.5 * 2**23  # adding this rounds to a whole number, which lands in the low bits
+ROUNDER = 1.5 * 2**23  # adding this rounds to a whole number, which lands in the low bits
 _LN2_HIGH = 0.693359375  # few bits, so that whole multiples of it are exact
 _PI = (3.140625, 9.670257568359375e-4, 6.277114152908325e-7, 1.215420125655342e-10)  # likewise
 _EXP = (1.0, 0.999999706, 0.49999148, 0.166676378, 0.0418981389, 0.00829029319)
@@ -47,10 +47,10 @@ def _power_of_two(code: VectorValues, exponent: Value) -> Value:
 
 def _in_octaves(code: VectorValues, x: Value) -> tuple[Value, Value]:
     """An int32 n and a small rest, where x = n log(2) + rest."""
-    shifted = code.fma(x, 1 / math.log(2), _ROUNDER)
-    whole = shifted - _ROUNDER
+    shifted = code.fma(x, 1 / math.log(2), ROUNDER)
+    whole = shifted - ROUNDER
     rest = code.fma(whole, _LN2_HIGH - math.log(2), code.fma(whole, -_LN2_HIGH, x))
-    return code.bitcast(shifted, np.int32) - int(np.float32(_ROUNDER).view(np.int32)), rest
+    return code.bitcast(shifted, np.int32) - int(np.float32(ROUNDER).view(np.int32)), rest
 
 
 def _exp(code: VectorValues, x: Value) -> Value:
@@ -79,8 +79,8 @@ def _expm1(code: VectorValues, x: Value) -> Value:
 
 def _sigmoid(code: VectorValues, x: Value) -> Value:
     x = code.clamp(x, -87.0, 87.0)
-    shifted = code.fma(x, -1 / math.log(2), _ROUNDER + 127)
-    whole = shifted - (_ROUNDER + 127)  # exp(-x) = 2**whole * exp(-rest)
+    shifted = code.fma(x, -1 / math.log(2), ROUNDER + 127)
+    whole = shifted - (ROUNDER + 127)  # exp(-x) = 2**whole * exp(-rest)
     rest = code.fma(whole, math.log(2) - _LN2_HIGH, code.fma(whole, _LN2_HIGH, x))
     scale = code.bitcast(code.bitcast(shifted, np.int32) << 23, np.float32)
     mirrored = [c * (-1) ** i for i, c in enumerate(_EXP)]
@@ -139,8 +139,8 @@ def _wave(name: str, code: VectorValues, x: Value) -> Value:
     phase = 0.5 * (name == "cos")
 
     def estimate() -> tuple[Value, Value]:
-        shifted = code.fma(x, 1 / math.pi, phase) + _ROUNDER
-        turns, rest = shifted - _ROUNDER - phase, x
+        shifted = code.fma(x, 1 / math.pi, phase) + ROUNDER
+        turns, rest = shifted - ROUNDER - phase, x
         for part in _PI:
             rest = code.fma(turns, -part, rest)
         series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]

@@ -78,6 +78,16 @@ class RecurrentKernel(Kernel):
         assert isinstance(code, LlvmCode)
         TimeLoop(self, code, args, item).emit()
 
+    def load_constants(
+        self, code: LlvmCode, args: Mapping[str, Any]
+    ) -> dict[str, Buffer | Symbolic]:
+        """The cell's constants by name: the value of each number, and the buffer of each array."""
+        numbers: dict[str, Buffer | Symbolic] = {
+            name: code.load(code.view(args["numbers"] + 8 * i, dtype))
+            for i, (name, dtype) in enumerate(self.numbers)
+        }
+        return numbers | {name: args[f"constant {name}"] for name, _ in self.arrays}
+
 
 def _parts(cell: Cell) -> list[tuple[list[int], list[Stage | Summary]]]:
     """A step as runs of products, by their numbers, each with the stages that follow it."""
@@ -101,11 +111,7 @@ class TimeLoop(Memory):
     ) -> None:
         super().__init__(code, args, item, kernel.cell, kernel.products, kernel.sliced)
         self.kernel, self.span, self.parts = kernel, kernel.span, _parts(kernel.cell)
-        self.constants: dict[str, Buffer | Symbolic] = {
-            name: code.load(code.view(args["numbers"] + 8 * i, dtype))
-            for i, (name, dtype) in enumerate(kernel.numbers)
-        }
-        self.constants |= {name: args[f"constant {name}"] for name, _ in kernel.arrays}
+        self.constants = kernel.load_constants(code, args)
 
     def emit(self) -> None:
         code, args = self.code, self.args

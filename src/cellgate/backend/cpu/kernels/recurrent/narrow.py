@@ -75,11 +75,7 @@ class _Rows:
     ) -> None:
         self.wide, self.cell, self.code, self.args, self.rows = wide, wide.cell, code, args, rows
         self.vectors = {name: code.stack(FLOAT32, _MOST_CELLS * SIDE) for name in self.cell.vectors}
-        constants: dict[str, Buffer | Symbolic] = {
-            name: code.load(code.view(args["numbers"] + 8 * i, dtype))
-            for i, (name, dtype) in enumerate(wide.numbers)
-        }
-        constants |= {name: args[f"constant {name}"] for name, _ in wide.arrays}
+        constants = wide.load_constants(code, args)
         ranges = {width: (code.index(0), args[width] * SIDE) for width in WIDTHS}
         self.layer = LayerMemory(self.cell, ranges, constants, {})
 
