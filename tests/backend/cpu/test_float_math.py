@@ -14,6 +14,7 @@ EXACT = {
     "sin": np.sin,
     "cos": np.cos,
     "atan": np.arctan,
+    "tanh": np.tanh,
     "erf": np.vectorize(math.erf),
 }
 SPECIAL = [0, 1, 2, 88.5, 1e-30, 1e30, np.inf, np.nan]
@@ -39,6 +40,20 @@ def test_within_a_few_steps(engine, function):
     x = numbers()
     expected = exact(EXACT[function], x)
     np.testing.assert_allclose(computed(engine, function, x), expected, rtol=6e-7)
+
+
+def test_the_logistic_function(engine):
+    x = np.hstack([numbers(), np.linspace(-87, 20, 100_001, dtype=np.float32)])
+    expected = exact(lambda x: 1 / (1 + np.exp(-x)), x)
+    np.testing.assert_allclose(computed(engine, "sigmoid", x), expected, rtol=6e-7, atol=2e-38)
+
+
+def test_tanh_ends_at_one(engine):
+    """On every float that comes near it."""
+    x = np.arange(*np.float32([6, 10]).view(np.int32), dtype=np.int32).view(np.float32)
+    y = computed(engine, "tanh", x)
+    assert y.max() <= 1
+    assert y[-1] == 1 or engine.on_gpu  # whose function is the driver's
 
 
 def test_powers(engine):

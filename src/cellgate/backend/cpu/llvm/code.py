@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -47,6 +48,25 @@ class LlvmCode(VectorValues):
         size = min(x.width * x.dtype.itemsize, self.isa.bytes)
         fits = x.dtype in (INT16, INT32) and size >= self.smallest_register
         return size // x.dtype.itemsize if fits else 0
+
+    def together(self, *computations: Callable[[], Value]) -> list[Value]:
+        """Interleave the computations, since a processor's window holds only two long chains.
+
+        Those whose results fill over half of the registers stay apart, or they would be spilled.
+        """
+        lines, streams, results = self.writer.lines, [], []
+        for compute in computations:
+            self.writer.lines = []
+            results.append(compute())
+            streams.append(self.writer.lines)
+        self.writer.lines = lines
+        straight = all(line.startswith(("  %", "  store")) for stream in streams for line in stream)
+        size = sum(x.width * x.dtype.itemsize for x in results if isinstance(x, Symbolic))
+        mixed = straight and 2 * size <= self.isa.registers * self.isa.bytes
+        lines += filter(
+            None, itertools.chain(*(itertools.zip_longest(*streams) if mixed else streams))
+        )
+        return results
 
     def dot(self, sums: Symbolic, rows: Symbolic, weights: Symbolic) -> Symbolic:
         """Add to each int32 lane the products of a group of a row with that lane's weights.

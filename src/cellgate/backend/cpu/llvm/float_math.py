@@ -19,8 +19,11 @@ _LN2_HIGH = 0.693359375  # few bits, so that whole multiples of it are exact
 _PI = (3.140625, 9.670257568359375e-4, 6.277114152908325e-7, 1.215420125655342e-10)  # likewise
 _EXP = (1.0, 0.999999706, 0.49999148, 0.166676378, 0.0418981389, 0.00829029319)
 _EXPM1 = tuple(1 / math.factorial(n) for n in range(1, 8))
-_TANH_TOP = (1.0, 0.13383982, 0.00349899811, 2.06612945e-05, 1.34198628e-08)
-_TANH_BOTTOM = (1.0, 0.467173035, 0.0258902142, 0.000329104164, 7.80474683e-07)
+_COTH = (2.0, 0.16666625, -0.00276679)  # r coth(r / 2), in powers of r squared
+_TANH_TOP = (1281271.5, 171485.16, 4483.1665, 26.472729, 0.017194489)
+_TANH_BOTTOM = (1281271.5, 598575.5, 33172.395, 421.6718, 1.0)
+# Here the ratio of those two is exactly 1, and nowhere before is it more, with or without FMA.
+_TANH_LIMIT = 8.03179
 _ATAN = (0.999999981, -0.333327858, 0.199740824, -0.138484902, 0.079762918)
 _LOG_ERFC = (  # divided by x
     -1.12837919, -0.636617841, -0.102795, 0.0192224109, 2.81690145e-05, -0.00153452451,
@@ -78,20 +81,20 @@ def _expm1(code: VectorValues, x: Value) -> Value:
 
 
 def _sigmoid(code: VectorValues, x: Value) -> Value:
+    """With exp(-r) = (coth - r) / (coth + r), whose division is merged with the function's own."""
     x = code.clamp(x, -87.0, 87.0)
     shifted = code.fma(x, -1 / math.log(2), ROUNDER + 127)
     whole = shifted - (ROUNDER + 127)  # exp(-x) = 2**whole * exp(-rest)
     rest = code.fma(whole, math.log(2) - _LN2_HIGH, code.fma(whole, _LN2_HIGH, x))
     scale = code.bitcast(code.bitcast(shifted, np.int32) << 23, np.float32)
-    mirrored = [c * (-1) ** i for i, c in enumerate(_EXP)]
-    return 1.0 / code.fma(_polynomial(code, rest, mirrored), scale, 1.0)
+    coth = _polynomial(code, rest * rest, _COTH)
+    return (coth + rest) / code.fma(scale, coth - rest, coth + rest)
 
 
 def _tanh(code: VectorValues, x: Value) -> Value:
-    x = code.clamp(x, -9.0, 9.0)
+    x = code.clamp(x, -_TANH_LIMIT, _TANH_LIMIT)
     square = x * x
-    ratio = x * _polynomial(code, square, _TANH_TOP) / _polynomial(code, square, _TANH_BOTTOM)
-    return code.clamp(ratio, -1.0, 1.0)
+    return x * _polynomial(code, square, _TANH_TOP) / _polynomial(code, square, _TANH_BOTTOM)
 
 
 def _log(code: VectorValues, x: Value) -> Value:

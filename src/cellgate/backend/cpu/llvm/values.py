@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -235,17 +234,3 @@ class VectorValues(Code):
             1,
             value,
         )
-
-    def together(self, *computations: Callable[[], Value]) -> list[Value]:
-        """Interleave the computations, since a processor's window holds only two long chains."""
-        lines, streams, results = self.writer.lines, [], []
-        for compute in computations:
-            self.writer.lines = []
-            results.append(compute())
-            streams.append(self.writer.lines)
-        self.writer.lines = lines
-        straight = all(line.startswith(("  %", "  store")) for stream in streams for line in stream)
-        lines += filter(
-            None, itertools.chain(*(itertools.zip_longest(*streams) if straight else streams))
-        )
-        return results
