@@ -21,6 +21,9 @@ class Options:
     device: str | int | None = None
     threads: int | None = None
     float16: bool = False  # store float weights as float16, where the backend can
+    # Whether a stream could run the model's windows chunk by chunk, and so needs them to round the
+    # same wherever a chunk starts. Finding out takes time, so it is asked only where it matters.
+    may_be_chunked: Callable[[], bool] = lambda: True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ..backend.cpu.backend import CpuBackend
 from ..backend.cpu.kernels import operations as cpu
+from ..backend.cpu.kernels.matmul import gemm_selection
 from ..backend.embedded import arena
 from ..backend.embedded import operations as embedded
 from ..backend.kernels import fusion, memory
@@ -34,7 +35,7 @@ def lay_out(graph: Graph, target: Target) -> memory.MemoryPlan:
         if target.core:
             return embedded.operation(node, target.core)
         assert target.isa
-        return cpu.operation(node, target.isa)
+        return cpu.operation(node, gemm_selection.Target(target.isa))
 
     if target.core:
         graph = arena.in_lowest_peak_order(fusion.fuse(embedded.prepared(graph)))

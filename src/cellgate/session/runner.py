@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -43,8 +44,9 @@ class Runner:
     ) -> None:
         if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
             raise InputError(f"threads is {threads!r}, but needs to be a whole number from 1 up")
-        options = Options(device, threads and int(threads), float16)
         self._graph = matching(graph, match)
+        chunked = functools.cache(functools.partial(_may_be_chunked, self._graph))
+        options = Options(device, threads and int(threads), float16, chunked)
         self._devices = self._new_devices(preference(backend, match), options)
         self._raw = raw
         whole = from_the_start(self._devices.graph)
@@ -100,6 +102,12 @@ class Runner:
         from .stream_batch import run_streams
 
         return run_streams(self, streams, inputs)
+
+
+def _may_be_chunked(graph: Graph) -> bool:
+    from .. import streaming  # few models need it for a first result
+
+    return streaming.may_keep_contexts(graph)
 
 
 def layer_times(runner: Runner, inputs: Any) -> dict[str, float] | None:

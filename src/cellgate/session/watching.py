@@ -31,7 +31,8 @@ class WatchingRunner(Runner):
         super().__init__(graph, backend=cache.backend)
 
     def _new_devices(self, names: Sequence[str], options: Options) -> Devices:
-        return _CachingDevices(self._graph, names, options, self._cache)
+        # The cached backends serve other graphs too, so they get no facts about this one.
+        return _CachingDevices(self._graph, names, Options(), self._cache)
 
 
 class _CachingDevices(Devices):

@@ -12,6 +12,7 @@ from .stream_plan import (
     checked_carry,
     is_stateful,
     keeping_variable_tensors,
+    may_keep_contexts,
     plan,
 )
 
@@ -25,6 +26,7 @@ __all__ = [
     "fixed_calls",
     "is_stateful",
     "keeping_variable_tensors",
+    "may_keep_contexts",
     "plan",
     "with_explicit_state",
 ]

@@ -6,10 +6,11 @@ other source gives what one long call on the chunks so far would, and carries wh
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..errors import InputError, UnsupportedError
+from ..errors import Error, InputError, UnsupportedError
 from ..graph import Dim, Graph, Node, Size, Tensor, dims
 from ..graph.layers import Gather, Layer, MatMul, Recurrent, Reduce, Weighted
 from ..graph.scan import Scan
@@ -70,6 +71,16 @@ def plan(
     along = (r for r in recurrences(found.graph) if r.node.name in found.layers)
     layers = {r.node.name: tuple(range(len(r.ends))) for r in along}
     return StreamPlan(found.graph, layers, steps=found.steps)
+
+
+def may_keep_contexts(graph: Graph) -> bool:
+    """Whether the model has a stream, along any axis, in which a window spans chunks."""
+    for axis in (None, *range(max((x.rank for x in graph.inputs), default=0))):
+        with contextlib.suppress(Error):
+            variables = plan(graph, axis=axis).graph.variables
+            if any(isinstance(v, Context) and v.role == "context" for v in variables):
+                return True
+    return False
 
 
 def checked_carry(carry: Mapping[str, str] | None) -> dict[str, str]:

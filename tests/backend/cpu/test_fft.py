@@ -8,6 +8,7 @@ from cellgate import Tensor
 from cellgate import layers as ly
 from cellgate.backend.cpu.isa import host
 from cellgate.backend.cpu.kernels.convolution.fft import FftOperation
+from cellgate.backend.cpu.kernels.matmul.gemm_selection import Target
 from cellgate.backend.cpu.kernels.operations import operation
 from harness.lstm_models import assert_same, reference
 from tests.support.guards import run_guarded
@@ -28,7 +29,7 @@ def basis(layout, length, samples=None):
 
 
 def is_fft(model):
-    return isinstance(operation(model.graph.nodes[0], host.chosen()), FftOperation)
+    return isinstance(operation(model.graph.nodes[0], Target(host.chosen())), FftOperation)
 
 
 @pytest.mark.parametrize(

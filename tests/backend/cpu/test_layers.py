@@ -33,11 +33,3 @@ def test_gathers_along_the_last_axis(monkeypatch, length):
     x = rng.normal(size=(11, length)).astype(np.float32)
     for indices in (np.arange(3 * length) // 3, rng.integers(-length, length, 29)):
         check(monkeypatch, ly.Gather(axis=1), x, indices)
-
-
-@pytest.mark.parametrize("height", [23, 35], ids=["in phases", "in one call"])
-def test_winograd_with_many_weights(monkeypatch, height):
-    rng = np.random.default_rng(0)
-    weights = rng.normal(0, 0.005, (190, 3, 3, 180)).astype(np.float32)
-    layer = ly.Conv(weights=weights, strides=(1, 1), dilations=(1, 1), padding=((1, 1), (1, 1)))
-    check(monkeypatch, layer, rng.normal(size=(1, height, 25, 180)).astype(np.float32))

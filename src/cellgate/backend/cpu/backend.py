@@ -14,6 +14,7 @@ from ..kernels.concat_fusion import fuse_concats
 from ..kernels.copies import COPY, copy
 from ..kernels.kernel import Operation
 from .isa import host
+from .kernels.matmul.gemm_selection import Target
 from .kernels.operations import operation
 from .llvm import compiler
 from .runtime import entry, numpy_abi, replay, thread_pool
@@ -43,7 +44,8 @@ class CpuBackend(KernelBackend):
     def prepare(self, node: Node) -> Operation | None:
         if isinstance(node.layer, Reshape):
             return None
-        prepared = operation(node, self.isa, self.threads, self.options.float16)
+        target = Target(self.isa, self.threads, self.options.float16, self.options.may_be_chunked)
+        prepared = operation(node, target)
         for kernel in (*prepared.kernels, *COPY):
             compiler.kernel_address(self.isa, kernel)
         # What only a later shape may need, so that it need not wait for the compiler.

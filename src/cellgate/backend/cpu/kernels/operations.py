@@ -22,12 +22,13 @@ from ...kernels.conv import ConvOperation
 from ...kernels.kernel import Operation
 from ...kernels.pooling import PoolOperation
 from ...kernels.reductions import ReduceOperation
-from ..llvm.instruction_set import InstructionSet
 from . import gather
-from .convolution import fft, narrow_dense, short_conv, winograd
+from .convolution import fft, narrow_dense, short_conv
 from .convolution.conv import DirectConv, Im2colConv, merged
 from .convolution.depthwise import DepthwiseOperation
 from .convolution.nan_repair import WithNanRepair
+from .convolution.winograd import WinogradConv
+from .convolution.winograd_selection import select_tilings
 from .lengths import RangeOperation
 from .matmul.dense import DenseOperation
 from .matmul.gemm_selection import Target, select_gemm
@@ -40,10 +41,8 @@ _FEWEST_TILED_OUTPUTS = 32  # of a group; with fewer, unfolding costs more than 
 _NARROWEST_GROUP = 4  # outputs; below that, a product for each group is mostly padding
 
 
-def operation(
-    node: Node, isa: InstructionSet, threads: int = 1, float16: bool = False
-) -> Operation:
-    target = Target(isa, threads, float16)
+def operation(node: Node, target: Target) -> Operation:
+    isa = target.isa
     if isinstance(node.layer, Recurrent):
         wide = RecurrentOperation(node, target)
         return narrow.NarrowRecurrent(wide) if narrow.suits(node, wide) else wide
@@ -53,7 +52,7 @@ def operation(
 
         if cell_loop.suits(node):
             return cell_loop.CellLoop(node, target)
-        return LoopOperation(node, lambda inner: operation(inner, *target), isa.bytes)
+        return LoopOperation(node, lambda inner: operation(inner, target), isa.bytes)
     if isinstance(node.layer, Transpose):
         return TransposeOperation(node)
     if isinstance(node.layer, PlannedConstant):
@@ -67,7 +66,7 @@ def operation(
     if gather.suits(node):
         return gather.LastAxisGather(node)
     if isinstance(node.layer, Reduce):
-        return ReduceOperation(node, threaded=threads > 1)
+        return ReduceOperation(node, threaded=target.threads > 1)
     return operations.operation(node, lambda part: _weighted(part, target))
 
 
@@ -82,8 +81,8 @@ def _weighted(node: Node, target: Target) -> Operation:
         return narrow_dense.NarrowDense(node, matrix, isa)
     if not isinstance(layer, Conv) or _is_dense(layer):
         return DenseOperation(node, matrix, target)
-    if winograd.suits(node, matrix):
-        return WithNanRepair(node, winograd.WinogradConv(node, matrix, isa, target.threads))
+    if tilings := select_tilings(node, matrix, target):
+        return WinogradConv(node, matrix, tilings, target)
     outputs, *_, extent, depth = layer.weights.sizes
     if layer.groups > 1 and (outputs, depth) == (layer.groups, 1) and extent <= _LONGEST_UNROLLED:
         return DepthwiseOperation(node, matrix)

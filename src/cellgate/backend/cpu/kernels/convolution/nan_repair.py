@@ -1,8 +1,8 @@
-"""Gives a fast float convolution the results of the plain sum where an input is not finite.
+"""Gives a float convolution of merged groups the plain sum's results where an input is not finite.
 
-Winograd's form subtracts inputs from each other, and merged groups multiply their neighbours'
-inputs by zero. Either can make NaN of an output that the plain sum does not, and neither is wrong
-in any other way. So one pass looks for NaN in the output, and computes those parts again.
+Merged groups multiply their neighbours' inputs by zero. That can make NaN of an output that the
+plain sum does not, and is wrong in no other way. So one pass looks for NaN in the output, and
+computes those parts again.
 """
 
 from __future__ import annotations

@@ -1,240 +1,182 @@
-"""Float 3 by 3 convolutions with 16 multiplies for each 2 by 2 outputs, in place of 36.
+"""Float convolutions along one or two axes, with fewer multiplies than the plain sum has.
 
-This is Winograd's F(2, 3) along both axes (Lavin and Gray, "Fast Algorithms for Convolutional
-Neural Networks"). Along one, for inputs d and weights g:
-
-    m = (d0 - d2, d1 + d2, d2 - d1, d1 - d3) * (g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2)
-    y = (m0 + m1 + m2, m1 - m2 - m3)
-
-Each of the 16 terms is summed over the channels by a matrix product. No output depends on anything
-outside its window, and rounding errors are about those of the plain sum.
+The output is cut into tiles, with one of `toom_cook`'s algorithms along each axis. Each term of a
+tile is summed over the channels, and over the filter's phases and groups, by a matrix product. So
+strided and long filters gain as 3 by 3 ones do (Huang and others, "DWM: A Decomposable Winograd
+Method for Convolution Acceleration").
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from .....arithmetic.primitives import Value
-from .....graph import DType, Node, Tensor
+from .....graph import Array, Node, Tensor
 from .....graph.layers import UNBOUNDED, Conv
-from .....graph.recording import larger, runs, smaller
+from .....graph.recording import clamped, larger, runs, table
 from .....graph.tensor import FLOAT32
 from .....lowering.matrix import Matrix
-from ....kernels import loop_nest
-from ....kernels.code import Buffer, Code, Symbolic
-from ....kernels.conv import bounds_of, output_clamp
-from ....kernels.kernel import Argument, Call, Kernel, Operation
-from ....kernels.placeholder_shapes import placeholder_shape
-from ...llvm.code import LlvmCode
-from ...llvm.instruction_set import InstructionSet
+from ....kernels import loop_nest, windows
+from ....kernels.conv import ConvOperation
+from ....kernels.kernel import Argument, Call, Operation
 from ..matmul.dense import Product
 from ..matmul.gemm_kernel import GemmKernel
-from ..matmul.gemm_selection import select_gemm
+from ..matmul.gemm_selection import Target, select_gemm
+from ..matmul.indirection import row_arguments
 from ..matmul.packing import round_up
 from .conv import Im2col, padded
+from .winograd_kernels import (
+    InputTransform,
+    OutputTransform,
+    Winograd,
+    input_tiles,
+    plain_arguments,
+)
+from .winograd_selection import SMALLEST, Tilings, outer_taps
 
-_TERMS = 16
-_FEWEST_CHANNELS, _FEWEST_TILES = 16, 6
 _SMALLEST_PART = 12  # tiles; each thread reads all the weights
 _LARGE_PART = 44  # tiles that repay reading the weights from the shared cache
-_SIZES = ("height", "width", "channels")
-_IMAGES: dict[str, DType | None] = {
-    **dict.fromkeys(("input", "output", "output bounds"), FLOAT32),
-    **dict.fromkeys(f"{image} {size}" for image in ("input", "output") for size in _SIZES),
-    **dict.fromkeys(("down", "across")),
-    **loop_nest.signature("tiles"),
-}
+_ITEMS_EACH, _ITEM_TURNS = 4, 4  # items for a thread at most, and turns of such an item at least
 _NO_BOUNDS = np.array(UNBOUNDED, np.float32)
 
 
-def _input_transform(d0: Value, d1: Value, d2: Value, d3: Value) -> Sequence[Value]:
-    return d0 - d2, d1 + d2, d2 - d1, d1 - d3
+def _weight_terms(weights: Array, tilings: Tilings) -> Array:
+    """From [outputs, height, width, channels] to [terms, outputs, depth].
 
-
-def _weight_transform(g0: Value, g1: Value, g2: Value) -> Sequence[Value]:
-    return g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2
-
-
-def _output_transform(m0: Value, m1: Value, m2: Value, m3: Value) -> Sequence[Value]:
-    return m0 + m1 + m2, m1 - m2 - m3
-
-
-def _transform_2d(change: Callable[..., Sequence[Value]], grid: Iterable[Any]) -> list[Value]:
-    """Transform the rows of a square and then its columns. The result is in row-major order."""
-    columns = map(change, *(change(*row) for row in grid))
-    return [value for row in zip(*columns, strict=True) for value in row]
-
-
-@dataclass(frozen=True)
-class Winograd(Kernel):
-    """A work item is `part` tiles, which pass through its own scratch memory a few at a time.
-
-    A tile's 16 terms are a row of the product's input, and then a row of its output. Its pixels
-    lie the layer's dilations apart: `down` and `across`.
+    The depth counts the inner groups, the pieces, the inner phases and the channels.
     """
-
-    gemm_kernel: GemmKernel
-
-    def signature(self) -> dict[str, DType | None]:
-        return {**self.gemm_kernel.signature(), **_IMAGES, "total": None, "part": None}
-
-    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
-        assert isinstance(code, LlvmCode)
-        turn, first = args["count"], item * args["part"]
-        stop = code.minimum(first + args["part"], args["total"])
-        inputs, sums = (
-            args["rows"] + item * turn * args["step"],
-            args["y"] + item * turn * args["y row"],
-        )
-        with code.loop(stop, first, turn) as skipped:
-            count = code.minimum(stop - skipped, turn)
-            with code.loop(count) as i:
-                _to_terms(code, args, skipped + i, inputs + i * args["step"])
-            product = {**args, "rows": inputs, "y": sums, "count": count}
-            blocks = (count + args["block rows"] - 1) // args["block rows"] * args["blocks"]
-            with code.loop(blocks) as block:
-                self.gemm_kernel.emit(code, product, block)
-            with code.loop(count) as i:
-                _from_terms(code, args, skipped + i, sums + i * args["y row"])
+    outer, inner = tilings
+    widths = [(0, each.padded_extent - each.extent) for each in tilings]
+    whole = np.pad(weights, [(0, 0), *widths, (0, 0)])
+    lines = np.arange(outer.algorithm.taps)[:, None] * outer.stride + outer_taps(outer)
+    taps = whole[:, lines].reshape(len(whole), *lines.shape, inner.groups, inner.algorithm.taps, -1)
+    taps = taps.transpose(1, 4, 0, 3, 2, 5)
+    matrix = np.kron(*(each.algorithm.weight_matrix() for each in tilings))
+    with np.errstate(all="ignore"):
+        terms: Array = (matrix @ taps.reshape(matrix.shape[1], -1)).astype(np.float32)
+    return terms.reshape(len(matrix), len(whole), -1)
 
 
-@dataclass(frozen=True)
-class Transform(Kernel):
-    """The input or the output transform alone. A work item is a tile after the `skipped` ones."""
+class _Grid(NamedTuple):
+    """The tiles of one call."""
 
-    of_inputs: bool
-
-    def signature(self) -> dict[str, DType | None]:
-        sizes = dict.fromkeys(("step", "y row", "outputs", "skipped"))
-        return {"rows": FLOAT32, "y": FLOAT32, **sizes, **_IMAGES}
-
-    def emit(self, code: Code, args: Mapping[str, Any], item: Symbolic) -> None:
-        if self.of_inputs:
-            _to_terms(code, args, args["skipped"] + item, args["rows"] + item * args["step"])
-        else:
-            _from_terms(code, args, args["skipped"] + item, args["y"] + item * args["y row"])
-
-
-def _pixels(
-    code: Code, args: Mapping[str, Any], image: str, tile: Symbolic, side: int
-) -> list[list[tuple[Buffer, Symbolic]]]:
-    """A square from a tile's corner on: each pixel's channels, and whether it is in the image."""
-    batch, top, left = loop_nest.offsets(code, args, "tiles", tile, 3)
-    height, width, channels = (args[f"{image} {size}"] for size in _SIZES)
-    rows, columns = (
-        [n + i * args[gap] for i in range(side)] for n, gap in ((top, "down"), (left, "across"))
-    )
-    lines = [(args[image] + (batch * height + i) * width * channels, i < height) for i in rows]
-    return [
-        [(line + j * channels, inside & (j < width)) for j in columns] for line, inside in lines
-    ]
-
-
-def _to_terms(code: Code, args: Mapping[str, Any], tile: Symbolic, terms: Buffer) -> None:
-    pixels, channels = _pixels(code, args, "input", tile, 4), args["input channels"]
-    for span in code.spans(channels):
-        square = ([span.load(pixel) for pixel, _ in row] for row in pixels)
-        for i, value in enumerate(_transform_2d(_input_transform, square)):
-            span.store(terms + i * channels, value)
-
-
-def _from_terms(code: Code, args: Mapping[str, Any], tile: Symbolic, terms: Buffer) -> None:
-    places = [pixel for row in _pixels(code, args, "output", tile, 2) for pixel in row]
-    clamp, term = output_clamp(code, {"bounds": args["output bounds"]}), args["outputs"] // _TERMS
-    for span in code.spans(args["output channels"]):
-        square = ([span.load(terms + (4 * i + j) * term) for j in range(4)] for i in range(4))
-        for (pixel, inside), value in zip(
-            places, _transform_2d(_output_transform, square), strict=True
-        ):
-            with code.when(inside):
-                span.store(pixel, clamp(value))
-
-
-def suits(node: Node, matrix: Matrix) -> bool:
-    layer, (_, *space, _) = node.layer, placeholder_shape(node.outputs[0])
-    assert isinstance(layer, Conv)
-    tiles = math.prod(
-        -(-n // (2 * gap)) * gap for n, gap in zip(space, layer.dilations, strict=True)
-    )
-    return (
-        not matrix.form.integer
-        and layer.extents == (3, 3)
-        and {layer.groups, *layer.strides} == {1}
-        and min(layer.weights.sizes[0], layer.weights.sizes[-1]) >= _FEWEST_CHANNELS
-        and _FEWEST_TILES <= tiles < math.prod(space) / 2
-    )
+    total: int
+    line: int  # tiles; all of them if there is no halo between lines
+    args: Mapping[str, Argument]
 
 
 class WinogradConv(Operation):
-    def __init__(self, node: Node, matrix: Matrix, isa: InstructionSet, threads: int) -> None:
-        assert isinstance(node.layer, Conv)
-        grid = matrix.weights.reshape(node.layer.weights.sizes).transpose(1, 2, 0, 3)
-        bias = np.zeros((_TERMS, grid.shape[2]), np.float32)
-        bias[5] = matrix.bias  # the term that every output adds
-        with np.errstate(all="ignore"):
-            weights = np.stack(_transform_2d(_weight_transform, grid))
-        terms = dataclasses.replace(matrix, parts=weights, bias=bias)
-        self._product = Product(node, terms, select_gemm(isa, terms), threads)
-        self._isa, self._bounds = isa, bounds_of(node.layer)
-        self._padding, self._dilations = Im2col(FLOAT32, 2), node.layer.dilations
-        (gemm_kernel,), self._threads = self._product.kernels, threads
+    def __init__(self, node: Node, matrix: Matrix, tilings: Tilings, target: Target) -> None:
+        outer, inner = self._tilings = tilings
+        outputs, self._isa, self._threads = len(matrix.weights[0]), target.isa, target.threads
+        grid = matrix.weights.reshape(outputs, outer.extent, inner.extent, -1)
+        weights = _weight_terms(grid, tilings)
+        bias = np.zeros(weights.shape[:2], np.float32)
+        terms, algorithms = (
+            dataclasses.replace(matrix, parts=weights, bias=bias),
+            (outer.algorithm, inner.algorithm),
+        )
+        self._product = Product(node, terms, select_gemm(self._isa, terms), self._threads, tilings)
+        self._terms, self._halo = len(weights), inner.groups - 1
+        self._step = self._product.depth // inner.groups  # from an input tile's term to the next's
+
+        self._plain, self._padding = ConvOperation(node), Im2col(FLOAT32, windows.rank_of(node))
+        (gemm_kernel,), (plain,) = self._product.kernels, self._plain.kernels
         assert isinstance(gemm_kernel, GemmKernel)
-        self._kernel = Winograd(gemm_kernel)
+        leak = any(each.algorithm != SMALLEST or each.extent != 3 for each in tilings)
+        phases = InputTransform(algorithms), gemm_kernel, OutputTransform(algorithms, plain, leak)
+        self._kernel = Winograd(*phases)
         # Threads that each take some tiles all read all the weights. If the weights are many and
         # the tiles few, the three phases are separate calls, in which threads split the weights.
-        self._has_phases = threads > 1 and weights.nbytes > isa.cache_bytes
-        phases = Transform(True), gemm_kernel, Transform(False)
+        self._has_phases = self._threads > 1 and weights.nbytes > self._isa.cache_bytes
         self.kernels = [self._padding, self._kernel, *phases * self._has_phases]
 
     def calls(self, node: Node) -> list[Call]:
-        (y,), product, isa = node.outputs, self._product, self._isa
-        (batch, *space, _), (down, across) = y.sizes, self._dilations
-        rows, columns = (-(-n // (2 * gap)) for n, gap in zip(space, self._dilations, strict=True))
-        calls, x = padded(node, self._padding, [2 * down * rows, 2 * across * columns])
-        grid = (batch, rows, down, columns, across)
-        corners = [(1, 0, 0, 0, 0), (0, 2 * down, 1, 0, 0), (0, 0, 0, 2 * across, 1)]
-        images: dict[str, Argument] = {"input": x, "output": y, "output bounds": self._bounds}
-        images |= {"down": down, "across": across}
-        images |= loop_nest.arguments("tiles", loop_nest.coalesced(grid, corners))
-        for image, tensor in (("input", x), ("output", y)):
-            images |= {f"{image} {s}": n for s, n in zip(_SIZES, tensor.sizes[1:], strict=True)}
-        # A vector more keeps neighbouring rows out of each other's places in the cache.
-        widths = _TERMS * product.depth + isa.lanes, product.outputs + isa.lanes
-        total = math.prod(grid)
-        in_phases = self._has_phases and total < _LARGE_PART * self._threads
-        return calls + (self._phases if in_phases else self._one_call)(total, widths, images)
+        layer, (y,) = node.layer, node.outputs
+        assert isinstance(layer, Conv)
+        space = [1, *y.sizes[1:-1]][-2:]
+        positions = [
+            each.tiles(n) * each.algorithm.outputs * each.dilation
+            + -(-(each.padded_extent - each.extent) * each.dilation // each.stride)
+            for each, n in zip(self._tilings, space, strict=True)
+        ]
+        calls, x = padded(node, self._padding, positions[-len(layer.extents) :])
+        grid = self._grid(node, x, space)
+        in_phases = self._has_phases and grid.total < _LARGE_PART * self._threads
+        return calls + (self._phases if in_phases else self._one_call)(grid)
 
-    def _multiply(self, count: int, inputs: Tensor, sums: Tensor) -> Call:
-        rows = [loop_nest.Axis(count, inputs.sizes[1:])]
-        return self._product.multiply(inputs, rows, sums, 0, bounds=_NO_BOUNDS)
+    def _grid(self, node: Node, x: Tensor, space: list[int]) -> _Grid:
+        (outer, inner), (batch, *_, width, channels) = self._tilings, x.sizes
+        rows, columns = (each.tiles(n) for each, n in zip(self._tilings, space, strict=True))
+        down, across = outer.dilation, inner.dilation
+        tall, wide = outer.algorithm.outputs * down, inner.algorithm.outputs * across
+        lines, pitch = (batch, rows, down, across), width * channels
+        corners = [(1, 0, 0, 0, 0), (0, tall, 1, 0, 0), (0, 0, 0, 1, wide)]
+        starts = math.prod(x.sizes[1:]), tall * outer.stride * pitch, pitch, channels
+        inputs = loop_nest.coalesced(
+            (*lines, columns + self._halo), [(*starts, wide * inner.stride * channels)]
+        )
+        (plain,), pieces = self._plain.calls(node), outer_taps(outer)
+        args: dict[str, Argument] = {
+            "input": x,
+            **loop_nest.arguments("input tiles", inputs),
+            "piece starts": table([tap * down * pitch for tap in pieces]),
+            "pieces": len(pieces),
+            "run": inner.stride * channels,
+            "line gap": outer.stride * down * pitch,
+            "pixel gap": inner.stride * across * channels,
+            **loop_nest.arguments("tiles", loop_nest.coalesced((*lines, columns), corners)),
+            **dict(zip(("height", "width", "down", "across"), (*space, down, across), strict=True)),
+            **plain_arguments(plain.args),
+            "parts": plain.items // larger(batch * math.prod(space), 1),
+        }
+        total = math.prod(lines) * columns
+        return _Grid(total, larger(columns if self._halo else total, 1), args)
 
-    def _one_call(
-        self, total: int, widths: Sequence[int], images: Mapping[str, Argument]
-    ) -> list[Call]:
-        isa, part = self._isa, larger(-(-total // self._threads), _SMALLEST_PART)
-        turn = smaller(round_up(isa.cache_bytes // 16 // sum(widths) or 1, isa.block_rows), part)
-        items = -(-total // part)
-        one_turn = self._multiply(turn, *(Tensor((items * turn, n), FLOAT32) for n in widths))
-        args = {**one_turn.args, **images, "total": total, "part": part}
-        return [Call(self._kernel, args, items, one_turn.work * -(-total // turn))]
+    def _scratch(self, grid: _Grid, items: int, turn: int) -> tuple[Tensor, Tensor]:
+        """The input terms and the sums, for items that take up to so many tiles at a time."""
+        *_, most = input_tiles(grid.line - 1, turn, grid.line, self._halo)
+        # An odd number of cache lines keeps terms and tiles out of each other's sets in the cache.
+        inputs = Tensor((items, self._terms, round_up(most * self._step, 32) + 16), FLOAT32)
+        return inputs, Tensor((items * turn, self._product.outputs + self._isa.lanes), FLOAT32)
 
-    def _phases(
-        self, total: int, widths: Sequence[int], images: Mapping[str, Argument]
-    ) -> list[Call]:
-        parts, calls = runs(total, 2 * self._isa.block_rows), list[Call]()
-        inputs, sums = (Tensor((parts[0][1], n), FLOAT32) for n in widths)
-        for skipped, count in parts:
-            product = self._multiply(count, inputs, sums)
-            args = {**product.args, **images, "skipped": skipped}
-            before, after = (
-                Call(Transform(i == 0), args, count, count * width)
-                for i, width in enumerate(widths)
+    def _multiply(self, grid: _Grid, count: int, inputs: Tensor, sums: Tensor) -> Call:
+        lines = loop_nest.Axis(grid.total // grid.line, ((grid.line + self._halo) * self._step,))
+        changes = row_arguments([lines, loop_nest.Axis(grid.line, (self._step,))])
+        changes |= {"count": count, "block step": inputs.sizes[-1], "bounds": _NO_BOUNDS}
+        return self._product.multiply(inputs, [loop_nest.Axis(count, (0,))], sums, 0, **changes)
+
+    def _one_call(self, grid: _Grid) -> list[Call]:
+        isa, tile = self._isa, self._terms * self._step + self._product.outputs
+        turn = round_up(isa.cache_bytes // 16 // tile or 1, isa.block_rows)
+        each = clamped(grid.total // (_ITEM_TURNS * turn * self._threads), 1, _ITEMS_EACH)
+        part = -(-grid.total // (self._threads * (each if self._threads > 1 else 1)))
+        part = larger(part, _SMALLEST_PART)
+        turn = -(-part // -(-part // turn))  # so that none reads the weights for only a few tiles
+        items = -(-grid.total // part)
+        inputs, sums = self._scratch(grid, items, turn)
+        one_turn = self._multiply(grid, turn, inputs, sums)
+        args = {**one_turn.args, **grid.args, "first tile": 0, "total": grid.total, "part": part}
+        args |= {"halo": self._halo, "item rows": math.prod(inputs.sizes[1:])}
+        return [Call(self._kernel, args, items, one_turn.work * -(-grid.total // turn))]
+
+    def _phases(self, grid: _Grid) -> list[Call]:
+        parts, calls = runs(grid.total, 2 * self._isa.block_rows), list[Call]()
+        inputs, sums = self._scratch(grid, 1, parts[0][1])
+        for first, count in parts:
+            skipped, first_input, needed = input_tiles(first, count, grid.line, self._halo)
+            product = self._multiply(grid, count, inputs, sums)
+            args = {**product.args, **grid.args, "skipped": skipped}
+            input_work = needed * self._terms * self._step
+            calls += (
+                Call(self._kernel.before, {**args, "first tile": first_input}, needed, input_work),
+                dataclasses.replace(product, args=args),
+                Call(
+                    self._kernel.after, {**args, "first tile": first}, count, count * sums.sizes[1]
+                ),
             )
-            calls += before, product, after
         return calls

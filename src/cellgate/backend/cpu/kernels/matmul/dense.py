@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,7 +74,7 @@ class Product:
         matrix: Matrix,
         gemm: Gemm,
         threads: int,
-        group: int = 0,
+        group: Hashable = 0,
         gathers: bool = False,
     ) -> None:
         self._staging = StagingKernel(gemm) if matrix.form.integer else None

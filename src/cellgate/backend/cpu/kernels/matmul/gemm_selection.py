@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from .....graph import Array, Dim
 from .....graph.dims import bounds, usual
 from .....graph.tensor import FLOAT16, INT16, UINT8
 from .....lowering.matrix import Matrix
+from ....base import Options
 from ...llvm.instruction_set import InstructionSet
 from ...llvm.processor import SIGN_MAGNITUDE
 from .gemm import Gemm
@@ -33,6 +35,7 @@ class Target(NamedTuple):
     isa: InstructionSet
     threads: int = 1
     float16: bool = False
+    may_be_chunked: Callable[[], bool] = Options.may_be_chunked
 
 
 def rounded_to_float16(matrix: Matrix) -> Matrix:

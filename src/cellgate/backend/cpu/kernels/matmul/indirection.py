@@ -12,11 +12,13 @@ from ....kernels.code import Buffer, Symbolic
 from ....kernels.kernel import Argument
 from ...llvm.code import LlvmCode
 
-# The arguments that say where rows start: in `lines` of `line` rows, `step` elements apart.
+# The arguments that say where rows start: in `lines` of `line` rows, `step` elements apart. The
+# buffer may start after some `skipped` rows of the first line, which `count` leaves out.
 ROWS: dict[str, DType | None] = {
     "line": None,
     "step": None,
     "count": None,
+    "skipped": None,
     **loop_nest.signature("lines"),
 }
 
@@ -29,6 +31,7 @@ def row_arguments(rows: Sequence[loop_nest.Axis]) -> dict[str, Argument]:
         "line": line.length,
         "step": line.strides[0],
         "count": count,
+        "skipped": 0,
         **loop_nest.arguments("lines", lines),
     }
 
@@ -36,11 +39,13 @@ def row_arguments(rows: Sequence[loop_nest.Axis]) -> dict[str, Argument]:
 def row_starts(code: LlvmCode, args: Mapping[str, Any], top: Symbolic, count: Symbolic) -> Buffer:
     """An indirection buffer: the offsets of `count` rows from `top` on, at most a block."""
     starts, done = code.stack(code.index_type, code.isa.block_rows), code.variable(code.index(0))
+    top += args["skipped"]
     with code.repeat(lambda: done.get() < count):
         first, length = done.get(), args["line"]
         (origin,) = loop_nest.offsets(code, args, "lines", (top + first) // length, 1)
-        skipped = (top + first) % length - first
-        done.set(code.minimum(count, length - skipped))
+        before = (top + first) % length - first
+        done.set(code.minimum(count, length - before))
         for span in code.spans(done.get() - first):
-            span.store(starts + first, origin + (skipped + first + span.index) * args["step"])
+            number = before + first - args["skipped"] + span.index
+            span.store(starts + first, origin + number * args["step"])
     return starts

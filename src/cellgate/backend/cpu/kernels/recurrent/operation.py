@@ -29,11 +29,11 @@ _CACHE_LINES = 128  # bytes in the pair of lines that a core fetches together
 class RecurrentOperation(StridedOperation):
     def __init__(self, node: Node, target: Target, history: bool = False) -> None:
         """With `history`, the caller adds the kernel's arguments for that to each call."""
-        layer, (isa, threads, float16) = node.layer, target
+        layer, isa, threads = node.layer, target.isa, target.threads
         assert isinstance(layer, Recurrent)
         recurrence = lower(layer, node.operands[0])
         cell, matrices = recurrence.cell, (recurrence.input, *recurrence.matrices)
-        if float16:
+        if target.float16:
             matrices = tuple(map(rounded_to_float16, matrices))
         self.isa, self._threads, self.matrices = isa, threads, matrices
         batch, steps = layer.batch(node.operands[0]), layer.steps(node.operands[0])
