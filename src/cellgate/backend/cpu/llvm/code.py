@@ -52,7 +52,7 @@ class LlvmCode(VectorValues):
     def together(self, *computations: Callable[[], Value]) -> list[Value]:
         """Interleave the computations, since a processor's window holds only two long chains.
 
-        Those whose results fill over half of the registers stay apart, or they would be spilled.
+        Those whose results fill half of the registers stay apart, or they would be spilled.
         """
         lines, streams, results = self.writer.lines, [], []
         for compute in computations:
@@ -62,7 +62,7 @@ class LlvmCode(VectorValues):
         self.writer.lines = lines
         straight = all(line.startswith(("  %", "  store")) for stream in streams for line in stream)
         size = sum(x.width * x.dtype.itemsize for x in results if isinstance(x, Symbolic))
-        mixed = straight and 2 * size <= self.isa.registers * self.isa.bytes
+        mixed = straight and 2 * size < self.isa.registers * self.isa.bytes
         lines += filter(
             None, itertools.chain(*(itertools.zip_longest(*streams) if mixed else streams))
         )

@@ -181,11 +181,12 @@ class _Loops(NamedTuple):
         # panels. Wide panels that come from memory go alone, since one stream is read faster.
         wide = gemm.isa.tile_vectors * gemm.isa.bytes > 128
         near = (last - first) * stride <= _NEAR_BYTES if wide else True
-        for height in (1, 2, 3):
-            if (tile_panels := gemm.tile_panels(height)) > 1:
+        shapes = [(height, gemm.tile_panels(height)) for height in (1, 2, 3)]
+        for height, tile_panels in (*shapes, (1, gemm.tile_panels() // 2)):
+            if tile_panels > 1:
                 with (
                     code.when((count == height) & near),
-                    code.loop(last - (tile_panels - 1), first, tile_panels) as i,
+                    code.loop(last - (tile_panels - 1), turn.get(), tile_panels) as i,
                 ):
                     self.tile(height, code.index(0), [panel_at(i + j) for j in range(tile_panels)])
                     turn.set(i + tile_panels)

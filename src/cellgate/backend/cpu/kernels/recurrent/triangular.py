@@ -10,7 +10,8 @@ A step that updates the bands in ascending order has, on reaching a band, both t
 h of all the bands before it. That is all that the band's part of the lower triangle multiplies, so
 one pass over those weights gives their sums for this step and for the next. The next step goes in
 descending order, and does the same with the upper triangle. Sparse solvers know this as the
-forward-backward matrix power kernel.
+forward-backward matrix power kernel. An ascending step also multiplies a band's new h by its block
+of the diagonal, which is then still in the cache, so the next step need not read that either.
 
 A step that gets no sums from the one before computes both triangles. The three sums are the same
 either way, so the bits do not depend on chunks, rows or threads.
@@ -156,8 +157,12 @@ class _TriangularLoop(TimeLoop):
             self.multiply_block(
                 number, near, self.operand(1) + skip, self.near_sums + skip, count, half + skip
             )
-            self.multiply_block(number, code.index(_DIAGONAL), old, args["sums 1"], rows, 2 * half)
+            diagonal = number, code.index(_DIAGONAL)
+            with code.when(~(inherits & descends)):
+                self.multiply_block(*diagonal, old, args["sums 1"], rows, 2 * half)
             super().run_stages(stages, step, rows, skipped)
+            with code.when(looks_ahead & ~descends):
+                self.multiply_block(*diagonal, self.operand(1), args["sums 1"], rows, 2 * half)
 
     def multiply_block(
         self,
