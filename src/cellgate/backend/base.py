@@ -21,9 +21,9 @@ class Options:
     device: str | int | None = None
     threads: int | None = None
     float16: bool = False  # store float weights as float16, where the backend can
-    # Whether a stream could run the model's windows chunk by chunk, and so needs them to round the
-    # same wherever a chunk starts. Finding out takes time, so it is asked only where it matters.
-    may_be_chunked: Callable[[], bool] = lambda: True
+    # By a layer's name and an axis of its input: whether a stream may cut that into chunks, so that
+    # rounding must not depend on where it starts. The first answer takes time to find.
+    may_be_chunked: Callable[[str, int], bool] = lambda name, axis: True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..backend import Options
+from ..backend.kernels.placeholder_shapes import placeholder_shape
 from ..errors import InputError, needing_memory
 from ..graph import Graph
 from ..graph.layers import Match
@@ -45,8 +46,7 @@ class Runner:
         if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
             raise InputError(f"threads is {threads!r}, but needs to be a whole number from 1 up")
         self._graph = matching(graph, match)
-        chunked = functools.cache(functools.partial(_may_be_chunked, self._graph))
-        options = Options(device, threads and int(threads), float16, chunked)
+        options = Options(device, threads and int(threads), float16, _chunk_test(self._graph))
         self._devices = self._new_devices(preference(backend, match), options)
         self._raw = raw
         whole = from_the_start(self._devices.graph)
@@ -104,10 +104,22 @@ class Runner:
         return run_streams(self, streams, inputs)
 
 
-def _may_be_chunked(graph: Graph) -> bool:
-    from .. import streaming  # few models need it for a first result
+def _chunk_test(graph: Graph) -> Callable[[str, int], bool]:
+    """Return `Options.may_be_chunked` for a model. One with state to carry is made for chunks."""
+    given, returned = (
+        {placeholder_shape(x) for x in side if x.dtype.kind == "f"}
+        for side in (graph.inputs, graph.outputs)
+    )
+    if graph.variables or (len(given) > 1 and given & returned):
+        return Options.may_be_chunked
 
-    return streaming.may_keep_contexts(graph)
+    @functools.cache
+    def axes() -> set[tuple[str, int]]:
+        from .. import streaming  # few models need it for a first result
+
+        return streaming.chunked_axes(graph)
+
+    return lambda name, axis: (name, axis) in axes()
 
 
 def layer_times(runner: Runner, inputs: Any) -> dict[str, float] | None:

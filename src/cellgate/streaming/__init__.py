@@ -10,9 +10,9 @@ from .stream_plan import (
     StreamPlan,
     batch_axis,
     checked_carry,
+    chunked_axes,
     is_stateful,
     keeping_variable_tensors,
-    may_keep_contexts,
     plan,
 )
 
@@ -23,10 +23,10 @@ __all__ = [
     "StreamPlan",
     "batch_axis",
     "checked_carry",
+    "chunked_axes",
     "fixed_calls",
     "is_stateful",
     "keeping_variable_tensors",
-    "may_keep_contexts",
     "plan",
     "with_explicit_state",
 ]

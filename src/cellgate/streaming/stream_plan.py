@@ -73,14 +73,15 @@ def plan(
     return StreamPlan(found.graph, layers, steps=found.steps)
 
 
-def may_keep_contexts(graph: Graph) -> bool:
-    """Whether the model has a stream, along any axis, in which a window spans chunks."""
+def chunked_axes(graph: Graph) -> set[tuple[str, int]]:
+    """The layers whose windows span chunks in any stream of a model, each with its input's axis."""
+    found = set()
     for axis in (None, *range(max((x.rank for x in graph.inputs), default=0))):
         with contextlib.suppress(Error):
             variables = plan(graph, axis=axis).graph.variables
-            if any(isinstance(v, Context) and v.role == "context" for v in variables):
-                return True
-    return False
+            contexts = (v for v in variables if isinstance(v, Context))
+            found |= {(v.layer, v.axis) for v in contexts if v.axis is not None}
+    return found
 
 
 def checked_carry(carry: Mapping[str, str] | None) -> dict[str, str]:

@@ -20,8 +20,8 @@ SHAPES = {
     "dilated": ((2, 21, 34, 24), 32, (3, 3), (1, 1), (2, 3)),
     "groups on both axes": ((2, 23, 61, 12), 24, (11, 21), (1, 2), (1, 1)),
     "strides on both axes": ((1, 61, 70, 19), 32, (5, 6), (2, 2), (1, 1)),
-    "the outer axis alone": ((3, 40, 5, 32), 32, (7, 1), (1, 1), (1, 1)),
-    "5 taps": ((3, 203, 40), 60, (5,), (1,), (1,)),
+    "the outer axis alone": ((3, 40, 15, 32), 32, (7, 1), (1, 1), (1, 1)),
+    "5 taps": ((3, 203, 70), 90, (5,), (1,), (1,)),
     "dilated groups": ((2, 150, 20), 33, (15,), (1,), (3,)),
     "a bank of filters": ((2, 9001, 1), 80, (251,), (10,), (1,)),
     "many weights, few tiles": ((1, 23, 25, 180), 190, (3, 3), (1, 1), (1, 1)),
@@ -31,12 +31,13 @@ SHAPES = {
 
 
 def drawn(shape, outputs, extents, strides, dilations, causal=False, **options):
-    """A layer and an input. Unless its padding is causal, it has no stream."""
+    """A layer and an input. It has no stream, unless its first axis is causal."""
     rng, size = np.random.default_rng(0), (outputs, *extents, shape[-1])
     weights = rng.normal(0, np.prod(size[1:]) ** -0.5, size).astype(np.float32)
     reaches = [(n - 1) * gap for n, gap in zip(extents, dilations, strict=True)]
-    padding = tuple((n, 0) if causal else (n // 2, n - n // 2) for n in reaches)
-    window = {"strides": strides, "dilations": dilations, "padding": padding}
+    padding = [(n // 2, n - n // 2) for n in reaches]
+    padding[0] = (reaches[0], 0) if causal else padding[0]
+    window = {"strides": strides, "dilations": dilations, "padding": tuple(padding)}
     layer = ly.Conv(weights=weights, bias=weights.flat[:outputs].copy(), **window, **options)
     return layer, rng.standard_normal(shape, np.float32)
 
@@ -108,7 +109,24 @@ def test_a_model_that_streams_rounds_the_same_in_any_chunks(algorithms, name):
     stream = session.stream(axis=1)
     chunks = [stream.run(part)[0] for part in np.split(x, [1, 4, 11], 1)]
     np.testing.assert_array_equal(np.concatenate(chunks, 1), session.run(x)[0])
-    assert algorithms <= {SMALLEST}
+    assert any(each.terms > SMALLEST.terms for each in algorithms) == ("both axes" in name)
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 70, 32), (1, 1, 70, 32), (1, 2, 5, 32)])
+@pytest.mark.parametrize("extents", [(3, 3), (2, 5)])
+def test_a_fixed_length_streams_with_the_bits_of_its_own_call(shape, extents):
+    layer, x = drawn(shape, 32, extents, (1, 1), (1, 1), causal=True)
+    session = cellgate.Session(one_layer(layer, Tensor.of(x)))
+    np.testing.assert_array_equal(session.stream(axis=1).run(x)[0], session.run(x)[0])
+
+
+def test_a_model_with_state_to_carry_keeps_the_plain_sum_for_its_short_chunks(algorithms):
+    layer, _ = drawn(*SHAPES["5 taps"])
+    net = cellgate.Builder()
+    y = net.one(layer, net.input("x", (1, None, 70)))
+    state = net.one(ly.Elementwise(function="tanh"), net.input("state", (1, 8)))
+    cellgate.Session(net.model(y, state))
+    assert not algorithms
 
 
 @pytest.mark.parametrize("height", [23, 35], ids=["in phases", "in one call"])
@@ -132,10 +150,10 @@ def test_any_tiling_of_any_window(monkeypatch, algorithms, seed):
     shape = rng.integers((1, 30, 30, 1), (4, 50, 70, 20)).tolist()
     layer, x = drawn(shape, rng.integers(16, 40), extents, strides, dilations)
 
-    def work(isa, tilings, *sizes):
+    def work(image, tilings):
         return rng.random() if any(each.algorithm.terms > 1 for each in tilings) else np.inf
 
-    monkeypatch.setattr(winograd_selection, "_work", work)
+    monkeypatch.setattr(winograd_selection._Image, "work", work)
     monkeypatch.setattr(winograd_selection, "_LEAST_GAIN", 1)
     model = one_layer(layer, Tensor.of(x))
     for side in ("start", "end"):

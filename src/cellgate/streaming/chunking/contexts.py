@@ -38,6 +38,7 @@ class Context(Variable):
     first_shape: Shape  # before the first chunk
     layer: str  # the name of the layer that it serves
     role: Role
+    axis: int | None = None  # along which a window's steps lie
 
 
 @dataclass(frozen=True)
@@ -180,7 +181,7 @@ class ContextBuilder(GraphBuilder):
         used = number // tile * tile * stride
         rest = compose.take_run(self, joined, axis, used, kept + chunk.count - used)
         first_shape = with_axis(context.shape, axis, first)
-        self._keep(name, "context", context, rest, np.array(chunk.fill_value), first_shape)
+        self._keep(name, "context", context, rest, np.array(chunk.fill_value), first_shape, axis)
 
         width = number * stride + (span - stride) * (1 if causal else dims.minimum(number, 1))
         padding = 0 if filled else dims.maximum(self._padding_left(name, first, used) - skipped, 0)
@@ -204,6 +205,14 @@ class ContextBuilder(GraphBuilder):
         return left
 
     def _keep(
-        self, name: str, role: Role, read: Tensor, written: Tensor, fill: Array, shape: Shape
+        self,
+        name: str,
+        role: Role,
+        read: Tensor,
+        written: Tensor,
+        fill: Array,
+        shape: Shape,
+        axis: int | None = None,
     ) -> None:
-        self.variables.append(Context(f"{name}.{role}", read, written, fill, shape, name, role))
+        label = f"{name}.{role}"
+        self.variables.append(Context(label, read, written, fill, shape, name, role, axis))

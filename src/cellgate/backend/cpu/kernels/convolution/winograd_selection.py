@@ -24,10 +24,12 @@ _PLAIN = Algorithm(1, 1)
 _FEWEST_CHANNELS, _FEWEST_TILES = 16, 6
 _MOST_ERROR = 2.5  # of a tile's worst output, against the plain sum's; the mean is then up to 2
 _LEAST_GAIN = 1.15
+_MANY_STEPS = 64
 
 # Times, in vector instructions.
 _INPUT_WORK, _OUTPUT_WORK = 4, 5  # for a vector of a term, and each axis that is transformed
 _FINISHING_WORK = 6  # for a vector of sums
+_LEAST_SAVING = 20_000  # that repays compiling another kernel
 _TILE_WORK = 200  # to find a tile's pixels
 _NEAR_BYTES, _FAR_BYTES = 8, 3  # read in that time from the shared cache, and from memory
 _MOST_NEAR = 6 << 20  # bytes of one layer's weights that the shared cache is expected to keep
@@ -72,38 +74,91 @@ def outer_taps(tiling: Tiling) -> list[int]:
     return [tap for tap in tiling.first_taps if tap < tiling.extent]
 
 
+class _Image(NamedTuple):
+    """The sizes of one row of the batch, and the cost model."""
+
+    isa: InstructionSet
+    space: Sequence[int]  # of the output
+    channels: int
+    outputs: int
+
+    def tiles(self, tilings: Tilings) -> int:
+        return math.prod(t.tiles(n) * t.dilation for t, n in zip(tilings, self.space, strict=True))
+
+    def work(self, tilings: Tilings) -> float:
+        """The time in vector instructions."""
+        (outer, inner), tiles, (isa, space, channels, outputs) = tilings, self.tiles(tilings), self
+        terms = outer.algorithm.terms * inner.algorithm.terms
+        pieces, run = len(outer_taps(outer)), inner.stride * channels
+        sums = terms * -(-outputs // isa.lanes)
+        weights = sums * pieces * (inner.groups * run if terms > 1 else inner.extent * channels)
+        size = weights * isa.bytes
+        multiplying = tiles * weights
+        reading = size / (_NEAR_BYTES if size <= _MOST_NEAR else _FAR_BYTES)
+        product = max(multiplying, reading) + min(multiplying, reading) / 4
+        if terms == 1:
+            return product + tiles * sums * _FINISHING_WORK
+        passes = 1 + sum(each.algorithm != _PLAIN for each in tilings)  # one loads and stores
+        vectors = pieces * (run // isa.lanes + 2 * bool(run % isa.lanes))
+        columns = inner.tiles(space[1])
+        inputs = vectors * terms * passes * _INPUT_WORK * (columns + inner.groups - 1) / columns
+        return product + tiles * (
+            inputs + sums * (_FINISHING_WORK + passes * _OUTPUT_WORK) + _TILE_WORK
+        )
+
+
 def select_tilings(node: Node, matrix: Matrix, target: Target) -> Tilings | None:
     layer, (_, *space, outputs) = node.layer, placeholder_shape(node.outputs[0])
     assert isinstance(layer, Conv)
-    if matrix.form.integer or layer.groups > 1 or len(space) > 2 or outputs < _FEWEST_CHANNELS:
+    rank = len(space)
+    if matrix.form.integer or layer.groups > 1 or rank > 2 or outputs < _FEWEST_CHANNELS:
         return None
     windows = zip(layer.extents, layer.strides, layer.dilations, strict=True)
     outer, inner = [Tiling(_PLAIN, *each) for each in ((1, 1, 1), *windows)][-2:]
     if any(min(each.stride, each.dilation) > 1 for each in (outer, inner)):
         return None
-    space, channels = [1, *space][-2:], layer.weights.sizes[-1]
+    image = _Image(target.isa, [1, *space][-2:], layer.weights.sizes[-1], outputs)
+    cases = itertools.product((False, True), repeat=2)
+    choices = {chunked: _fastest((outer, inner), image, chunked) for chunked in cases}
+    if len(set(choices.values())) == 1:  # which spares most models the search for their streams
+        return choices[False, False]
+    return choices[tuple(target.may_be_chunked(node.name, axis) for axis in (rank - 1, rank))]
 
-    def work(tilings: Tilings) -> float:
-        return _work(target.isa, tilings, space, channels, outputs)
 
-    usual, least = None, work((outer, inner)) / _LEAST_GAIN
+def _fastest(plain: Tilings, image: _Image, chunked: Sequence[bool]) -> Tilings | None:
+    """Where a stream cuts an axis into chunks, its length must make no difference.
+
+    Streams keep to the tiles of `SMALLEST`. No other algorithm is used along such an axis, and one
+    along the other axis has to pay even in a chunk of one step.
+    """
+
+    def with_steps(steps: int) -> _Image:
+        lengths = zip(chunked, image.space, strict=True)
+        return image._replace(space=[steps if cut else n for cut, n in lengths])
+
+    (outer, inner), long, short, usual = plain, with_steps(_MANY_STEPS), with_steps(1), None
     smallest = outer._replace(algorithm=SMALLEST), inner._replace(algorithm=SMALLEST)
     if (
-        layer.extents == (3, 3)
-        and set(layer.strides) == {1}
-        and channels >= _FEWEST_CHANNELS
-        and _FEWEST_TILES <= _tiles(smallest, space) < math.prod(space) / 2
+        all((each.extent, each.stride) == (3, 1) for each in plain)
+        and image.channels >= _FEWEST_CHANNELS
+        and _FEWEST_TILES <= long.tiles(smallest) < math.prod(long.space) / 2
     ):
-        usual, least = smallest, work(smallest) / _LEAST_GAIN
+        usual = smallest
+        if any(chunked):
+            return usual
     candidates = (
         tilings
-        for tilings in itertools.product(_options(outer), _options(inner, shares=True))
-        if tilings != (outer, inner)
-        and _tiles(tilings, space) >= _FEWEST_TILES
+        for tilings in itertools.product(
+            [outer] if chunked[0] else _options(outer),
+            [inner] if chunked[1] else _options(inner, shares=True),
+        )
+        if tilings != plain
+        and short.tiles(tilings) >= _FEWEST_TILES
         and math.prod(_error(each.algorithm) for each in tilings) <= _MOST_ERROR
     )
-    best = min(candidates, key=work, default=None)
-    return best if best and work(best) < least and not target.may_be_chunked() else usual
+    best = min(candidates, key=short.work, default=None)
+    limit = (short.work(usual or plain) - _LEAST_SAVING) / _LEAST_GAIN
+    return best if best and short.work(best) < limit else usual
 
 
 def _options(plain: Tiling, shares: bool = False) -> Iterator[Tiling]:
@@ -119,31 +174,3 @@ def _options(plain: Tiling, shares: bool = False) -> Iterator[Tiling]:
 def _error(algorithm: Algorithm) -> float:
     """Rounding errors grow with the terms' size, and with the root of the length of their sums."""
     return amplification(algorithm) / math.sqrt(algorithm.taps)
-
-
-def _tiles(tilings: Tilings, space: Sequence[int]) -> int:
-    return math.prod(t.tiles(n) * t.dilation for t, n in zip(tilings, space, strict=True))
-
-
-def _work(
-    isa: InstructionSet, tilings: Tilings, space: Sequence[int], channels: int, outputs: int
-) -> float:
-    """The time for one image, in vector instructions."""
-    (outer, inner), tiles = tilings, _tiles(tilings, space)
-    terms = outer.algorithm.terms * inner.algorithm.terms
-    pieces, run = len(outer_taps(outer)), inner.stride * channels
-    sums = terms * -(-outputs // isa.lanes)
-    weights = sums * pieces * (inner.groups * run if terms > 1 else inner.extent * channels)
-    size = weights * isa.bytes
-    multiplying = tiles * weights
-    reading = size / (_NEAR_BYTES if size <= _MOST_NEAR else _FAR_BYTES)
-    product = max(multiplying, reading) + min(multiplying, reading) / 4
-    if terms == 1:
-        return product + tiles * sums * _FINISHING_WORK
-    passes = 1 + sum(each.algorithm != _PLAIN for each in tilings)  # one loads and stores
-    vectors = pieces * (run // isa.lanes + 2 * bool(run % isa.lanes))
-    columns = inner.tiles(space[1])
-    inputs = vectors * terms * passes * _INPUT_WORK * (columns + inner.groups - 1) / columns
-    return product + tiles * (
-        inputs + sums * (_FINISHING_WORK + passes * _OUTPUT_WORK) + _TILE_WORK
-    )

@@ -35,7 +35,7 @@ class Target(NamedTuple):
     isa: InstructionSet
     threads: int = 1
     float16: bool = False
-    may_be_chunked: Callable[[], bool] = Options.may_be_chunked
+    may_be_chunked: Callable[[str, int], bool] = Options.may_be_chunked
 
 
 def rounded_to_float16(matrix: Matrix) -> Matrix:
