@@ -14,7 +14,7 @@ from ...kernels.indexing import GatherKernel, GatherOperation, normalize_index
 from ...kernels.kernel import Call
 from ..llvm.code import LlvmCode
 
-_ROWS = 8  # of one item
+_ROWS = 32  # of one item
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -52,7 +54,7 @@ class _Passes:
         each = formula(code, NormRow(self.count, self.fold, self.replace))
         vectors = [args[f"vector {i}"] for i in range(len(self.kernel.vectors))]
         for start, count in self.parts():
-            for span in code.spans(count):
+            for span in code.wide_spans(count, _VECTORS):
                 span.store(
                     self.y + start, each(*(span.load(v + start) for v in (self.x, *vectors)))
                 )
@@ -72,7 +74,7 @@ class _Passes:
     def fold_part(
         self, start: Any, count: Symbolic, combine: Combine, term: Each, keep: bool
     ) -> Symbolic:
-        """Sums take one vector at a time, in order. An extreme is the same in any order."""
+        """A sum first adds up the vectors of each span. An extreme is the same in any order."""
         code, chains = self.code, 1 if combine == "sum" else 2
         totals = [accumulator_for(code, combine, FLOAT32, self.kernel.long) for _ in range(chains)]
         for span in code.wide_spans(count, _VECTORS):
@@ -80,8 +82,10 @@ class _Passes:
             if keep:
                 span.store(self.y + start, value)
             pieces = code.split(value, code.width)
+            if combine == "sum":
+                pieces = [functools.reduce(operator.add, pieces)]
             for i, piece in enumerate(pieces):
-                totals[i % len(totals)].add(piece, span if len(pieces) == 1 else None)
+                totals[i % len(totals)].add(piece, span if value.width == code.width else None)
         for other in totals[1:]:
             totals[0].add(other.lanes)
         return totals[0].whole

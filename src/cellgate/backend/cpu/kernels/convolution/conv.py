@@ -17,7 +17,7 @@ from .....graph.layers.movement import row_major
 from .....graph.recording import runs, smaller, table
 from .....lowering.matrix import Matrix
 from ....kernels import loop_nest, windows
-from ....kernels.code import Code, Symbolic
+from ....kernels.code import Buffer, Code, Symbolic
 from ....kernels.kernel import Argument, Call, Kernel, Operation, Scratch
 from ....kernels.windows import SEGMENT, Segment
 from ...llvm.code import LlvmCode
@@ -55,8 +55,13 @@ class Im2col(Kernel):
             args[f"{name} {last}"] * args["channels"] for name in ("length", "stride", "before")
         )
         rows = args["rows"] + (line - args["top"]) * depth
-        for span in code.spans((stop - first) * depth):
-            span.store(rows + first * depth, code.cast(args["zero"], self.dtype))
+
+        def fill(place: Buffer, count: Symbolic) -> None:
+            for span in code.spans(count):
+                span.store(place, code.cast(args["zero"], self.dtype))
+
+        with code.when(window.size * args["runs"] * run < depth):  # it has taps in the padding
+            fill(rows + first * depth, (stop - first) * depth)
         with window.taps() as (tap, place), code.loop(args["runs"]) as i:
             start = i * args["gap"] + args["channel"] - before  # of the run at position 0
             source = args["x"] + (place * length + start)
@@ -64,8 +69,11 @@ class Im2col(Kernel):
 
             def clipped(at: Symbolic) -> None:
                 low = code.clamp(-(start + at * stride), 0, run)
-                for span in code.spans(code.clamp(length - (start + at * stride), low, run) - low):
+                high = code.clamp(length - (start + at * stride), low, run)
+                fill(target + at * depth, low)
+                for span in code.spans(high - low):
                     span.store(target + (at * depth + low), span.load(source + (at * stride + low)))
+                fill(target + (at * depth + high), run - high)
 
             # Copy the runs that reach into the padding first, from both ends of the segment.
             left, right = code.variable(first), code.variable(stop)

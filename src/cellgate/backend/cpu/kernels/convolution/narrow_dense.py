@@ -71,12 +71,18 @@ class DotKernel(Kernel):
 
 
 def _lane_sums(code: LlvmCode, vectors: list[Symbolic]) -> Symbolic:
-    """Reduce vector i into lane i. The order of the additions is the same for every i."""
+    """Reduce vector i into lane i. The order of the additions is the same for every i.
+
+    As in a transpose, the first two rounds stay within 128 bits, where shuffles are cheapest.
+    """
     lanes = len(vectors)
+    within = [(0, lanes, 1, lanes + 1), (0, 1, lanes, lanes + 1)]
+    rounds = [([quad + i for quad in range(0, lanes, 4) for i in order], 2) for order in within]
+    across = [i for i in range(2 * lanes) if not i & 4], 4
     while len(vectors) > 1:
-        halves = [range(odd, 2 * lanes, 2) for odd in (0, 1)]
+        low, distance = rounds.pop(0) if rounds else across
         vectors = [
-            code.shuffle(a, b, halves[0]) + code.shuffle(a, b, halves[1])
+            code.shuffle(a, b, low) + code.shuffle(a, b, (i + distance for i in low))
             for a, b in zip(vectors[::2], vectors[1::2], strict=True)
         ]
     return vectors[0]
