@@ -6,16 +6,23 @@ that holds it; other weights are read once, from the level that holds the whole 
 come from the loops of `limits.py`, which take turns with the contenders.
 
 The bound grants cellgate's savings in full: a float recurrence reads half of its matrix at each
-step, and a 3 by 3 convolution needs 4 multiplies of every 9. Activations, norms, quantization and
-copies count as free, so no real run reaches it.
+step, and a convolution has only the multiplies of its Winograd tiles. Their transforms,
+activations, norms, quantization and copies count as free, so no real run reaches it.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from cellgate import streaming
 from cellgate.backend.cpu.isa import host
+from cellgate.backend.cpu.kernels.convolution.winograd_selection import outer_taps, select_tilings
+from cellgate.backend.cpu.kernels.matmul.gemm_selection import Target
+from cellgate.graph import binding
+from cellgate.graph.layers import Conv
+from cellgate.lowering import weighted
 
 from . import limits
 
@@ -29,11 +36,11 @@ class Product(NamedTuple):
 
 
 def products(module, x):
-    """Those of one call of a PyTorch module."""
+    """Those of the recurrent and dense layers, in one call of a PyTorch module."""
     found = []
 
     def record(layer, inputs, output):
-        (given, *_), convolutions = inputs, nn.Conv1d | nn.Conv2d
+        given, *_ = inputs
         if isinstance(layer, nn.LSTM | nn.GRU):
             rows, steps = given.shape[:2].numel(), given.shape[int(layer.batch_first)]
             for name, weights in layer.named_parameters():
@@ -43,10 +50,6 @@ def products(module, x):
         elif isinstance(layer, nn.Linear):
             size = layer.weight.numel()
             found.append(Product(given.shape[:-1].numel() * size, size, True, True))
-        elif isinstance(layer, convolutions | nn.ConvTranspose1d | nn.ConvTranspose2d):
-            image, size = output if isinstance(layer, convolutions) else given, layer.weight.numel()
-            share = 4 / 9 if (layer.kernel_size, layer.stride) == ((3, 3), (1, 1)) else 1
-            found.append(Product(image[:, 0].numel() * size * share, size, False, False))
 
     hooks = [layer.register_forward_hook(record) for layer in module.modules()]
     module(torch.from_numpy(x))
@@ -55,12 +58,28 @@ def products(module, x):
     return found
 
 
+def convolutions(graph, x):
+    """Those of the convolutions, as a session computes them."""
+    chunked = streaming.chunked_axes(graph)
+    target = Target(host.chosen(), may_be_chunked=lambda *axis: axis in chunked)
+    for node in binding.bind_to_arrays(graph, [x]).nodes:
+        if isinstance(node.layer, Conv):
+            (batch, *space, _), size = node.outputs[0].sizes, node.layer.weights.array.size
+            positions = batch * math.prod(space)
+            if tilings := select_tilings(node, weighted.weights(node), target):
+                positions = batch
+                for each, n in zip(tilings, [1, *space][-2:], strict=True):
+                    positions *= each.tiles(n) * each.dilation
+                    size = size * each.algorithm.terms * len(outer_taps(each)) // each.extent
+            yield Product(positions * size, size, False, False)
+
+
 class Bound:
     """For one input. `tails` says that the int8 weights are small enough for int16 sums."""
 
-    def __init__(self, module, x, tails):
-        self._products, self._tails, self._isa = products(module, x), tails, host.chosen()
-        self._counts = {}
+    def __init__(self, module, graph, x, tails):
+        self._products = [*products(module, x), *convolutions(graph, x)]
+        self._tails, self._isa, self._counts = tails, host.chosen(), {}
 
     def _demands(self, mode):
         """For each product, probes with amounts: of its multiplies, and of its reads."""

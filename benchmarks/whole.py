@@ -84,7 +84,7 @@ def contenders(module, stem, modes, threads):
     return found
 
 
-def measure(module, runs, x, options):
+def measure(module, graph, runs, x, options):
     """For each mode: the ratio, the ratio at the bound if there is one, and the cells of a row."""
     modes = [mode for mode in options.modes if mode != "float16" or len(x) == 1]
     if not modes:
@@ -95,7 +95,7 @@ def measure(module, runs, x, options):
         assert error < TOLERANCES[mode], (mode, error)
     timed = {name: partial(run, x) for name, run in runs.items() if name not in TOLERANCES}
     timed |= {mode: partial(runs[mode], x) for mode in modes}
-    bound = Bound(module, x, options.tails) if options.threads == 1 else None
+    bound = Bound(module, graph, x, options.tails) if options.threads == 1 else None
     timed |= bound.probes(modes) if bound else {}
     times = samples(timed, options.rounds, options.burst, pause=0.03 * (options.threads > 1))
     medians = {name: statistics.median(each) for name, each in times.items()}
@@ -153,9 +153,10 @@ def main():
             module, name = networks.build(kind, tails=options.tails), kind.__name__
             stem = Path(options.folder or temporary, name + "-tails" * options.tails)
             runs = contenders(module, stem, options.modes, options.threads)
+            graph = cellgate.load(stem.with_suffix(".onnx")).graph
             for batch in sorted({1, min(kind.batch, options.rows or 8 * options.threads)}):
                 x = networks.example(module, batch).numpy()
-                for mode, ratio, bound, rest in measure(module, runs, x, options):
+                for mode, ratio, bound, rest in measure(module, graph, runs, x, options):
                     results.setdefault(mode, []).append((ratio, name, batch, bound, rest))
     report(results, options.threads)
 
