@@ -25,6 +25,9 @@ from .thread_pool import CLAIMED, DONE, PRESENT, STEPS, mailbox
 
 # What `claim` gives in place of a slice when the turn is over, or the thread should leave.
 _FINISHED, _LEAVE = -1, -2
+# Spins before the first turn's slices are stolen: about 10 microseconds, in which the other threads
+# mostly arrive. A thief finds none of a slice's weights in its cache.
+_PATIENCE = 300
 
 
 class Lockstep:
@@ -78,6 +81,7 @@ def _define_claim(code: LlvmCode) -> None:
             code.store(args["result"], 0, result)
             code.leave()
 
+        patience = code.variable(code.where(turn == 0, code.index(_PATIENCE), 0))
         with code.repeat(lambda: frame.running(code)):
             waiting = code.variable(code.literal(False, BOOL))
             with code.loop(own + slices, own) as i:
@@ -85,14 +89,16 @@ def _define_claim(code: LlvmCode) -> None:
                 box = mailbox(code, args["first"] + number)
                 with code.when(atomics.read(code, box + DONE) <= turn):
                     waiting.set(True)
+                    absent = (patience.get() <= 0) & (atomics.read(code, box + PRESENT) == 0)
                     with (
-                        code.when((i == own) | (atomics.read(code, box + PRESENT) == 0)),
+                        code.when((i == own) | absent),
                         code.when(atomics.swap_if(code, box + CLAIMED, turn, turn + 1)),
                     ):
                         give(number)
             with code.when(~waiting.get()):
                 give(_FINISHED)
             wait.spin()
+            patience.set(patience.get() - 1)
             with code.when(wait.contended & (own > 0)):  # the first thread stays to the end
                 atomics.write(code, mailbox(code, args["first"] + own) + PRESENT, 0)
                 give(_LEAVE)

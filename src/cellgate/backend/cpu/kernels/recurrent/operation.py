@@ -53,7 +53,7 @@ class RecurrentOperation(StridedOperation):
         self._targets = [len(m.parts) for m in matrices]
         real, valid = node.dtype.kind == "f", layer.operands(node.inputs)[-1]
         normed = has_summary(cell)
-        self.scheduler = Scheduler(self.products, self.packed, layer.cells, normed)
+        self.scheduler = Scheduler(self.products, self.packed, layer.cells, normed, band > 0)
         span = math.gcd(band, stage_span(isa, real, band or layer.cells))
         span = math.gcd(band, self.scheduler.allow_slices(threads, span, real, self._targets))
 

@@ -25,6 +25,8 @@ _STAGING_WORK, _QUANTIZING_WORK = 20, 10  # for a vector of a row; the second on
 _FEWEST_SLICED = 2 * _BARRIER_WORK  # a step with less work in its products is never sliced
 
 _LINE = 64  # bytes
+# Layers with larger matrices push each other out of the shared cache if they run at the same time.
+_MOST_SHARED = 8 << 20
 # A wavefront aims for this many chunks, each of at least so many rows of inputs.
 _WAVEFRONT_CHUNKS, _SHORTEST_CHUNK = 16, 12
 
@@ -46,10 +48,19 @@ class Scheduler:
     """
 
     def __init__(
-        self, products: Sequence[Gemm], packed: Sequence[Packed], cells: int, normed: bool
+        self,
+        products: Sequence[Gemm],
+        packed: Sequence[Packed],
+        cells: int,
+        normed: bool,
+        triangular: bool,
     ) -> None:
-        """The input's product comes first. The stages of a `normed` cell are never sliced."""
+        """The input's product comes first. The stages of a `normed` cell are never sliced.
+
+        A `triangular` layer reads its recurrent matrix once for two steps, unless it is sliced.
+        """
         self.isa, self._cells, self._normed = products[0].isa, cells, normed
+        self._triangular = triangular and packed[1].data.size <= _MOST_SHARED
         self._products = list(zip(products, packed, strict=True))
         self._stages = _STAGE_WORK * packed[1].columns // self.isa.lanes
         rows = self.isa.block_rows
@@ -116,7 +127,8 @@ class Scheduler:
             part = -(-whole // slices)
         (products, packed), *recurrent = self._products
         step = products.work(block * chunk, packed, part, whole) // chunk
-        step += sum(p.work(block, each, part, whole) for p, each in recurrent)
+        span = 2 if self._triangular and slices == 1 else 1
+        step += sum(p.work(span * block, each, part, whole) for p, each in recurrent) // span
         step += block * (self._stages if self._normed else self._stages * part // whole)
         step += block * self._staging(products, packed)
         step += sum(self._gathering(p, each, block, slices) for p, each in recurrent)
