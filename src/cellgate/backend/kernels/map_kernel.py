@@ -18,6 +18,7 @@ from .code import Code, Failure, Symbolic
 from .kernel import Argument, Call, Kernel
 
 _VECTORS, _LONG = 4, 64  # the unroll factor, and the least inner length that gets it
+_INTERLEAVED = 16  # rows of an output, at most, whose elements alternate within a cache line
 
 
 class MapStep(NamedTuple):
@@ -125,7 +126,10 @@ class MapKernel(Kernel):
     ) -> Call:
         axes = loop_nest.coalesced(shape, [view.strides for _, view in operands])
         columns, rows = self._inner(axes), loop_nest.take_last(axes, len(operands))
-        wide = clamped(columns.length, 1, loop_nest.ITEM_ELEMENTS)
+        widest = loop_nest.ITEM_ELEMENTS
+        if self.operands[-1].stride is None:  # its rows may share cache lines, so one item has them
+            widest //= clamped(rows.length, 1, _INTERLEAVED)
+        wide = clamped(columns.length, 1, widest // _LONG * _LONG)
         tall = clamped(rows.length, 1, loop_nest.ITEM_ELEMENTS // larger(wide, 16))
         blocks = [
             *(loop_nest.Axis(axis.length, (*axis.strides, 0, 0)) for axis in axes),
