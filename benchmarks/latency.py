@@ -1,20 +1,26 @@
-"""How steady a repeated call is: `python -m benchmarks.latency [THREADS]`.
+"""How steady a repeated call of a whole network is, at batch 1.
+
+    python -m benchmarks.latency [--threads N] [--folder KEEP] [NAME ...]
 
 The target is a 99th percentile within 1.3 times the median, from the second call on, on a quiet
-machine. Three contenders take turns on the same number of threads: cellgate, ONNX Runtime, and a
-control that shows how quiet the machine is. The control does the same arithmetic in every round,
-for as long as cellgate's call takes, and its threads meet at a barrier after each round. It makes
-no system call and allocates nothing, so whatever spread it has is the machine's.
+machine. cellgate takes turns with a control that shows how quiet the machine is. The control does
+the same arithmetic in every round, for as long as cellgate's call takes, and its threads meet at a
+barrier after each round. It makes no system call and allocates nothing, so whatever spread it has
+is the machine's.
 
-"p99" is the 99th percentile over the median, and "second" is the second call over the median.
-Shapes are (inputs, cells, steps, batch).
+"p99", "slowest" and "second" are the 99th percentile, the slowest call and a session's second call,
+each over the median.
 """
 
+import argparse
 import ctypes
 import functools
-import sys
+import logging
+import tempfile
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -25,17 +31,12 @@ from cellgate.backend.cpu.llvm import compiler
 from cellgate.backend.cpu.runtime import atomics, system, thread_pool
 from cellgate.graph.tensor import FLOAT32, INT64
 from cellgate.text import table
-from harness.lstm_models import to_model
-from harness.random_layers import random_input, random_layer
 
-from . import rivals
+from . import networks
+from .whole import export
 
-SHAPES = [(128, 256, 40, 1), (256, 256, 150, 1), (512, 512, 100, 1), (256, 256, 50, 16)]
-KINDS = {"float32": "float", "dynamic int8": "hybrid"}
-_TURNS, _TURN_SECONDS, _TURN_CALLS = 4, 0.06, 60  # a turn has at least this many of both
-# Seconds before each turn. ONNX Runtime's threads spin for about half of that, and every contender
-# then starts on cores that were idle for equally long, which a virtual machine is slow to wake.
-_PAUSE = 0.1
+_TURNS, _TURN_SECONDS, _TURN_CALLS = 4, 0.1, 50  # a turn has at least this many of both
+_PAUSE = 0.003  # seconds before each turn, in which the other side's threads stop spinning
 _WORDS = 1 << 15  # that each thread of the control reads again and again
 _SUMS = 8
 
@@ -87,46 +88,49 @@ def turn(run, calls):
     return np.diff(clock)
 
 
-def measure(kind, shape, threads, pool):
-    layer = random_layer(kind, *shape[:2])
-    x = random_input(layer, *shape[2:])
-    twin = random_layer("float", *shape[:2])
-    rival = rivals.onnx_runtime(twin, x, threads, dynamic=kind == "hybrid")
-    ours = functools.partial(cellgate.Session(to_model(layer), threads=threads).run, x)
-    time.sleep(_PAUSE)
-    first = turn(ours, _TURN_CALLS)
-    median = np.median(first)
+def measure(run, threads, pool):
+    """The seconds of each of cellgate's calls from the second on, and of the control's rounds."""
+    ours, control = list(turn(run, _TURN_CALLS)), []
+    median, vectors = np.median(ours), 10**5
     calls = max(_TURN_CALLS, int(_TURN_SECONDS / median))
-    time.sleep(_PAUSE)
-    vectors = 10**5
     for _ in range(2):
-        vectors = int(vectors * median / np.median(control_turn(pool, threads, vectors, calls)))
-    turns = {
-        "cellgate": functools.partial(turn, ours, calls),
-        "control": functools.partial(control_turn, pool, threads, vectors, calls),
-        "rival": functools.partial(turn, rival, _TURN_CALLS),
-    }
-    times = {name: list(first) * (name == "cellgate") for name in turns}
+        time.sleep(_PAUSE)
+        vectors = int(vectors * median / np.median(control_turn(pool, threads, vectors, 9)))
     for _ in range(_TURNS):
-        for name, each in turns.items():
-            time.sleep(_PAUSE)
-            times[name] += list(each())
-    return first[0], {name: np.percentile(each, [50, 99]) for name, each in times.items()}
+        time.sleep(_PAUSE)
+        control += list(control_turn(pool, threads, vectors, calls))
+        time.sleep(_PAUSE)
+        ours += list(turn(run, calls))
+    return ours, control
 
 
-def main(threads=None):
-    threads, rows = threads or thread_pool.automatic_threads(), []
-    with ThreadPoolExecutor(threads) as pool:
-        for name, kind in KINDS.items():
-            for shape in SHAPES:
-                second, found = measure(kind, shape, threads, pool)
-                spreads = (f"{p99 / median:.2f}" for median, p99 in found.values())
-                (ours, _), _, (theirs, _) = found.values()
-                times = (f"{seconds * 1e3:.2f}" for seconds in (ours, theirs))
-                rows.append((name, shape, *spreads, f"{second / ours:.2f}", *times))
-    heads = ("p99", "control's", "rival's", "second", "ms", "rival's")
-    print(table(("type", "shape", *heads), rows))
+def spread(times):
+    return np.percentile(times, 99) / np.median(times)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", help="of the networks to time")
+    parser.add_argument("--threads", type=int, default=thread_pool.automatic_threads())
+    parser.add_argument("--folder", type=Path, help="keeps the ONNX files for the next run")
+    options, rows = parser.parse_args(), []
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(options.threads) as pool:
+        for kind in networks.named(options.names):
+            module = networks.build(kind)
+            x = networks.example(module).numpy()
+            paths = export(module, Path(options.folder or temporary, kind.__name__))
+            for mode, path in zip(("float", "int8"), paths, strict=True):
+                session = cellgate.Session(cellgate.load(path), threads=options.threads)
+                ours, control = measure(functools.partial(session.run, x), options.threads, pool)
+                median = np.median(ours)
+                ratios = spread(ours), spread(control), max(ours) / median, ours[0] / median
+                rows.append((kind.__name__, mode, *(f"{n:.2f}" for n in (median * 1e3, *ratios))))
+    print(table(("network", "type", "ms", "p99", "control's", "slowest", "second"), rows))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

@@ -10,6 +10,11 @@ import torch
 from torch import nn
 
 
+def named(names):
+    """Those of `PUBLISHED` that have these names, or all of them if there are none."""
+    return [kind for kind in PUBLISHED if not names or kind.__name__ in names]
+
+
 def build(kind, seed=0, tails=False):
     """One of `PUBLISHED`, with the same weights every time.
 

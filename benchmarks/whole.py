@@ -147,9 +147,8 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(options.threads)
-    kinds = [k for k in networks.PUBLISHED if k.__name__ in (options.names or [k.__name__])]
     with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
-        for kind in kinds:
+        for kind in networks.named(options.names):
             module, name = networks.build(kind, tails=options.tails), kind.__name__
             stem = Path(options.folder or temporary, name + "-tails" * options.tails)
             runs = contenders(module, stem, options.modes, options.threads)
