@@ -41,6 +41,7 @@ from .winograd_selection import SMALLEST, Tilings, outer_taps
 _SMALLEST_PART = 12  # tiles; each thread reads all the weights
 _LARGE_PART = 44  # tiles that repay reading the weights from the shared cache
 _ITEMS_EACH, _ITEM_TURNS = 4, 4  # items for a thread at most, and turns of such an item at least
+_AT_ONCE = 1024  # filters that are transformed in the cache
 _NO_BOUNDS = np.array(UNBOUNDED, np.float32)
 
 
@@ -54,11 +55,16 @@ def _weight_terms(weights: Array, tilings: Tilings) -> Array:
     whole = np.pad(weights, [(0, 0), *widths, (0, 0)])
     lines = np.arange(outer.algorithm.taps)[:, None] * outer.stride + outer_taps(outer)
     taps = whole[:, lines].reshape(len(whole), *lines.shape, inner.groups, inner.algorithm.taps, -1)
-    taps = taps.transpose(1, 4, 0, 3, 2, 5)
-    matrix = np.kron(*(each.algorithm.weight_matrix() for each in tilings))
+    taps = taps.transpose(1, 4, 0, 3, 2, 5).reshape(len(lines), inner.algorithm.taps, -1)
+    down, across = (each.algorithm.weight_matrix() for each in tilings)
+    terms = np.empty((len(down), len(across), taps.shape[-1]), np.float32)
+    # Not by BLAS, whose threads would go on spinning through the session's first calls.
     with np.errstate(all="ignore"):
-        terms: Array = (matrix @ taps.reshape(matrix.shape[1], -1)).astype(np.float32)
-    return terms.reshape(len(matrix), len(whole), -1)
+        for first in range(0, taps.shape[-1], _AT_ONCE):
+            part = taps[..., first : first + _AT_ONCE].astype(np.float64)
+            rows = np.einsum("ti,ijn->tjn", down, part)
+            terms[..., first : first + _AT_ONCE] = np.einsum("uj,tjn->tun", across, rows)
+    return terms.reshape(len(down) * len(across), len(whole), -1)
 
 
 class _Grid(NamedTuple):
