@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from .....arithmetic.primitives import Value
 from .....graph import DType
 from .....graph.tensor import FLOAT32, INT8, INT32, UINT8
-from ....kernels.code import Buffer, Symbolic
+from ....kernels.code import Buffer, Symbolic, Variable
 from ...isa.x86 import X86Code
 from ...llvm.code import LlvmCode
 from ...llvm.processor import SIGN_MAGNITUDE
@@ -91,8 +92,14 @@ class Tile:
         starts = (vector.start() for vector in self.vectors)
         parts = [code.open_sums(start) if packing.form.integer else [start] for start in starts]
         # Paired panels add to the int32 sums so seldom that int16 ones deserve the registers more.
-        crowded = packing.paired and 2 * len(rows) * len(parts) + 4 > packing.isa.registers
-        variable = code.variable_in_memory if crowded else code.variable
+        count, numbers = len(rows) * len(parts), itertools.count()
+        spare = packing.isa.registers - count - 4
+        crowded = packing.paired and spare < count
+
+        def variable(first: Symbolic) -> Variable:
+            spilled = crowded and next(numbers) >= spare // 2
+            return code.variable_in_memory(first) if spilled else code.variable(first)
+
         self.sums = [[list(map(variable, vector)) for vector in parts] for _ in rows]
 
     def add(self, k: Symbolic, element: Symbolic) -> None:
@@ -135,16 +142,18 @@ class Tile:
         for count, first, last in ((4, 0, quads), (2, quads, stop)):
             with code.loop(last, first, count) as i:
                 starts = [element(code.index(code.load(listed + i, j))) for j in range(count)]
-                self._add_in_int16(starts, code.view(body + i * size, INT8))
-                if prefetcher:
-                    prefetcher.fetch(count // 2)
+                self._add_in_int16(starts, code.view(body + i * size, INT8), prefetcher)
 
-    def _add_in_int16(self, starts: Sequence[Symbolic], weights: Buffer) -> None:
+    def _add_in_int16(
+        self, starts: Sequence[Symbolic], weights: Buffer, prefetcher: Prefetcher | None
+    ) -> None:
         """Sum the products of these groups in int16, and only then add them to the sums."""
         code, vectors, packing = self.code, range(len(self.vectors)), self.packing
         assert isinstance(code, X86Code)
         partial: dict[tuple[int, int], Symbolic] = {}
         for j, start in enumerate(starts):
+            if prefetcher and 2 * j == len(starts):  # at either end, it makes LLVM spill sums
+                prefetcher.fetch(j)
             places = (
                 weights + (j * packing.panel_columns + v.first) * packing.group
                 for v in self.vectors
