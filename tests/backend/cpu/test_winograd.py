@@ -120,10 +120,11 @@ def test_a_fixed_length_streams_with_the_bits_of_its_own_call(shape, extents):
     np.testing.assert_array_equal(session.stream(axis=1).run(x)[0], session.run(x)[0])
 
 
-def test_a_model_with_state_to_carry_keeps_the_plain_sum_for_its_short_chunks(algorithms):
-    layer, _ = drawn(*SHAPES["5 taps"])
+@pytest.mark.parametrize(("name", "shape"), [("5 taps", (1, None, 70)), ("3 by 3", (1, 1, 33, 35))])
+def test_a_model_with_state_to_carry_keeps_the_plain_sum_for_short_chunks(algorithms, name, shape):
+    layer, _ = drawn(*SHAPES[name])
     net = cellgate.Builder()
-    y = net.one(layer, net.input("x", (1, None, 70)))
+    y = net.one(layer, net.input("x", shape))
     state = net.one(ly.Elementwise(function="tanh"), net.input("state", (1, 8)))
     cellgate.Session(net.model(y, state))
     assert not algorithms

@@ -82,10 +82,7 @@ class WinogradConv(Operation):
         grid = matrix.weights.reshape(outputs, outer.extent, inner.extent, -1)
         weights = _weight_terms(grid, tilings)
         bias = np.zeros(weights.shape[:2], np.float32)
-        terms, algorithms = (
-            dataclasses.replace(matrix, parts=weights, bias=bias),
-            (outer.algorithm, inner.algorithm),
-        )
+        terms = dataclasses.replace(matrix, parts=weights, bias=bias)
         self._product = Product(node, terms, select_gemm(self._isa, terms), self._threads, tilings)
         self._terms, self._halo = len(weights), inner.groups - 1
         self._step = self._product.depth // inner.groups  # from an input tile's term to the next's
@@ -93,6 +90,7 @@ class WinogradConv(Operation):
         self._plain, self._padding = ConvOperation(node), Im2col(FLOAT32, windows.rank_of(node))
         (gemm_kernel,), (plain,) = self._product.kernels, self._plain.kernels
         assert isinstance(gemm_kernel, GemmKernel)
+        algorithms = outer.algorithm, inner.algorithm
         leak = any(each.algorithm != SMALLEST or each.extent != 3 for each in tilings)
         phases = InputTransform(algorithms), gemm_kernel, OutputTransform(algorithms, plain, leak)
         self._kernel = Winograd(*phases)
@@ -105,6 +103,7 @@ class WinogradConv(Operation):
         layer, (y,) = node.layer, node.outputs
         assert isinstance(layer, Conv)
         space = [1, *y.sizes[1:-1]][-2:]
+        # Whole tiles, and as many more positions as reach the end of the padded filter.
         positions = [
             each.tiles(n) * each.algorithm.outputs * each.dilation
             + -(-(each.padded_extent - each.extent) * each.dilation // each.stride)
@@ -177,12 +176,10 @@ class WinogradConv(Operation):
             skipped, first_input, needed = input_tiles(first, count, grid.line, self._halo)
             product = self._multiply(grid, count, inputs, sums)
             args = {**product.args, **grid.args, "skipped": skipped}
-            input_work = needed * self._terms * self._step
+            before, after = needed * self._terms * self._step, count * sums.sizes[1]
             calls += (
-                Call(self._kernel.before, {**args, "first tile": first_input}, needed, input_work),
+                Call(self._kernel.before, {**args, "first tile": first_input}, needed, before),
                 dataclasses.replace(product, args=args),
-                Call(
-                    self._kernel.after, {**args, "first tile": first}, count, count * sums.sizes[1]
-                ),
+                Call(self._kernel.after, {**args, "first tile": first}, count, after),
             )
         return calls

@@ -102,9 +102,8 @@ class _Image(NamedTuple):
         vectors = pieces * (run // isa.lanes + 2 * bool(run % isa.lanes))
         columns = inner.tiles(space[1])
         inputs = vectors * terms * passes * _INPUT_WORK * (columns + inner.groups - 1) / columns
-        return product + tiles * (
-            inputs + sums * (_FINISHING_WORK + passes * _OUTPUT_WORK) + _TILE_WORK
-        )
+        finishing = sums * (_FINISHING_WORK + passes * _OUTPUT_WORK)
+        return product + tiles * (inputs + finishing + _TILE_WORK)
 
 
 def select_tilings(node: Node, matrix: Matrix, target: Target) -> Tilings | None:
@@ -136,7 +135,9 @@ def _fastest(plain: Tilings, image: _Image, chunked: Sequence[bool]) -> Tilings 
         lengths = zip(chunked, image.space, strict=True)
         return image._replace(space=[steps if cut else n for cut, n in lengths])
 
-    (outer, inner), long, short, usual = plain, with_steps(_MANY_STEPS), with_steps(1), None
+    # If both axes may be cut, nothing is known of the streams, and the shape is the best guide.
+    long, short = image if all(chunked) else with_steps(_MANY_STEPS), with_steps(1)
+    (outer, inner), usual = plain, None
     smallest = outer._replace(algorithm=SMALLEST), inner._replace(algorithm=SMALLEST)
     if (
         all((each.extent, each.stride) == (3, 1) for each in plain)
