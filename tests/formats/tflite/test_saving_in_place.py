@@ -1,7 +1,10 @@
 """Saved files are right although LiteRT's reshapes and arithmetic share buffers."""
 
+from importlib.metadata import version
+
 import numpy as np
 import pytest
+from packaging.version import Version
 
 import cellgate
 from cellgate import layers
@@ -47,5 +50,6 @@ def test_a_file_that_litert_overwrites_is_read_rightly_and_reported():
     data = net.gives(net.op("SUB", [product, y])).file()
     (found,) = cellgate.Session(cellgate.load(data), backend="reference").run(x)
     np.testing.assert_array_equal(found, [2 * (5 - x)])
-    assert not np.array_equal(litert(data)(x)[0], found)
+    fixed = Version(version("ai-edge-litert")) >= Version("2.5")
+    assert np.array_equal(litert(data)(x)[0], found) == fixed
     assert [name for name, _ in litert_operator_faults(data)] == ["operator 2 (RESHAPE)"]

@@ -1,4 +1,4 @@
-"""Where LiteRT's own kernels overwrite a tensor that another operator still needs.
+"""Where LiteRT's own kernels, before 2.5, overwrite a tensor that another operator still needs.
 
 A reshape shares its input's buffer, and an arithmetic operator works in place if it is the only
 reader of its input and the buffer's first owner has only one reader too. LiteRT does not count the

@@ -27,7 +27,7 @@ def litert_operator_faults(data: bytes, signature: str | None = None) -> Iterato
     for position in unsafe_views(steps):
         yield (
             f"operator {position} ({steps[position].name})",
-            "its own kernels may overwrite this operator's input while another still needs it",
+            "before version 2.5, it may overwrite this operator's input while another needs it",
         )
 
 
