@@ -13,7 +13,9 @@ import pytest
 import cellgate
 from cellgate import cache
 from cellgate.api import loading
-from cellgate.backend.cpu.isa import host
+from cellgate.backend.cpu.isa import amx, host, x86
+from cellgate.backend.cpu.llvm import compiler
+from cellgate.backend.cpu.llvm.instruction_set import PORTABLE
 from cellgate.backend.cpu.runtime import numpy_abi, thread_pool
 from cellgate.cli import main
 from cellgate.formats.onnx import protos
@@ -48,6 +50,18 @@ def test_a_layer_on_each_instruction_set(isa, kind, monkeypatch):
     session = cellgate.Session(model, raw=True)
     for steps in (5, 4, 2):  # planned, recorded and replayed
         assert_same(session.run(x[:steps]), reference(model, x[:steps]))
+
+
+@pytest.mark.skipif(PORTABLE.architecture != "x86_64", reason="this is not an x86 processor")
+@pytest.mark.parametrize("kind", ["float", "int8", "hybrid"])
+@pytest.mark.parametrize("isa", [amx.AMX, *x86.SETS], ids=lambda isa: isa.name)
+def test_this_llvm_compiles_for_every_x86_processor(isa, kind, monkeypatch):
+    """Intrinsics change between versions of LLVM. A session compiles its kernels but runs none."""
+    addresses, address_of = [], compiler.kernel_address
+    monkeypatch.setattr(host, "chosen", lambda: isa)
+    monkeypatch.setattr(compiler, "kernel_address", lambda *a: addresses.append(address_of(*a)))
+    cellgate.Session(to_model(random_layer(kind, 64, 64, cell_log2=-12)), threads=1)
+    assert min(addresses) > 0
 
 
 def test_float_functions_find_the_c_library():

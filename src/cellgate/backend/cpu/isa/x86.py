@@ -48,8 +48,9 @@ class X86Code(X86Intrinsics):
             magnitudes, signs = self.split(self.bitcast(rows, INT8), size)
             return self.add_neighbours(sums, self.byte_products(magnitudes, weights ^ signs))
         if weights.dtype == INT8:
-            name = f"llvm.x86.avx512.vpdpbusd.{8 * size}"
-            return self.call(name, INT32, lanes, sums, self.bitcast(rows, INT8), weights)
+            # LLVM 20 takes the bytes only as int32 lanes, a form that later versions upgrade.
+            operands = (self.bitcast(x, INT32) for x in (rows, weights))
+            return self.call(f"llvm.x86.avx512.vpdpbusd.{8 * size}", INT32, lanes, sums, *operands)
         name = BY_SIZE["pmaddwd"][size]
         return sums + self.call(name, INT32, lanes, self.bitcast(rows, INT16), weights)
 
