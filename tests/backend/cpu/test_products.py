@@ -150,6 +150,19 @@ def test_converting_float16_in_slabs_gives_the_same_bits(monkeypatch):
     assert_same(*found, 0)
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_converting_float16_by_half_vectors_gives_the_same_bits(monkeypatch, rows):
+    rng, found = np.random.default_rng(0), []
+    x = Tensor.of(rng.normal(size=(rows, 61)).astype(np.float32))
+    weights, bias = (rng.normal(size=size).astype(np.float32) for size in ((203, 61), 203))
+    model = one_layer(ly.Dense(weights=weights, bias=bias), x)
+    for split in (False, True):
+        isa = replace(host.instruction_sets()[0], split_halves=split)
+        monkeypatch.setattr(host, "chosen", lambda isa=isa: isa)
+        found.append(run_guarded(monkeypatch, model, (x.array,), "end", float16=True))
+    assert_same(*found, 0)
+
+
 def test_float16_leaves_a_matrix_that_would_overflow():
     weights = np.random.default_rng(0).normal(0, 1e5, (40, 50)).astype(np.float32)
     x = Tensor.of(np.ones((2, 50), np.float32))

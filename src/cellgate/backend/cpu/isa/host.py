@@ -30,8 +30,11 @@ def instruction_sets() -> tuple[InstructionSet, ...]:
         from . import amx
 
         sets = (amx.AMX, *sets) if amx.permitted() else sets
-    if not llvm.get_host_cpu_name().startswith("znver"):  # AMD's cores convert in other units
+    core = llvm.get_host_cpu_name()
+    if not core.startswith("znver"):  # AMD's cores convert in other units
         sets = tuple(replace(isa, slow_halves=True) for isa in sets)
+    elif core == "znver4":  # 28 billion weights a second in 512 bits, and 47 billion in 256
+        sets = tuple(replace(isa, split_halves=isa.bytes == 64) for isa in sets)
     return (*(isa for isa in sets if all(present.get(f) for f in isa.features)), PORTABLE)
 
 

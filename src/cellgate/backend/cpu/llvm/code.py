@@ -101,10 +101,10 @@ class LlvmCode(VectorValues):
         widened: Symbolic = self.cast(weights, INT16) if operand == INT16 else weights
         return widened
 
-    def load_halves(self, packed: Buffer) -> Symbolic:
+    def load_halves(self, packed: Buffer, width: int) -> Symbolic:
         """Load a vector of float16 as float32. The processor must be one that `converts_halves`."""
-        halves, wide = self.load_vector(packed, self.width), ir.type_name(FLOAT32, self.width)
-        return self.emit(f"fpext {typed(halves)} to {wide}", FLOAT32, self.width)
+        halves, wide = self.load_vector(packed, width), ir.type_name(FLOAT32, width)
+        return self.emit(f"fpext {typed(halves)} to {wide}", FLOAT32, width)
 
     # Memory
 

@@ -36,6 +36,7 @@ class Processor:
     group_bytes: int = 4
     matrix_tiles: bool = False  # it has AMX
     slow_halves: bool = False  # widening float16 takes the same execution ports as multiplying
+    split_halves: bool = False  # half vectors of float16 widen faster than whole ones
     stage_vectors: int = 1  # how many vectors of cells a recurrent stage works on at once, at most
     float_stage_vectors: int = 1  # the same within one row of floats, whose latencies are longer
     block_rows: int = 48  # rows whose inputs a recurrent layer multiplies at once; sets its scratch

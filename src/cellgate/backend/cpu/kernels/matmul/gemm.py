@@ -312,7 +312,7 @@ class _Loops(NamedTuple):
             count = code.minimum(self.depth - first, thickness)
             with code.loop(count * columns, step=columns) as start:
                 for i in range(0, columns, lanes):
-                    wide = code.load_halves(halves + (first * columns + start + i))
+                    wide = code.load_halves(halves + (first * columns + start + i), lanes)
                     code.store_vector(slab + (columns + start + i), wide)
             for height, row in self.row_tiles(range((tile_rows + 1) // 2, tile_rows + 1)):
                 sums = Tile(code, gemm, self.starts(height, row), [code.view(slab, UINT8)])

@@ -90,7 +90,13 @@ class Tile:
             for v in vectors or range(packing.isa.tile_vectors)
         ]
         starts = (vector.start() for vector in self.vectors)
-        parts = [code.open_sums(start) if packing.form.integer else [start] for start in starts]
+        # With more rows, the multiplies hide the time of widening float16.
+        split = packing.half and packing.isa.split_halves and len(rows) <= 2
+        self._part_lanes = code.width // (2 if split else 1)
+        parts = [
+            code.open_sums(start) if packing.form.integer else code.split(start, self._part_lanes)
+            for start in starts
+        ]
         # Paired panels add to the int32 sums so seldom that int16 ones deserve the registers more.
         count, numbers = len(rows) * len(parts), itertools.count()
         spare = packing.isa.registers - count - 4
@@ -104,29 +110,41 @@ class Tile:
 
     def add(self, k: Symbolic, element: Symbolic) -> None:
         """Add the products of the group at depth k, which starts at this element of each row."""
-        code, packing, lanes = self.code, self.packing, self.code.width
-        integer = packing.form.integer
+        if self.packing.form.integer:
+            self._add_integers(k, element)
+        else:
+            self._add_floats(k, element)
+
+    def _add_floats(self, k: Symbolic, element: Symbolic) -> None:
+        code, lanes = self.code, self._part_lanes
+        load = code.load_halves if self.packing.half else code.load_vector
+        places = (v.weights(k) + i for v in self.vectors for i in range(0, code.width, lanes))
+        weights = (load(place, lanes) for place in places)
+        elements = (code.spread(code.load(row + element), lanes) for row in self.rows)
+        sums = [[part for parts in vectors for part in parts] for vectors in self.sums]
+        if len(self.panels) > 1:  # here it is the rows that fit in registers
+            kept = list(elements)
+            for w, totals in zip(weights, zip(*sums, strict=True), strict=True):
+                for x, total in zip(kept, totals, strict=True):
+                    total.set(code.fma(x, w, total.get()))
+        else:
+            kept = list(weights)
+            for x, row_totals in zip(elements, sums, strict=True):
+                for w, total in zip(kept, row_totals, strict=True):
+                    total.set(code.fma(x, w, total.get()))
+
+    def _add_integers(self, k: Symbolic, element: Symbolic) -> None:
+        code, packing = self.code, self.packing
 
         def load(vector: Columns) -> Symbolic:
-            place = vector.weights(k)
-            if integer:
-                return code.load_weights(place, packing.operand)
-            return code.load_halves(place) if packing.half else code.load_vector(place, lanes)
+            return code.load_weights(vector.weights(k), packing.operand)
 
-        if not integer and len(self.panels) > 1:  # here it is the rows that fit in registers
-            elements = [code.spread(code.load(row + element), lanes) for row in self.rows]
-            for v, w in enumerate(map(load, self.vectors)):
-                for x, sums in zip(elements, self.sums, strict=True):
-                    sums[v][0].set(code.fma(x, w, sums[v][0].get()))
-            return
         # Sign-magnitude rows leave no registers for the weights, so each row reads them again.
         kept = None if packing.operand == SIGN_MAGNITUDE else list(map(load, self.vectors))
         for row, sums in zip(self.rows, self.sums, strict=True):
-            at = row + element
-            group = code.load_group(at) if integer else code.spread(code.load(at), lanes)
+            group = code.load_group(row + element)
             for parts, w in zip(sums, kept or map(load, self.vectors), strict=True):
-                old = [part.get() for part in parts]
-                new = code.add_products(old, group, w) if integer else [code.fma(group, w, *old)]
+                new = code.add_products([part.get() for part in parts], group, w)
                 for part, value in zip(parts, new, strict=True):
                     part.set(value)
 
@@ -173,7 +191,7 @@ class Tile:
         code, found = self.code, []
         for row, sums in zip(self.rows, self.sums, strict=True):
             parts = ([part.get() for part in vector] for vector in sums)
-            totals = (code.close_sums(p) if self.packing.form.integer else p[0] for p in parts)
+            totals = map(code.close_sums if self.packing.form.integer else code.join, parts)
             pairs = zip(self.vectors, totals, strict=True)
             found.append([vector.result(total, row, depth) for vector, total in pairs])
         return found
