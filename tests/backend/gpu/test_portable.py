@@ -3,9 +3,13 @@
 import numpy as np
 import pytest
 
+from cellgate import Tensor
 from cellgate.backend.gpu.kernels import recurrent, sequence
+from cellgate.backend.gpu.kernels.code import GpuCode
+from cellgate.layers import Elementwise
 from harness import micro_layers as micro
 from harness.lstm_models import assert_same, reference
+from tests.support.layer_models import one_layer
 
 from .checks import EVERYTHING, case, check, session
 from .fences import run_fenced
@@ -65,3 +69,21 @@ def test_a_new_length_or_batch_builds_and_uploads_nothing(portable):
     ours.run(np.tile(x, (3, 5, 1)))
     assert context.program.cache_info().misses == before[0]
     assert set(context._constants) <= before[1]
+
+
+def test_whole_powers_are_exact_where_the_drivers_pow_is_not(monkeypatch):
+    define = GpuCode.define
+
+    def inexact(code, expression, *rest):
+        return define(code, expression + " * 0.9999999f" * expression.startswith("pow("), *rest)
+
+    monkeypatch.setattr(GpuCode, "define", inexact)
+    x, y = np.arange(-50, 50, 0.5, np.float32), np.arange(-3, 140, dtype=np.float32)[:, None]
+    model = one_layer(Elementwise(function="pow"), Tensor.of(x), Tensor.of(y))
+    (found,) = session(model).run([x, y])
+    with np.errstate(all="ignore"):
+        wanted = x.astype(np.float64) ** y
+        np.testing.assert_allclose(found, wanted.astype(np.float32), rtol=6e-7, atol=2e-38)
+    whole = (x % 1 == 0) & (y >= 0) & (np.abs(wanted) < 2**24)
+    np.testing.assert_array_equal(found[whole], wanted[whole])
+    assert (found[1, 1:] != wanted[1, 1:].astype(np.float32)).any()  # the stand-in took effect

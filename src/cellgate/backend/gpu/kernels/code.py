@@ -227,7 +227,23 @@ class GpuCode(Code):
         values = self.alike(*operands)
         if function == "sigmoid":
             return 1.0 / (1.0 + self.math("exp", -values[0]))
-        return self.define(f"{function}({', '.join(v.text for v in values)})", FLOAT32, *values)
+        result = self.define(f"{function}({', '.join(v.text for v in values)})", FLOAT32, *values)
+        return self._exact_power(result, *values) if function == "pow" else result
+
+    def _exact_power(self, estimate: Symbolic, x: Symbolic, y: Symbolic) -> Symbolic:
+        """Whole powers of whole numbers, by squaring. NVIDIA's OpenCL `pow` misses some of them."""
+
+        def is_whole(value: Symbolic) -> Value:
+            return value == self.math("rint", value)
+
+        # From 128 up, only the exponent's parity matters: every base but 0 and ±1 overflows.
+        large = self.where(is_whole(y * 0.5), self.literal(128, FLOAT32), 129.0)
+        applies = is_whole(x) & is_whole(y) & (y >= 0)
+        exponent = self.cast(self.where(applies & (y < 128), y, large), INT32)
+        power = self.literal(1, FLOAT32)
+        for bit in range(8):
+            power, x = self.where(exponent & (1 << bit) != 0, power * x, power), x * x
+        return self.where(applies, power, estimate)
 
     def saturate(self, x: Value, dtype: DTypeLike) -> Symbolic:
         limits = np.iinfo(np.dtype(dtype).name)
